@@ -1,0 +1,113 @@
+"""The activations. Each is one record, which the sampler and the theory both read."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from gmdist.network.names import parse_name, spell
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Activation:
+    name: str
+    function: Callable[[Tensor], Tensor]
+    #: p such that |φ(z)| grows as |z|^p; 0 when φ is bounded.
+    growth: int = 1
+    #: (φ(−1), φ(1)) when φ(cz) = c^growth φ(z) for every c > 0.
+    sides: tuple[float, float] | None = None
+    odd: bool = False
+    #: E φ(y + √q G)² as a function of (y, q), where quadrature would not do.
+    smoothed_square: Callable[[np.ndarray, np.ndarray], np.ndarray] | None = None
+
+    @property
+    def homogeneous(self) -> bool:
+        """Whether φ is linear on each side of zero."""
+        return self.sides is not None and self.growth == 1
+
+    @property
+    def one_sided(self) -> bool:
+        """Whether φ is exactly zero for every negative argument."""
+        return self.sides is not None and self.sides[0] == 0
+
+    def is_zero(self, z: np.ndarray) -> np.ndarray:
+        """Where φ(z) is exactly zero."""
+        import torch
+
+        return (self.function(torch.from_numpy(z)) == 0).numpy()
+
+    def side_moment(self, order: int) -> float:
+        """E φ(z)^order / E |z|^(growth · order) for a symmetric z, when φ has `sides`."""
+        assert self.sides is not None
+        return (self.sides[0] ** order + self.sides[1] ** order) / 2
+
+
+def _leaky_relu(slope: float) -> Activation:
+    def function(z: Tensor) -> Tensor:
+        import torch
+
+        return torch.nn.functional.leaky_relu(z, slope)
+
+    return Activation(spell("leaky_relu", slope), function, sides=(-slope, 1))
+
+
+# Left tails are held at about 1e-32, so that they never underflow into a false exact zero.
+_TAIL = -72.0
+
+
+def _gelu(z: Tensor) -> Tensor:
+    return (z * -math.sqrt(0.5)).clamp(max=math.sqrt(-_TAIL)).erfc() * z * 0.5
+
+
+def _sigmoid(z: Tensor) -> Tensor:
+    return z.clamp(min=_TAIL).sigmoid()
+
+
+def _softplus(z: Tensor) -> Tensor:
+    import torch
+
+    return torch.nn.functional.softplus(z.clamp(min=_TAIL), threshold=40)
+
+
+def _elu(z: Tensor) -> Tensor:
+    return z.relu() + z.clamp(max=0).expm1()
+
+
+def _smoothed_sin_square(y: np.ndarray, q: np.ndarray) -> np.ndarray:
+    return np.sin(y) ** 2 - np.cos(2 * y) * np.expm1(-2 * q) / 2
+
+
+_PLAIN = {
+    record.name: record
+    for record in (
+        Activation("relu", lambda z: z.relu(), sides=(0, 1)),
+        Activation("linear", lambda z: z, sides=(-1, 1), odd=True),
+        Activation("abs", lambda z: z.abs(), sides=(1, 1)),
+        Activation("step", lambda z: z.sign().relu(), growth=0, sides=(0, 1)),
+        Activation("sign", lambda z: z.sign(), growth=0, sides=(-1, 1), odd=True),
+        Activation("square", lambda z: z * z, growth=2, sides=(1, 1)),
+        Activation("tanh", lambda z: z.tanh(), growth=0, odd=True),
+        Activation("erf", lambda z: z.erf(), growth=0, odd=True),
+        Activation("sin", lambda z: z.sin(), growth=0, odd=True, smoothed_square=_smoothed_sin_square),
+        Activation("sigmoid", _sigmoid, growth=0),
+        Activation("gelu", _gelu),
+        Activation("silu", lambda z: z * _sigmoid(z)),
+        Activation("elu", _elu),
+        Activation("softplus", _softplus),
+    )
+}
+NAMES = (*_PLAIN, "leaky_relu(0.25)")
+
+
+@cache
+def activation(text: str) -> Activation:
+    name, parameter = parse_name("activation", text, NAMES)
+    return _PLAIN[name] if parameter is None else _leaky_relu(parameter)

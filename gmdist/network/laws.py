@@ -1,0 +1,109 @@
+"""The laws of weights and biases. Each is symmetric with variance 1; a layer scales it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from statistics import NormalDist
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from gmdist.errors import GmdistError
+from gmdist.network.names import parse_name, spell
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Law:
+    name: str
+    #: The fourth cumulant, which is the excess kurtosis.
+    cumulant: float
+    #: The value that is exceeded with probability p, for p ≤ ½.
+    upper_quantile: Callable[[np.ndarray], np.ndarray]
+    #: One value from a pair of independent uniforms on (0, 1), on any device.
+    from_uniforms: Callable[[Tensor, Tensor], Tensor]
+    #: Moments exist below this order.
+    tail_index: float = math.inf
+    #: Whether weighted sums can cancel exactly.
+    lattice: bool = False
+    #: Whether W h depends on h only through its norm.
+    rotation_invariant: bool = False
+    independent: bool = True
+
+    @property
+    def family(self) -> str:
+        return self.name.partition("(")[0]
+
+
+def _special() -> ModuleType:
+    from scipy import special
+
+    return special
+
+
+#: `truncated_normal` is a normal cut at this many of its standard deviations, then rescaled.
+CUT = 2.0
+CUT_MASS = math.erf(CUT / math.sqrt(2))
+_CUT_EDGE = 2 * CUT * NormalDist().pdf(CUT) / CUT_MASS
+CUT_STD = math.sqrt(1 - _CUT_EDGE)
+
+
+def _student_t(dof: float) -> Law:
+    unit = math.sqrt((dof - 2) / dof)
+    return Law(
+        spell("student_t", dof),
+        6 / (dof - 4) if dof > 4 else math.inf,
+        lambda p: -_special().stdtrit(dof, p) * unit,
+        # Bailey's polar method.
+        lambda u, v: ((u.log() * (-2 / dof)).expm1() * dof).sqrt() * (math.pi * v).cos() * unit,
+        tail_index=dof,
+    )
+
+
+def _gaussian(name: str, *, independent: bool) -> Law:
+    return Law(
+        name,
+        0.0,
+        lambda p: -_special().ndtri(p),
+        lambda u, v: (-2 * u.log()).sqrt() * (math.pi * v).cos(),
+        rotation_invariant=True,
+        independent=independent,
+    )
+
+
+_PLAIN = {
+    record.name: record
+    for record in (
+        _gaussian("normal", independent=True),
+        Law("uniform", -1.2, lambda p: math.sqrt(3) * (1 - 2 * p), lambda u, v: math.sqrt(3) * (2 * u - 1)),
+        Law("rademacher", -2.0, np.ones_like, lambda u, v: 2 * u.round() - 1, lattice=True),
+        Law(
+            "laplace", 3.0, lambda p: -np.log(2 * p) / math.sqrt(2), lambda u, v: (u / v).log() / math.sqrt(2)
+        ),
+        Law(
+            "truncated_normal",
+            (3 - (CUT**2 + 3) * _CUT_EDGE) / CUT_STD**4 - 3,
+            lambda p: _special().erfinv(CUT_MASS * (1 - 2 * p)) * (math.sqrt(2) / CUT_STD),
+            lambda u, v: (CUT_MASS * (2 * u - 1)).erfinv() * (math.sqrt(2) / CUT_STD),
+        ),
+        # The entries of a large orthogonal matrix tend to the normal law.
+        _gaussian("orthogonal", independent=False),
+    )
+}
+NAMES = (*_PLAIN, "student_t(5)")
+
+
+@cache
+def law(text: str, field: str = "weights") -> Law:
+    name, dof = parse_name(field, text, NAMES)
+    if dof is None:
+        return _PLAIN[name]
+    if dof <= 2:
+        raise GmdistError(f"{field}: {text} has infinite variance; use more than 2 degrees of freedom")
+    return _student_t(dof)

@@ -1,0 +1,1 @@
+"""Drawing networks, on torch tensors, on any device."""

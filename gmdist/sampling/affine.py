@@ -1,0 +1,128 @@
+"""One random affine map for a block of networks, without a weight matrix. Each method is exact in law.
+
+A layer is a sequence of tiles of shape (unit, input, network), so that no width needs much memory.
+"""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from enum import IntEnum
+
+import torch
+from torch import Tensor
+
+from gmdist.network import Law, Layer
+from gmdist.network.laws import law
+from gmdist.sampling.backends import Address, Backend
+from gmdist.sampling.ensemble import Ensemble
+
+
+class Purpose(IntEnum):
+    WEIGHTS = 0
+    BIASES = 1
+    INPUT = 2
+
+
+@dataclass(frozen=True)
+class AffineMap:
+    ensemble: Ensemble
+    backend: Backend
+    networks: range
+    index: int
+    layer: Layer
+    dtype: torch.dtype
+
+    def independent(self, tiles: Iterable[Tensor]) -> Iterable[Tensor]:
+        """I.i.d. weights, made as they are used. The input is held only if the output needs tiles too."""
+        if self.layer.width <= self.ensemble.tile:
+            return [self._units(tiles, 0)]
+        held = list(tiles)
+        return (self._units(held, first) for first in range(0, self.layer.width, self.ensemble.tile))
+
+    def gaussian(self, factor: Tensor) -> Iterable[Tensor]:
+        """Given H, units are N(0, HᵀH · Var w). Any R with RᵀR = HᵀH stands for H."""
+        return self.independent([factor])
+
+    def orthogonal(self, factor: Tensor) -> Iterator[Tensor]:
+        """With H = QR, W Q is part of a uniform frame, which is the Q factor of a Gaussian matrix."""
+        tile, width = self.ensemble.tile, self.layer.width
+        span, rank = max(self.layer.fan_in, width), len(factor)
+
+        def gaussian_rows(first: int) -> Tensor:
+            count = min(tile, span - first)
+            return self.normals(count * rank, Purpose.WEIGHTS, first // tile).view(count, rank, -1)
+
+        top = gaussian_rows(0)
+        rows = (gaussian_rows(first) if first else top for first in range(0, span, tile))
+        own_factor = thin_factor(rows, self.backend)
+        if rank == 1:
+            mixer = factor / own_factor
+        else:
+            mixer = torch.linalg.solve_triangular(
+                own_factor.permute(2, 0, 1), factor.permute(2, 0, 1), upper=True
+            )
+        mixer = mixer * math.sqrt(self.layer.weight_variance * span)
+        for first in range(0, width, tile):
+            g = (gaussian_rows(first) if first else top)[: width - first]
+            if rank == 1:
+                z = g * mixer.to(self.dtype)
+            else:
+                z = (g.permute(2, 0, 1).double() @ mixer).permute(1, 2, 0).to(self.dtype).contiguous()
+            yield self._add_biases(z, first)
+
+    def normals(self, count: int, purpose: Purpose, tile: int = 0) -> Tensor:
+        out = self._empty(count, 1)
+        self._multiply(law("normal"), self._ones(1), 1.0, out, purpose, 0, tile, add=False)
+        return out
+
+    def _units(self, tiles: Iterable[Tensor], first: int) -> Tensor:
+        z = self._empty(min(self.ensemble.tile, self.layer.width - first), self.ensemble.inputs.count)
+        weights, scale = self.ensemble.network.weight_law, math.sqrt(self.layer.weight_variance)
+        for number, h in enumerate(tiles):
+            self._multiply(weights, h, scale, z, Purpose.WEIGHTS, first, number, add=number > 0)
+        return self._add_biases(z, first)
+
+    def _add_biases(self, z: Tensor, first: int) -> Tensor:
+        if self.layer.bias_variance:
+            biases, scale = self.ensemble.network.bias_law, math.sqrt(self.layer.bias_variance)
+            self._multiply(biases, self._ones(z.shape[1]), scale, z, Purpose.BIASES, first, 0, add=True)
+        return z
+
+    def _multiply(
+        self,
+        law: Law,
+        h: Tensor,
+        scale: float,
+        out: Tensor,
+        purpose: Purpose,
+        first: int,
+        tile: int,
+        *,
+        add: bool,
+    ) -> None:
+        key1, key0 = divmod(self.ensemble.key, 2**32)
+        address = Address(key0, key1, self.networks.start, first, tile, self.index * len(Purpose) + purpose)
+        sparse = self.index > 0 and self.ensemble.network.nonlinearity.one_sided
+        # One pair of types a kernel keeps compiling short.
+        self.backend.multiply(law, h.to(out.dtype), scale, out, address, add=add, sparse=sparse)
+
+    def _empty(self, units: int, inputs: int) -> Tensor:
+        return torch.empty(units, inputs, len(self.networks), dtype=self.dtype, device=self.backend.device)
+
+    def _ones(self, inputs: int) -> Tensor:
+        return self._empty(1, inputs).fill_(1)
+
+
+def thin_factor(tiles: Iterable[Tensor], backend: Backend) -> Tensor:
+    """The R of H = QR, as (rank, input, network), with no negative diagonal. H may be singular."""
+    factor: Tensor | None = None
+    for h in tiles:
+        if h.shape[1] == 1:
+            squares = backend.squared_norms(h)[None]
+            factor = (squares if factor is None else squares + factor**2).sqrt()
+        else:
+            stacked = h.double() if factor is None else torch.cat([factor, h.double()])
+            r = torch.linalg.qr(stacked.permute(2, 0, 1), mode="r").R
+            factor = (r * torch.where(r.diagonal(dim1=1, dim2=2) < 0, -1, 1)[..., None]).permute(1, 2, 0)
+    assert factor is not None
+    return factor

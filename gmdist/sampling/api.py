@@ -1,0 +1,60 @@
+"""Sampling from a notebook."""
+
+import json
+import math
+from typing import Any
+
+import numpy as np
+import psutil
+import torch
+import xarray as xr
+
+from gmdist.errors import GmdistError, whole_number
+from gmdist.network import Network
+from gmdist.network.inputs import as_inputs
+from gmdist.sampling.backends import backend_for
+from gmdist.sampling.draw import draw
+from gmdist.sampling.ensemble import LONG_NAMES, MAX_SAMPLES, MAX_SEED, Ensemble
+
+
+def sample(
+    network: Network,
+    n: int,
+    *,
+    inputs: Any = ((1.0,),),
+    seed: int = 0,
+    by_layer: bool = False,
+    device: str | torch.device = "cpu",
+) -> xr.Dataset:
+    """Draw `n` networks and evaluate each at `inputs`: rows of features, or "normal" to redraw one each time.
+
+    `output` is over (sample, input). The other variables are what `summarize` needs of each network.
+    On the CPU this uses as many threads as `torch.get_num_threads()`; the draws do not depend on it.
+    """
+    if not isinstance(network, Network):
+        raise GmdistError(f"network: must be a gmdist.Network, not {type(network).__name__}")
+    n = whole_number("n", n, 1, MAX_SAMPLES)
+    ensemble = Ensemble(network, as_inputs(inputs), whole_number("seed", seed, 0, MAX_SEED), by_layer)
+    size = 8 * sum(math.prod(ensemble.shape(name, n)) for name in ensemble.variables)
+    if size > 2**28 and size > psutil.virtual_memory().available:
+        raise GmdistError(f"n: {n:,} draws need {size / 1e9:,.1f} GB of memory; draw fewer, or run a sweep")
+    backend = backend_for(device)
+    values = draw(ensemble, range(n), backend, torch.get_num_threads() if backend.device.type == "cpu" else 1)
+    if lost := int(np.isnan(values["output"]).any(axis=1).sum()):
+        raise GmdistError(
+            f"network: {lost:,} of {n:,} draws leave float64's range (activations beyond 1e±145); "
+            "lower the depth, or move weight_variance towards its critical value"
+        )
+    coords: dict[str, Any] = {"input": np.arange(ensemble.inputs.count)}
+    if ensemble.inputs.rows is not None:
+        coords["x"] = (("input", "feature"), ensemble.inputs.rows, {"long_name": "the inputs"})
+    if by_layer:
+        coords["layer"] = np.arange(1, network.depth + 1)
+    return xr.Dataset(
+        {
+            name: (("sample", "input", "layer")[: array.ndim], array, {"long_name": LONG_NAMES[name]})
+            for name, array in values.items()
+        },
+        coords,
+        {"network": json.dumps(network.fields()), "seed": str(seed)},
+    )

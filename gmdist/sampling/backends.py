@@ -1,0 +1,106 @@
+"""The operations that a device must supply. Tensors are (unit, input, network)."""
+
+import hashlib
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from gmdist.errors import GmdistError
+from gmdist.network import Law
+from gmdist.sampling import fused
+from gmdist.sampling.generator import compiled_law
+
+
+class Address(NamedTuple):
+    """Names the random streams of one patch of one weight matrix, for a block of networks."""
+
+    key0: int
+    key1: int
+    first_network: int
+    first_unit: int
+    tile: int
+    stream: int
+
+
+class Backend(Protocol):
+    device: torch.device
+
+    def multiply(
+        self, law: Law, h: Tensor, scale: float, out: Tensor, address: Address, *, add: bool, sparse: bool
+    ) -> None:
+        """Set `out` to scale · W h, or add that to it, with a fresh W from `law` for each network."""
+
+    def squared_norms(self, h: Tensor) -> Tensor:
+        """Σh² over units, in float64."""
+
+    def any_outside(self, values: Tensor, low: float, high: float) -> bool:
+        """Whether any nonzero value lies outside [low, high]."""
+
+
+class FusedCpu:
+    device = torch.device("cpu")
+
+    def multiply(
+        self, law: Law, h: Tensor, scale: float, out: Tensor, address: Address, *, add: bool, sparse: bool
+    ) -> None:
+        run = fused.one_input if h.shape[1] == 1 else fused.many_inputs
+        run(compiled_law(law), h.contiguous().numpy(), scale, out.numpy(), tuple(address), add, sparse)
+
+    def squared_norms(self, h: Tensor) -> Tensor:
+        out = torch.empty(h.shape[1:], dtype=torch.float64)
+        fused.squared_norms(h.contiguous().numpy(), out.numpy())
+        return out
+
+    def any_outside(self, values: Tensor, low: float, high: float) -> bool:
+        return bool(fused.any_outside(values.numpy(), low, high))
+
+
+class Portable:
+    """Plain torch, for any device with float64: weights are made in bounded patches."""
+
+    _PATCH = 2**24
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def multiply(
+        self, law: Law, h: Tensor, scale: float, out: Tensor, address: Address, *, add: bool, sparse: bool
+    ) -> None:
+        seed = int.from_bytes(hashlib.blake2b(repr(address).encode(), digest_size=8).digest(), "little")
+        generator = torch.Generator(self.device).manual_seed(seed)
+        if not add:
+            out.zero_()
+        fan_in, _, networks = h.shape
+        for patch in out.split(max(1, self._PATCH // (fan_in * networks))):
+            shape = (2, len(patch), fan_in, networks)
+            u, v = 1 - torch.rand(shape, generator=generator, dtype=torch.float64, device=self.device)
+            patch += scale * torch.einsum(
+                "ujn,jmn->umn", law.from_uniforms(u, v).to(out.dtype), h.to(out.dtype)
+            )
+
+    def squared_norms(self, h: Tensor) -> Tensor:
+        return h.double().square().sum(0)
+
+    def any_outside(self, values: Tensor, low: float, high: float) -> bool:
+        return bool((((values != 0) & (values < low)) | ~(values <= high)).any())
+
+
+def resolve_device(device: str | torch.device) -> torch.device:
+    """The device, once it is known to work. "auto" is this process's GPU if it has one."""
+    try:
+        resolved = torch.device(
+            ("cuda" if torch.cuda.is_available() else "cpu") if device == "auto" else device
+        )
+        torch.zeros(1, dtype=torch.float64, device=resolved)
+    except (AssertionError, RuntimeError, TypeError) as error:
+        cause = str(error).splitlines()[0]
+        raise GmdistError(
+            f"device: {str(device)!r} cannot be used here ({cause}); use a machine that has one, or 'cpu'"
+        ) from None
+    return resolved
+
+
+def backend_for(device: str | torch.device) -> Backend:
+    resolved = resolve_device(device)
+    return FusedCpu() if resolved.type == "cpu" else Portable(resolved)

@@ -1,0 +1,137 @@
+"""One block of networks, layer by layer, and the variables that are kept of each."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gmdist.sampling.affine import AffineMap, Purpose, thin_factor
+from gmdist.sampling.backends import Backend
+from gmdist.sampling.ensemble import Ensemble
+from gmdist.sampling.probe import Probe
+from gmdist.sampling.record import FLOAT64_NORMS, Trace
+from gmdist.theory.mixing import has_exact_mixing, needs_fourth_powers
+
+# Squared norms, and parameters, with which the next layer still has float32's full precision.
+_FLOAT32_NORMS = (1e-26, 1e30)
+_FLOAT32_PARAMETERS = (1e-12, 1e12)
+#: Below this share of its standard deviation, a sum of ± terms has cancelled exactly.
+_TIE = 1e-12
+
+
+class _NeedsFloat64(Exception):
+    pass
+
+
+def forward(ensemble: Ensemble, backend: Backend, networks: range) -> Trace:
+    """Float32, as in torch's own layers, for as long as that loses nothing; otherwise float64."""
+    network, (low, high) = ensemble.network, _FLOAT32_PARAMETERS
+    if not network.weight_law.lattice and all(
+        low <= value <= high for value in (network.weight_variance, network.bias_variance) if value
+    ):
+        with suppress(_NeedsFloat64):
+            return _forward(ensemble, backend, networks, torch.float32)
+    return _forward(ensemble, backend, networks, torch.float64)
+
+
+class _Incoming:
+    """A layer's tiles, which are summed as they pass."""
+
+    def __init__(self, tiles: Iterable[Tensor], backend: Backend, *, fourth_powers: bool) -> None:
+        self._tiles, self._backend, self._fourth_powers = tiles, backend, fourth_powers
+        self.norm: Tensor
+        self.fourth: Tensor | None = None
+
+    def __iter__(self) -> Iterator[Tensor]:
+        for number, h in enumerate(self._tiles):
+            norm = self._backend.squared_norms(h)
+            if h.dtype == torch.float64:  # a norm that underflows must not pass for a dead layer
+                norm = torch.maximum(norm, h.abs().amax(0).clamp(max=1e-300))
+            self.norm = self.norm + norm if number else norm
+            if self._fourth_powers:  # of the squares, and so free of their scale: √Σh⁴
+                squares = h.double() ** 2
+                peak = squares.amax(0).clamp(min=1e-300)
+                root = self._backend.squared_norms(squares / peak).sqrt() * peak
+                self.fourth = root if self.fourth is None else torch.hypot(self.fourth, root)
+            yield h
+
+
+def _forward(ensemble: Ensemble, backend: Backend, networks: range, dtype: torch.dtype) -> Trace:
+    network, layers = ensemble.network, ensemble.layers
+    last = network.depth - 1
+    trace = Trace(ensemble)
+    tiles = _input_tiles(AffineMap(ensemble, backend, networks, 0, layers[0], dtype))
+    for index, layer in enumerate(layers):
+        fourth_powers = (index == last and needs_fourth_powers(network)) or (
+            index > last and not network.weight_law.independent
+        )
+        incoming = _Incoming(tiles, backend, fourth_powers=fourth_powers)
+        drawn = replace(layer, width=ensemble.probe_units) if index == last else layer
+        z_tiles = _apply(AffineMap(ensemble, backend, networks, index, drawn, dtype), incoming)
+        if dtype == torch.float32 and backend.any_outside(incoming.norm, *_FLOAT32_NORMS):
+            raise _NeedsFloat64
+        if index >= last or (dtype == torch.float64 and backend.any_outside(incoming.norm, *FLOAT64_NORMS)):
+            fourth = None if incoming.fourth is None else _host(incoming.fourth)
+            trace.enter(index, _host(incoming.norm), fourth, checked=dtype == torch.float32)
+        if network.weight_law.lattice:
+            tie = _TIE * (layer.weight_variance * incoming.norm + layer.bias_variance).sqrt()
+            z_tiles = _without_ties(z_tiles, tie)
+        if index > last:
+            trace.output = _host(next(iter(z_tiles))[0])
+        else:
+            if index == last and not has_exact_mixing(network):
+                trace.probe = Probe(network, layer, incoming.norm)
+            tiles = _activations(z_tiles, layer.width, trace, trace.probe)
+    return trace
+
+
+def _apply(affine: AffineMap, incoming: _Incoming) -> Iterable[Tensor]:
+    """Choose the layer's method. `incoming` has been read to its end when this returns."""
+    law = affine.ensemble.network.weight_law
+    if not law.rotation_invariant or (law.independent and not affine.ensemble.factors_first(affine.layer)):
+        return affine.independent(incoming)
+    if affine.ensemble.inputs.count == 1:
+        for _ in incoming:
+            pass
+        factor = incoming.norm.sqrt()[None]
+    else:
+        factor = thin_factor(incoming, affine.backend)
+    return affine.gaussian(factor) if law.independent else affine.orthogonal(factor)
+
+
+def _input_tiles(first: AffineMap) -> Iterable[Tensor]:
+    ensemble = first.ensemble
+    if ensemble.inputs.rows is None:
+        return [first.normals(1, Purpose.INPUT)]
+    columns = torch.tensor(ensemble.inputs.rows.T, device=first.backend.device)[..., None]
+    if first.dtype == torch.float32 and first.backend.any_outside(
+        columns.abs().amax(0), *_FLOAT32_PARAMETERS
+    ):
+        raise _NeedsFloat64
+    if ensemble.network.weight_law.rotation_invariant:  # the same for every network, so factor it once
+        columns = torch.linalg.qr(columns[..., 0], mode="r").R[..., None]
+    return (part.to(first.dtype).repeat(1, 1, len(first.networks)) for part in columns.split(ensemble.tile))
+
+
+def _without_ties(z_tiles: Iterable[Tensor], tie: Tensor) -> Iterator[Tensor]:
+    return (z.masked_fill_(z.abs() < tie, 0) for z in z_tiles)
+
+
+def _activations(
+    z_tiles: Iterable[Tensor], width: int, trace: Trace, probe: Probe | None
+) -> Iterator[Tensor]:
+    function = trace.ensemble.network.nonlinearity.function
+    for number, z in enumerate(z_tiles):
+        if number == 0 and trace.ensemble.by_layer:
+            trace.preactivations.append(_host(z[0].clone()))
+        h = function(z)
+        if probe is not None:
+            probe.add(z, h)
+        yield h[:width]  # units past the width exist only for the probe
+
+
+def _host(values: Tensor) -> np.ndarray:
+    return values.cpu().numpy()

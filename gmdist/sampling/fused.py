@@ -1,0 +1,148 @@
+"""The fused CPU layer: each weight is made in a register, used at once, and never stored in a matrix.
+
+Arrays are (unit, input, network), contiguous, and the number of networks is a multiple of LANES.
+"""
+
+from typing import Any
+
+import numpy as np
+from numpy import float64, uint32
+
+from gmdist.jit import kernel
+from gmdist.sampling.generator import inline, next_pair, philox
+from gmdist.sampling.lanes import LANES, convert, full, load, store
+
+#: One stream serves this many consecutive units of one network.
+UNITS_PER_STREAM = 64
+_LANE_INDEX = np.arange(LANES, dtype=uint32)
+# Dropping zeros costs as much as making a few weights, so it pays only in layers at least this large.
+_SKIP_FROM = 16
+_ROWS_AT_ONCE = 64
+
+
+@inline
+def _start(address: Any, network: int, unit: int) -> Any:
+    key0, key1, first_network, first_unit, tile, stream = address
+    networks = load(_LANE_INDEX, 0) + (first_network + network)
+    group = full((first_unit + unit) // UNITS_PER_STREAM, uint32)
+    return philox(networks, group, full(tile, uint32), full(stream, uint32), key0, key1)
+
+
+@inline
+def _aligned(size: int, dtype: Any) -> np.ndarray:
+    spare = np.zeros(size + LANES, dtype)
+    return spare[(64 - spare.ctypes.data % 64) % 64 // spare.itemsize :]
+
+
+@inline
+def _pack_nonzero(h: np.ndarray, network: int, packed: np.ndarray) -> int:
+    """Move each network's nonzero inputs to the front. The weights are i.i.d., so their order is free."""
+    for row in range(len(h)):
+        store(packed, row * LANES, full(0.0, packed.dtype))
+    longest = 0
+    for lane in range(LANES):
+        end = np.uint64(lane)
+        for row in range(len(h)):
+            value = h[row, 0, np.uint64(network + lane)]
+            packed[end] = value
+            end += np.uint64(LANES * (value != 0))
+        longest = max(longest, np.int64(end) // LANES)
+    return longest
+
+
+@inline
+def _put(out: np.ndarray, offset: int, value: Any, add: bool) -> None:
+    store(out, offset, load(out, offset) + value if add else value)
+
+
+@kernel
+def one_input(
+    law: Any, h: np.ndarray, scale: float, out: np.ndarray, address: Any, add: bool, sparse: bool
+) -> None:
+    fan_in, width, networks = len(h), len(out), h.shape[2]
+    packed = _aligned(fan_in * LANES, out.dtype)
+    scale *= law.unit
+    for network in range(0, networks, LANES):
+        rows = fan_in
+        if sparse and min(fan_in, width) >= _SKIP_FROM:
+            rows = _pack_nonzero(h, network, packed)
+        else:
+            for row in range(fan_in):
+                store(packed, row * LANES, convert(load(h, row * networks + network), out.dtype))
+        for group in range(0, width, UNITS_PER_STREAM):
+            state = _start(address, network, group)
+            for unit in range(group, min(group + UNITS_PER_STREAM, width), 2):
+                even = odd = full(0.0, out.dtype)
+                for row in range(rows):
+                    state, first, second = next_pair(law, state)
+                    value = load(packed, row * LANES)
+                    even = even + convert(first, out.dtype) * value
+                    odd = odd + convert(second, out.dtype) * value
+                _put(out, unit * networks + network, even * scale, add)
+                if unit + 1 < width:
+                    _put(out, (unit + 1) * networks + network, odd * scale, add)
+
+
+@inline
+def _two_by_three(weights: np.ndarray, w: int, packed: np.ndarray, p: int, rows: int) -> Any:
+    """Two units at three inputs: as many sums as fit in the registers."""
+    a0 = a1 = a2 = b0 = b1 = b2 = full(0.0, packed.dtype)
+    for row in range(rows):
+        a, b = load(weights, w + 2 * row * LANES), load(weights, w + (2 * row + 1) * LANES)
+        at = p + 3 * row * LANES
+        x, y, z = load(packed, at), load(packed, at + LANES), load(packed, at + 2 * LANES)
+        a0, b0, a1, b1, a2, b2 = a0 + a * x, b0 + b * x, a1 + a * y, b1 + b * y, a2 + a * z, b2 + b * z
+    return (a0, a1, a2), (b0, b1, b2)
+
+
+@kernel
+def many_inputs(
+    law: Any, h: np.ndarray, scale: float, out: np.ndarray, address: Any, add: bool, sparse: bool
+) -> None:
+    """As `one_input`, but a cache-sized patch of weights is kept while every input uses it."""
+    (fan_in, inputs, networks), width = h.shape, len(out)
+    packed = _aligned((inputs + 2) * fan_in * LANES, out.dtype)
+    weights = _aligned(UNITS_PER_STREAM * min(fan_in, _ROWS_AT_ONCE) * LANES, out.dtype)
+    scale *= law.unit
+    for network in range(0, networks, LANES):
+        for row in range(fan_in):
+            for i in range(inputs):
+                value = convert(load(h, (row * inputs + i) * networks + network), out.dtype)
+                store(packed, ((i // 3 * fan_in + row) * 3 + i % 3) * LANES, value)
+        for group in range(0, width, UNITS_PER_STREAM):
+            state = _start(address, network, group)
+            units = min(UNITS_PER_STREAM, width - group)
+            for top in range(0, fan_in, _ROWS_AT_ONCE):
+                rows = min(_ROWS_AT_ONCE, fan_in - top)
+                for pair in range((units + 1) // 2 * rows):
+                    state, first, second = next_pair(law, state)
+                    store(weights, 2 * pair * LANES, convert(first, out.dtype))
+                    store(weights, (2 * pair + 1) * LANES, convert(second, out.dtype))
+                for i in range(0, inputs, 3):
+                    for unit in range(0, units, 2):
+                        sums = _two_by_three(
+                            weights, unit * rows * LANES, packed, (i * fan_in + 3 * top) * LANES, rows
+                        )
+                        for u in range(min(2, units - unit)):
+                            for k in range(min(3, inputs - i)):
+                                offset = ((group + unit + u) * inputs + i + k) * networks + network
+                                _put(out, offset, sums[u][k] * scale, add or top > 0)
+
+
+@kernel
+def squared_norms(h: np.ndarray, out: np.ndarray) -> None:
+    columns = out.size
+    for column in range(0, columns, LANES):
+        total = full(0.0, float64)
+        for row in range(len(h)):
+            value = convert(load(h, row * columns + column), float64)
+            total = total + value * value
+        store(out, column, total)
+
+
+@kernel
+def any_outside(values: np.ndarray, low: float, high: float) -> bool:
+    count = 0
+    for value in values.ravel():
+        count += ((value != 0) & (value < low)) | (not value <= high)
+    return count > 0

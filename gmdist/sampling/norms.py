@@ -1,0 +1,46 @@
+"""Normal parameters, one input and a homogeneous activation: a layer is a binomial and a χ², at any width.
+
+So few numbers a network are cheaper to draw on the host than to copy from a device.
+"""
+
+import numpy as np
+
+from gmdist.sampling.ensemble import Ensemble
+from gmdist.sampling.record import Trace
+
+
+def forward_norms(ensemble: Ensemble, networks: range) -> Trace:
+    count, sides = len(networks), ensemble.network.nonlinearity.sides
+    assert sides is not None
+    left, right = sides[0] ** 2, sides[1] ** 2
+    rng = np.random.Generator(np.random.SFC64([ensemble.key, networks.start]))
+    trace = Trace(ensemble)
+    rows = ensemble.inputs.rows
+    if rows is None:
+        norm = rng.standard_normal((1, count)) ** 2
+    else:
+        norm = np.full((1, count), max(float(np.sum(rows**2)), min(float(np.abs(rows).max()), 1e-300)))
+    for index, layer in enumerate(ensemble.layers):
+        trace.enter(index, norm, None)
+        q = layer.weight_variance * norm + layer.bias_variance
+        if index == ensemble.network.depth:
+            trace.output = np.sqrt(q) * rng.standard_normal(count)
+            break
+        if ensemble.by_layer:
+            aside = np.random.Generator(np.random.SFC64([ensemble.key, networks.start, index + 1]))
+            trace.preactivations.append(np.sqrt(q) * aside.standard_normal(count))
+        if left == right:
+            chi_square = right * rng.chisquare(layer.width, count)
+        else:
+            positive = _fair_coins(rng, layer.width, count)
+            chi_square = 2 * right * rng.standard_gamma(positive / 2)
+            if left:
+                chi_square += 2 * left * rng.standard_gamma((layer.width - positive) / 2)
+        norm = np.maximum(q * chi_square, ((norm > 0) & (chi_square > 0)) * 1e-300)
+    return trace
+
+
+def _fair_coins(rng: np.random.Generator, coins: int, count: int) -> np.ndarray:
+    if coins > 64:
+        return rng.binomial(coins, 0.5, count)
+    return np.bitwise_count(rng.bit_generator.random_raw(count) >> np.uint64(64 - coins))

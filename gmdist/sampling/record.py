@@ -1,0 +1,70 @@
+"""From the few sums that a forward pass leaves, to the variables that are stored of each network."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from gmdist.sampling.ensemble import Ensemble
+from gmdist.theory.mixing import unit_power
+
+if TYPE_CHECKING:
+    from gmdist.sampling.probe import Probe
+
+#: Squared norms that float64 carries through the next layer.
+FLOAT64_NORMS = (1e-290, 1e290)
+
+
+class Trace:
+    """What one block of networks leaves behind. Arrays are (input, network)."""
+
+    def __init__(self, ensemble: Ensemble) -> None:
+        self.ensemble = ensemble
+        self.output: np.ndarray
+        self.preactivations: list[np.ndarray] = []
+        self.probe: Probe | None = None
+        self._norms: dict[int, tuple[np.ndarray, np.ndarray | None]] = {}
+        self._lost: np.ndarray | None = None
+
+    def enter(
+        self, index: int, norm: np.ndarray, root_fourth: np.ndarray | None, *, checked: bool = False
+    ) -> None:
+        """Note Σh² and √Σh⁴ of what enters an affine map, and which networks have left float64's range."""
+        if index >= self.ensemble.network.depth - 1:
+            self._norms[index] = norm, root_fourth
+        if checked:
+            return
+        layer, (low, high) = self.ensemble.layers[index], FLOAT64_NORMS
+        gain = layer.weight_variance
+        lost = ~(norm <= high / max(gain, 1))
+        if layer.bias_variance < low:  # a bias makes up for a layer that fades
+            lost |= (norm > 0) & (norm < low / min(gain * layer.fan_in, 1))
+        if lost.any():
+            self._lost = lost if self._lost is None else self._lost | lost
+
+    def variables(self) -> dict[str, np.ndarray]:
+        """Each variable as (network, input, ...). A network that left float64's range has a NaN output."""
+        network, (last, readout) = self.ensemble.network, self.ensemble.layers[-2:]
+        (norm, root_fourth), (last_norm, last_root_fourth) = self._norms.values()
+        spread = last.weight_variance * norm
+        values = {"output": self.output, "preactivation_variance": spread + last.bias_variance}
+        if self.probe is None:
+            power = unit_power(network, last, spread, None if root_fourth is None else root_fourth**2)
+        else:
+            power, error = self.probe.estimate()
+            values["mixing_variance_se"] = network.weight_variance * error
+        values["mixing_variance"] = network.weight_variance * power
+        if network.weight_law.rotation_invariant:
+            values["readout_variance"] = readout.weight_variance * last_norm
+        if last_root_fourth is not None:
+            # Two entries of an orthogonal readout have E[w₁² w₂²] = Var(w)² · d / (d + 2).
+            d = np.float64(readout.fan_in)
+            distinct_pairs = 1 - (last_root_fourth / np.maximum(last_norm, 1e-300)) ** 2
+            values["readout_pair"] = distinct_pairs * d / max(d - 1, 1) * d / (d + 2)
+        if self._lost is not None:
+            values["output"] = np.where(self._lost, np.nan, self.output)
+        result = {name: array.T for name, array in values.items()}
+        if self.preactivations:
+            result["preactivation"] = np.stack(self.preactivations).T
+        return result

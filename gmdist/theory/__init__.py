@@ -1,0 +1,1 @@
+"""What is known exactly about a random network."""

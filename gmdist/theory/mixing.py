@@ -1,0 +1,76 @@
+"""The mixing variance V of Theorem 3.22 in arXiv:2204.12100.
+
+V = σw² E[φ(z)² | h], where z is a pre-activation of the last hidden layer and h is the layer before it.
+"""
+
+import math
+from functools import lru_cache
+
+import numpy as np
+
+from gmdist.network import Activation, Law, Layer, Network
+from gmdist.network.quadrature import bias_rule, unit_mean
+
+_LOG_LOW, _LOG_HIGH = -28.0, 24.0
+
+
+def has_exact_mixing(network: Network) -> bool:
+    """Whether V is known from h. Otherwise the sampler estimates it from the last hidden layer's units."""
+    activation, weights = network.nonlinearity, network.weight_law
+    if weights.rotation_invariant:
+        return True
+    can_tie = weights.lattice and (network.bias_law.lattice or not network.bias_variance)
+    return activation.sides is not None and not (activation.growth == 0 and can_tie)
+
+
+def needs_fourth_powers(network: Network) -> bool:
+    return network.nonlinearity.growth == 2 and not network.weight_law.rotation_invariant
+
+
+def unit_power(network: Network, layer: Layer, spread: np.ndarray, fourth: np.ndarray | None) -> np.ndarray:
+    """E[φ(z)² | h], from the variance of w·h and, if `needs_fourth_powers`, from Σh⁴."""
+    activation, bias = network.nonlinearity, network.bias_law
+    if activation.sides is None:
+        return power_curve(activation, bias, layer.bias_variance)(spread)[0]
+    q = spread + layer.bias_variance if layer.bias_variance else spread
+    if activation.growth < 2:
+        return activation.side_moment(2) * (q if activation.growth else q > 0)
+    weights_part = 0 if fourth is None else network.weight_law.cumulant * layer.weight_variance**2 * fourth
+    return activation.side_moment(2) * (3 * q * q + weights_part + bias.cumulant * layer.bias_variance**2)
+
+
+class PowerCurve:
+    """s ↦ E φ(√s G + b)², tabulated as a cubic spline of logarithms and continued as a power law."""
+
+    def __init__(self, activation: Activation, bias: Law, bias_variance: float) -> None:
+        from scipy.interpolate import CubicSpline
+
+        shifts, weights, extra = bias_rule(bias, bias_variance)
+
+        def power(spread: np.ndarray) -> np.ndarray:
+            if activation.smoothed_square is not None:
+                return activation.smoothed_square(shifts, spread[:, None] + extra) @ weights
+            return unit_mean(lambda z: activation.function(z) ** 2, spread, bias, bias_variance)
+
+        self._step = 1 / 16 if len(shifts) <= 2 else 1 / 4
+        knots = np.arange(_LOG_LOW, _LOG_HIGH + self._step / 2, self._step)
+        spline = CubicSpline(knots, np.log(power(np.exp(knots))))
+        self._pieces = np.ascontiguousarray(spline.c.T)
+        self._ends = np.round(spline(knots[[0, -1]], 1))
+        at_zero = float(power(np.zeros(1))[0])
+        self._at_zero = at_zero if at_zero > 1e-290 else 0.0
+
+    def __call__(self, spread: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The curve, and its logarithmic derivative."""
+        logs = np.log(np.fmax(spread, math.ulp(0)))
+        inside = np.clip(logs, _LOG_LOW, _LOG_HIGH - 1e-9)
+        piece = ((inside - _LOG_LOW) / self._step).astype(np.intp)
+        x = inside - (_LOG_LOW + piece * self._step)
+        a, b, c, d = np.moveaxis(self._pieces.take(piece, axis=0), -1, 0)
+        beyond = logs - inside
+        value = np.exp(((a * x + b) * x + c) * x + d + beyond * self._ends.take(beyond > 0))
+        value[spread == 0] = self._at_zero
+        return value, (3 * a * x + 2 * b) * x + c
+
+
+power_curve = lru_cache(maxsize=256)(PowerCurve)
