@@ -1,0 +1,1 @@
+"""Mergeable statistics of any samples. Nothing here knows what a network is."""

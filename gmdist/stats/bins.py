@@ -1,0 +1,108 @@
+"""Samples as a few moments in each narrow bin, by block. That fixes every smooth function of them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from gmdist.jit import kernel
+from gmdist.stats.jackknife import BLOCKS
+
+#: With 8 moments, and 8 bins to a bandwidth, a Gaussian kernel's mean is right to about 1e-13.
+ORDER = 8
+BINS_PER_BANDWIDTH = 8
+INVERSE_FACTORIALS = 1 / np.cumprod([1.0, *range(1, ORDER)])
+#: Bins within this distance of the centre are kept in a table; the rest are found by sorting.
+CORE = 512
+
+
+@kernel
+def add_moments(row: np.ndarray, offset: float, weight: float) -> None:
+    square = offset * offset
+    fourth = square * square
+    a, b, c, d = weight, weight * offset, weight * square, weight * offset * square
+    row[0] += a
+    row[1] += b
+    row[2] += c
+    row[3] += d
+    row[4] += a * fourth
+    row[5] += b * fourth
+    row[6] += c * fourth
+    row[7] += d * fourth
+
+
+@kernel
+def _fill(
+    x: np.ndarray, centre: float, scale: float, blocks: np.ndarray, low: float, table: np.ndarray
+) -> np.ndarray:
+    """Add each sample to its bin, and return the indices of those outside the table."""
+    outside, count = np.empty(len(x), np.int64), 0
+    for i in range(len(x)):
+        position = (x[i] - centre) * scale
+        nearest = np.rint(position)
+        if low <= nearest < low + len(table):
+            add_moments(table[np.uint32(nearest - low), blocks[i]], position - nearest, 1.0)
+        else:
+            outside[count] = i
+            count += 1
+    return outside[:count].copy()
+
+
+@dataclass(frozen=True)
+class Bins:
+    """One entry for each occupied (bin, block), sorted. Bin k is centred k widths from the centre."""
+
+    positions: np.ndarray  # whole numbers, as floats, since an outlier may lie beyond any integer type
+    blocks: np.ndarray
+    moments: np.ndarray  # Σ offsetᵏ over (entry, k), in widths
+
+    @classmethod
+    def of(cls, x: np.ndarray, centre: float, width: float, blocks: np.ndarray) -> Bins:
+        low, high = np.clip(np.rint((np.array([x.min(), x.max()]) - centre) / width), -CORE, CORE)
+        table = np.zeros((int(high - low) + 1, BLOCKS, ORDER))
+        outside = _fill(x, centre, 1 / width, blocks, low, table)
+        rows, columns = np.nonzero(table[:, :, 0])
+        core = cls(rows + low, columns, table[rows, columns])
+        if not len(outside):
+            return core
+        positions = (x[outside] - centre) / width
+        nearest = np.rint(positions)
+        return core + cls(nearest, blocks[outside], np.vander(positions - nearest, ORDER, increasing=True))
+
+    def __add__(self, other: Bins) -> Bins:
+        positions, blocks = np.r_[self.positions, other.positions], np.r_[self.blocks, other.blocks]
+        order = np.lexsort((blocks, positions))
+        positions, blocks = positions[order], blocks[order]
+        firsts = np.flatnonzero(np.r_[True, (positions[1:] != positions[:-1]) | (blocks[1:] != blocks[:-1])])
+        moments = np.add.reduceat(np.concatenate([self.moments, other.moments])[order], firsts)
+        return Bins(positions[firsts], blocks[firsts], moments)
+
+    @cached_property
+    def block_counts(self) -> np.ndarray:
+        return np.bincount(self.blocks, self.moments[:, 0], BLOCKS)
+
+    @cached_property
+    def _core_table(self) -> tuple[np.ndarray, np.ndarray]:
+        core = np.abs(self.positions) <= CORE
+        positions, rows = np.unique(self.positions[core], return_inverse=True)
+        table = np.zeros((BLOCKS, ORDER, len(positions)))
+        table[self.blocks[core], :, rows] = self.moments[core]
+        return positions, table.reshape(BLOCKS * ORDER, -1)
+
+    def core_transform(self, t: np.ndarray) -> np.ndarray:
+        """Σ exp(i t x) over the samples in the core, as (block, t), with x in widths."""
+        positions, table = self._core_table
+        phases = np.exp(1j * np.outer(positions, t))
+        by_order = (table @ phases.view(float)).view(complex).reshape(BLOCKS, ORDER, -1)
+        return np.einsum("bkt,kt->bt", by_order, taylor_terms(t))
+
+    def histogram(self, edges: np.ndarray) -> np.ndarray:
+        """Counts between edges, which must lie halfway between bins."""
+        return np.bincount(np.searchsorted(edges, self.positions) - 1, self.moments[:, 0], len(edges) - 1)
+
+
+def taylor_terms(t: np.ndarray) -> np.ndarray:
+    """(i t)ᵏ / k! over (k, t)."""
+    return np.vander(1j * t, ORDER, increasing=True).T * INVERSE_FACTORIALS[:, None]

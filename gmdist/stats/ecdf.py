@@ -1,0 +1,104 @@
+"""Kolmogorov and Wasserstein-1 distances from standardised samples to the standard Gaussian."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import ndtr
+
+from gmdist.jit import kernel
+from gmdist.stats.jackknife import Estimate
+from gmdist.stats.moments import Extent
+
+_PER_STD, _REACH = 256, 8
+_EDGES = np.arange(-_REACH * _PER_STD, _REACH * _PER_STD + 1) / _PER_STD
+#: √n times the distance that Gaussian samples exceed one time in twenty, from simulation.
+KOLMOGOROV_FLOOR = 0.905
+WASSERSTEIN_FLOOR = 0.80
+
+
+def _density(x: np.ndarray) -> np.ndarray:
+    return np.exp(-x * x / 2) / math.sqrt(2 * math.pi)
+
+
+_CDF_AT_EDGES, _DENSITY_AT_EDGES = ndtr(_EDGES), _density(_EDGES)
+_GAUSSIAN_AREAS = np.diff(_EDGES * _CDF_AT_EDGES + _DENSITY_AT_EDGES)
+
+
+@kernel
+def _fill(x: np.ndarray, centre: float, scale: float, table: np.ndarray) -> tuple[int, int]:
+    negative = zero = 0
+    for value in x:
+        y = (value - centre) * scale
+        k = np.uint32(min(max((y + _REACH) * _PER_STD + 1, 0.0), len(table) - 1.0))
+        table[k, 0] += 1.0
+        table[k, 1] += y
+        table[k, 2] = min(table[k, 2], y)
+        table[k, 3] = max(table[k, 3], y)
+        negative += value < 0
+        zero += value == 0
+    return negative, zero
+
+
+@dataclass(frozen=True)
+class FineHistogram:
+    """Count, sum, least and greatest sample of each bin; the outer two bins are the tails."""
+
+    table: np.ndarray
+    negative: int
+    zero: int
+
+    @classmethod
+    def of(cls, x: np.ndarray, extent: Extent) -> FineHistogram:
+        table = np.zeros((len(_EDGES) + 1, 4))
+        table[:, 2], table[:, 3] = math.inf, -math.inf
+        return cls(table, *_fill(x, extent.mean, 1 / extent.unit, table))
+
+    def __add__(self, other: FineHistogram) -> FineHistogram:
+        table = self.table + other.table
+        table[:, 2] = np.minimum(self.table[:, 2], other.table[:, 2])
+        table[:, 3] = np.maximum(self.table[:, 3], other.table[:, 3])
+        return FineHistogram(table, self.negative + other.negative, self.zero + other.zero)
+
+    def kolmogorov(self, extent: Extent, kurtosis: float) -> Estimate:
+        """The largest gap, looked for at both ends of each bin and on both sides of the atom at zero."""
+        counts, _, least, greatest = self.table[self.table[:, 0] > 0].T
+        upto, zero = np.cumsum(counts), -extent.mean / extent.unit
+        points = np.r_[least, greatest, zero, zero]
+        below = np.r_[upto - counts, upto, self.negative, self.negative + self.zero]
+        gaps = np.abs(below / extent.count - ndtr(points))
+        best = gaps.argmax()
+        density = float(_density(points[best]))
+        share_below = np.clip(
+            (below[best] - np.cumsum(self.table[:, 0])) / np.maximum(self.table[:, 0], 1) + 1, 0, 1
+        )
+        return Estimate(
+            float(gaps[best]), self._error(share_below, density, density * points[best], kurtosis)
+        )
+
+    def wasserstein(self, extent: Extent, kurtosis: float) -> Estimate:
+        """∫ |F − Φ|, with both integrated exactly over each bin."""
+        share, total = self.table[:, :2].T / extent.count
+        areas = np.cumsum(share)[:-2] / _PER_STD + share[1:-1] * _EDGES[1:] - total[1:-1]
+        gaps = areas - _GAUSSIAN_AREAS
+        tails = total[-1] - total[0] - _REACH * (share[0] + share[-1])
+        signs = np.sign(gaps)
+        # A sample raises F to its right; in a tail, it adds its own distance.
+        influence = (
+            np.r_[np.cumsum(signs[::-1])[::-1][[0]], np.cumsum(signs[::-1])[::-1] - signs / 2, 0] / _PER_STD
+        )
+        ends = [0, -1]
+        influence[ends] += np.abs(total[ends]) / np.maximum(share[ends], 1e-300) - _REACH
+        by_mean, by_std = signs @ np.diff(_CDF_AT_EDGES), -signs @ np.diff(_DENSITY_AT_EDGES)
+        return Estimate(float(np.abs(gaps).sum() + tails), self._error(influence, by_mean, by_std, kurtosis))
+
+    def _error(self, own: np.ndarray, by_mean: float, by_std: float, kurtosis: float) -> float:
+        """The delta method: a sample acts directly, and through the fitted mean and standard deviation."""
+        counts = self.table[:, 0]
+        n, x = counts.sum(), self.table[:, 1] / np.maximum(counts, 1)
+        influence = own + by_mean * x + by_std * x * x / 2
+        variance = counts @ (influence - counts @ influence / n) ** 2 / n
+        unseen = max(kurtosis + 3 - counts @ (x * x) ** 2 / n, 0)  # the spread within the two tail bins
+        return math.sqrt((variance + by_std**2 / 4 * unseen) / n)

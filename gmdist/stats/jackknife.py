@@ -1,0 +1,74 @@
+"""The jackknife over blocks of unequal size.
+
+A statistic is computed for REPLICATES samples at once: the whole, then the whole less each block.
+"""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from gmdist.jit import kernel
+
+BLOCKS = 64
+REPLICATES = BLOCKS + 1
+
+
+class Estimate(NamedTuple):
+    value: float
+    se: float
+    #: False when a few samples dominate the estimate, so that its error bar says little.
+    reliable: bool = True
+
+    def times(self, *factors: float) -> "Estimate":
+        """Rescaled one factor at a time, since their product may leave float64's range."""
+        value, se = float(self.value), float(self.se)
+        for factor in factors:
+            value, se = value * float(factor), se * float(factor)
+        return Estimate(value, se, self.reliable)
+
+
+@kernel
+def _hash_indices(start: int, out: np.ndarray) -> None:
+    for i in range(len(out)):
+        x = np.uint32(start + i + 1)
+        x = np.uint32(np.uint32(x ^ (x >> np.uint32(16))) * np.uint32(0x85EBCA6B))
+        x = np.uint32(np.uint32(x ^ (x >> np.uint32(13))) * np.uint32(0xC2B2AE35))
+        out[i] = x >> np.uint32(26)
+
+
+@lru_cache(maxsize=4)
+def blocks_of(start: int, count: int) -> np.ndarray:
+    """The block of each sample, by a hash of its index, so that sorted data are split at random too."""
+    out = np.empty(count, np.uint8)
+    _hash_indices(start, out)
+    out.flags.writeable = False
+    return out
+
+
+def replicates(block_sums: np.ndarray) -> np.ndarray:
+    """From sums over (block, ...), the sums over (replicate, ...)."""
+    total = block_sums.sum(axis=0, keepdims=True)
+    return np.concatenate([total, total - block_sums])
+
+
+def jackknife(values: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The estimate without its 1/n bias, and its standard error, from values and counts over replicates."""
+    n, kept = counts[0], counts[1:]
+    used = kept < n
+    sizes = (n - kept[used]).reshape(-1, *[1] * (values.ndim - 1))
+    if used.sum() < 2:
+        return values[0], np.full_like(values[0], np.nan)
+    odds = n / sizes - 1
+    pulls = odds * (values[0] - values[1:][used])
+    correction = (pulls * sizes).sum(axis=0) / n
+    return values[0] + correction, np.sqrt(((pulls - correction) ** 2 / odds).sum(axis=0) / (used.sum() - 1))
+
+
+def plug_in(values: np.ndarray, counts: np.ndarray, reliable: bool = True) -> Estimate:
+    return Estimate(float(values[0]), float(jackknife(values, counts)[1]), reliable)
+
+
+def debiased(values: np.ndarray, counts: np.ndarray, reliable: bool = True) -> Estimate:
+    value, se = jackknife(values, counts)
+    return Estimate(float(value), float(se), reliable)

@@ -1,0 +1,140 @@
+"""The squared MMD between samples and a Gaussian."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gmdist.errors import GmdistError, finite_number
+from gmdist.stats import null
+from gmdist.stats.bins import BINS_PER_BANDWIDTH, Bins
+from gmdist.stats.jackknife import BLOCKS, blocks_of, debiased, jackknife, replicates
+from gmdist.stats.line import gaussian_distance
+from gmdist.stats.moments import Extent
+from gmdist.stats.reduction import Statistic
+from gmdist.stats.samples import Samples
+
+#: In standard deviations. Above it, a standardised MMD² is below rounding.
+MAX_BANDWIDTH_RATIO = 100
+MIN_BANDWIDTH_RATIO = 1e-6
+
+
+@dataclass(frozen=True)
+class MMDResult:
+    #: The squared MMD, free of sampling bias. It can be negative when the true value is near zero.
+    mmd2: float
+    se: float
+    #: The V-statistic: the squared MMD of the samples' own distribution.
+    biased: float
+    p_value: float
+    bandwidth: float
+
+
+def mmd_to_gaussian(x: Any, cov: Any = None, bandwidth: float = 1.0) -> MMDResult:
+    """How far samples of shape (n,) or (n, m) are from a Gaussian, with kernel exp(−|x−y|² / 2 bandwidth²).
+
+    With `cov=None` they are centred and whitened, and compared with the standard Gaussian. Otherwise they
+    are compared as they are with N(0, cov); a scalar `cov` is a variance.
+    """
+    bandwidth = finite_number("bandwidth", bandwidth)
+    if cov is None and not MIN_BANDWIDTH_RATIO <= bandwidth <= MAX_BANDWIDTH_RATIO:
+        raise GmdistError(
+            f"bandwidth: is in standard deviations when cov is None, so it must be from {MIN_BANDWIDTH_RATIO:g} "
+            f"to {MAX_BANDWIDTH_RATIO}, not {bandwidth:g}"
+        )
+    samples = Samples("x", x)
+    cov = None if cov is None else _as_covariance(cov, samples.dimensions)
+    if samples.dimensions > 1:
+        from gmdist.stats.joint import joint_mmd
+
+        return MMDResult(*joint_mmd(samples, cov, bandwidth), bandwidth)
+
+    def pieces() -> Iterator[tuple[np.ndarray, int]]:
+        return ((piece[:, 0], start) for piece, start in samples.pieces())
+
+    extent: Extent = Statistic(lambda piece, _: Extent.of(piece), lambda total: total).over(pieces())
+    if not extent.finite:
+        samples.raise_not_finite()
+    if cov is None:
+        if not extent.std:
+            raise GmdistError("x: every sample is the same, so it cannot be standardised; give cov")
+        return standardised_mmd(extent, bandwidth).over(pieces())
+    if max(-extent.low, extent.high, math.sqrt(cov[0, 0])) / bandwidth > 1e290:
+        raise GmdistError(
+            f"bandwidth: {bandwidth:g} is over 1e290 times smaller than the data; use a larger one"
+        )
+    return _known_mmd(math.sqrt(cov[0, 0]), bandwidth).over(pieces())
+
+
+def standardised_mmd(extent: Extent, bandwidth: float) -> Statistic[np.ndarray, MMDResult]:
+    """Bins are centred on the mean, and `bandwidth / BINS_PER_BANDWIDTH` standard deviations wide."""
+
+    def summarise(x: np.ndarray, start: int) -> Bins:
+        return Bins.of(x, extent.mean, extent.std * bandwidth / BINS_PER_BANDWIDTH, blocks_of(start, len(x)))
+
+    def finish(bins: Bins) -> MMDResult:
+        mean, std = _replicate_moments(bins)
+        distance = gaussian_distance(bins, mean, std, std * bandwidth)
+        mmd2, se, _ = debiased(distance.biased, distance.counts)
+        return _result(
+            mmd2, se, distance.biased[0], extent.count, null.fitted_gaussian(1, 1 / bandwidth), bandwidth
+        )
+
+    return Statistic(summarise, finish)
+
+
+def _result(
+    mmd2: float, se: float, biased: float, n: int, law: null.ChiSquareSum, bandwidth: float
+) -> MMDResult:
+    # A sample that happens to look very Gaussian also gives the jackknife too small an error.
+    se = max(se, math.sqrt(law.variance) / n)
+    return MMDResult(float(mmd2), float(se), float(biased), law.tail(n * biased), bandwidth)
+
+
+def _replicate_moments(bins: Bins) -> tuple[np.ndarray, np.ndarray]:
+    k, (m0, m1, m2) = bins.positions, bins.moments.T[:3]
+    n, first, second = (
+        replicates(np.bincount(bins.blocks, terms, BLOCKS))
+        for terms in (m0, k * m0 + m1, k * (k * m0 + 2 * m1) + m2)
+    )
+    mean = first / np.maximum(n, 1)
+    return mean, np.sqrt(np.maximum(second / np.maximum(n, 1) - mean**2, 0))
+
+
+def unscaled_bin_width(bandwidth: float) -> float:
+    """A power of two, so that a far outlier's position is not rounded."""
+    return 2.0 ** math.floor(math.log2(bandwidth / BINS_PER_BANDWIDTH))
+
+
+def _known_mmd(std: float, bandwidth: float) -> Statistic[np.ndarray, MMDResult]:
+    width = unscaled_bin_width(bandwidth)
+
+    def finish(bins: Bins) -> MMDResult:
+        biased, similarity, counts = gaussian_distance(bins, 0.0, std / width, bandwidth / width)
+        unbiased = biased - (1 - similarity) / np.maximum(counts - 1, 1)  # the U-statistic
+        se = float(jackknife(unbiased, counts)[1])
+        return _result(
+            unbiased[0], se, biased[0], counts[0], null.known_gaussian((std / bandwidth,)), bandwidth
+        )
+
+    return Statistic(lambda x, start: Bins.of(x, 0.0, width, blocks_of(start, len(x))), finish)
+
+
+def _as_covariance(cov: Any, m: int) -> np.ndarray:
+    try:
+        matrix = np.asarray(cov, dtype=np.float64)
+    except (TypeError, ValueError):
+        raise GmdistError(f"cov: must be a variance or a {m} × {m} matrix of numbers") from None
+    matrix = matrix.item() * np.eye(m) if matrix.size == 1 else matrix
+    if matrix.shape != (m, m) or not np.isfinite(matrix).all():
+        raise GmdistError(f"cov: must be a variance or a finite {m} × {m} matrix; got shape {matrix.shape}")
+    tolerance = 1e-6 * np.abs(matrix).max()
+    if (
+        np.abs(matrix - matrix.T).max() > tolerance
+        or np.linalg.eigvalsh(matrix)[0] < -tolerance
+        or not tolerance
+    ):
+        raise GmdistError("cov: must be symmetric, positive semi-definite and not zero")
+    return matrix

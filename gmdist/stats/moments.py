@@ -1,0 +1,162 @@
+"""Moments in two passes: location and scale first, then power sums of standardised values by block."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from gmdist.jit import kernel
+from gmdist.stats.jackknife import BLOCKS, Estimate, jackknife, plug_in, replicates
+
+#: An average of terms t is trusted when (Σt)² / Σt², the number of terms that matter, is at least this.
+MIN_EFFECTIVE_SAMPLES = 30
+
+
+@dataclass(frozen=True)
+class Extent:
+    """Location and scale, at any magnitude that float64 holds. Not finite if a sample is not."""
+
+    count: int
+    mean: float
+    std: float
+    low: float
+    high: float
+
+    @classmethod
+    def of(cls, x: np.ndarray) -> Extent:
+        low, high = float(x.min()), float(x.max())
+        if low == high or not math.isfinite(high - low):
+            return cls(len(x), low, 0.0 if math.isfinite(high - low) else math.nan, low, high)
+        # Shifted by a sample and scaled by the range, so that nothing cancels or overflows.
+        mean, variance = _mean_and_variance(x, float(x[0]), 1 / max(high - low, 1e-300))
+        span = max(high - low, 1e-300)
+        return cls(len(x), float(x[0]) + mean * span, math.sqrt(variance) * span, low, high)
+
+    def __add__(self, other: Extent) -> Extent:
+        count = self.count + other.count
+        mine, theirs, gap = self.count / count, other.count / count, other.mean - self.mean
+        std = math.hypot(self.std * mine**0.5, other.std * theirs**0.5, gap * (mine * theirs) ** 0.5)
+        return Extent(
+            count, self.mean + theirs * gap, std, min(self.low, other.low), max(self.high, other.high)
+        )
+
+    @property
+    def finite(self) -> bool:
+        return math.isfinite(self.std) and math.isfinite(self.mean)
+
+    @property
+    def unit(self) -> float:
+        """What to divide by: the standard deviation, or 1 for a constant."""
+        return self.std or 1.0
+
+
+@kernel
+def _mean_and_variance(x: np.ndarray, shift: float, scale: float) -> tuple[float, float]:
+    mean = _mean_power(x, shift, scale, 0.0, False)
+    return mean, _mean_power(x, shift, scale, mean, True)
+
+
+@kernel
+def _mean_power(x: np.ndarray, shift: float, scale: float, centre: float, squared: bool) -> float:
+    sums = np.zeros(256)  # separate sums vectorise, and round less than one would
+    for start in range(0, len(x), len(sums)):
+        part = x[start : start + len(sums)]
+        for i in range(len(part)):
+            y = (part[i] - shift) * scale - centre
+            sums[i] += y * y if squared else y
+    return float(sums.sum() / len(x))
+
+
+_ORDERS = (0, 1, 2, 3, 4, 8)
+
+
+@kernel
+def _add_powers(x: np.ndarray, centre: float, scale: float, blocks: np.ndarray, sums: np.ndarray) -> None:
+    for i in range(len(x)):
+        y, b = (x[i] - centre) * scale, blocks[i]
+        square = y * y
+        fourth = square * square
+        sums[b, 0] += 1.0
+        sums[b, 1] += y
+        sums[b, 2] += square
+        sums[b, 3] += square * y
+        sums[b, 4] += fourth
+        sums[b, 5] += fourth * fourth
+
+
+def power_sums(x: np.ndarray, extent: Extent, blocks: np.ndarray) -> np.ndarray:
+    sums = np.zeros((BLOCKS, len(_ORDERS)))
+    _add_powers(x, extent.mean, 1 / extent.unit, blocks, sums)
+    return sums
+
+
+class Moments:
+    """Moments of every replicate. `mean` and `variance` are in the units of the whole sample's extent."""
+
+    def __init__(self, sums: np.ndarray, extent: Extent) -> None:
+        self.extent = extent
+        sums = replicates(sums)
+        self.counts = sums[:, 0]
+        self._raw = dict(zip(_ORDERS, sums.T / np.maximum(self.counts, 1), strict=True))
+        self.mean = self._raw[1]
+        self.variance = np.maximum(self._raw[2] - self.mean**2, 0)
+
+    @cached_property
+    def std(self) -> np.ndarray:
+        return np.sqrt(self.variance)
+
+    @cached_property
+    def true_mean(self) -> np.ndarray:
+        return self.extent.mean + self.mean * self.extent.unit
+
+    @cached_property
+    def unbiased_variance(self) -> np.ndarray:
+        return self.variance * self.counts / np.maximum(self.counts - 1, 1)
+
+    def is_reliable(self, order: int) -> bool:
+        """Whether enough samples share the central moment of order 2 or 4."""
+        if not self.extent.std:
+            return True
+        return bool(
+            self.counts[0] * self._raw[order][0] ** 2 >= MIN_EFFECTIVE_SAMPLES * self._raw[2 * order][0]
+        )
+
+    def mean_is_reliable(self) -> bool:
+        """The same for the mean of samples that are never negative."""
+        spread = self.extent.std / self.extent.mean if self.extent.mean else 0.0
+        return bool(self.counts[0] >= MIN_EFFECTIVE_SAMPLES * (1 + spread**2))
+
+    def variance_estimate(self) -> Estimate:
+        unit = self.extent.unit
+        return plug_in(self.unbiased_variance, self.counts, self.is_reliable(2)).times(unit, unit)
+
+    def kurtosis_estimate(self) -> Estimate:
+        raw, mean = self._raw, self.mean
+        fourth = raw[4] - 4 * mean * raw[3] + 6 * mean**2 * raw[2] - 3 * mean**4
+        with np.errstate(divide="ignore", invalid="ignore"):
+            return plug_in(fourth / self.variance**2 - 3, self.counts, self.is_reliable(4))
+
+
+def fraction(hits: int, n: int) -> Estimate:
+    """A binomial proportion. The error uses Laplace's rule, so that it is never zero."""
+    smoothed = (hits + 1) / (n + 2)
+    return Estimate(hits / n, math.sqrt(smoothed * (1 - smoothed) / n))
+
+
+def product_sums(x: np.ndarray, extents: list[Extent], blocks: np.ndarray) -> np.ndarray:
+    """Sums of products of standardised columns, over (block, column, column)."""
+    y = (x - [extent.mean for extent in extents]) / [extent.unit for extent in extents]
+    return np.stack([(rows := y[blocks == block]).T @ rows for block in range(BLOCKS)])
+
+
+def covariance(sums: np.ndarray, columns: list[Moments]) -> tuple[np.ndarray, np.ndarray]:
+    """The covariance matrix and its standard errors."""
+    counts = columns[0].counts
+    means = np.stack([column.mean for column in columns], axis=1)
+    n = counts[:, None, None]
+    values = (replicates(sums) - n * means[:, :, None] * means[:, None, :]) / np.maximum(n - 1, 1)
+    units = np.array([column.extent.unit for column in columns])
+    return values[0] * np.outer(units, units), jackknife(values, counts)[1] * np.outer(units, units)

@@ -1,0 +1,99 @@
+"""Characteristic functions of Gaussian scale mixtures, E exp(−V t²/2), from moments of V in geometric bins."""
+
+import math
+
+import numpy as np
+
+from gmdist.jit import kernel
+from gmdist.stats.bins import INVERSE_FACTORIALS, ORDER, add_moments
+from gmdist.stats.jackknife import BLOCKS, replicates
+from gmdist.stats.moments import Extent
+
+# A bin is the exponent and top three mantissa bits of V/mean + _OFFSET, so it is at most an eighth of its
+# own position wide. Bin 0 holds exact zeros.
+_OFFSET = 2.0**-6
+_SHIFT = 49
+_FIRST_CODE = int(np.float64(_OFFSET).view(np.int64)) >> _SHIFT
+
+# Frequencies for ∫ f(t) N(t; 0, 1) dt: geometric near zero, where heavy tails leave their mark, then even.
+_U = np.arange(-7.5, 10.6, 0.3)
+FREQUENCIES = 0.75 * np.log1p(np.exp(_U))
+_STEPS = 0.3 * 0.75 / (1 + np.exp(-_U))
+
+
+def frequency_weights(stretch: np.ndarray) -> np.ndarray:
+    """Quadrature weights over (replicate, t) for an even integrand at the nodes `stretch` · FREQUENCIES."""
+    return (
+        np.exp(-(np.outer(stretch, FREQUENCIES) ** 2) / 2)
+        * np.outer(stretch, _STEPS)
+        * math.sqrt(2 / math.pi)
+    )
+
+
+def _centres(count: int) -> np.ndarray:
+    codes = np.arange(count - 1, dtype=np.int64) + _FIRST_CODE
+    return np.r_[0.0, ((2 * codes + 1) << (_SHIFT - 1)).view(np.float64) - _OFFSET]
+
+
+@kernel
+def _bin_of(v: float) -> int:
+    return int((np.float64(v + _OFFSET).view(np.int64) >> _SHIFT) - _FIRST_CODE + 1) * (v > 0)
+
+
+@kernel
+def _fill(
+    v: np.ndarray,
+    scale: float,
+    weights: np.ndarray,
+    blocks: np.ndarray,
+    centres: np.ndarray,
+    table: np.ndarray,
+) -> None:
+    for i in range(len(v)):
+        k = np.uint32(_bin_of(v[i] * scale))
+        add_moments(table[blocks[i], k], v[i] * scale - centres[k], weights[i] if len(weights) else 1.0)
+
+
+def scale_sums(
+    v: np.ndarray, extent: Extent, blocks: np.ndarray, weights: np.ndarray | None = None
+) -> np.ndarray:
+    """Weighted moments over (block, bin, order) of variances `v`, in units of their mean."""
+    scale = 1 / extent.mean if extent.mean else 0.0
+    table = np.zeros((BLOCKS, _bin_of(extent.high * scale) + 2, ORDER))
+    _fill(v, scale, np.empty(0) if weights is None else weights, blocks, _centres(table.shape[1]), table)
+    return table
+
+
+@kernel
+def _laplace(moments: np.ndarray, centres: np.ndarray, s: np.ndarray) -> np.ndarray:
+    out = np.zeros(s.shape)
+    for r in range(len(s)):
+        for k in range(len(centres)):
+            m = moments[r, k]
+            for j in range(s.shape[1]):
+                x = -s[r, j]
+                if centres[k] * x < -42:  # s ascends, so the rest is zero too
+                    break
+                series = m[ORDER - 1]
+                for order in range(ORDER - 2, -1, -1):
+                    series = series * x + m[order]
+                out[r, j] += math.exp(centres[k] * x) * series
+    return out
+
+
+def laplace_sums(sums: np.ndarray, s: np.ndarray) -> np.ndarray:
+    """Σ weight · exp(−s V/mean) for each replicate, at ascending `s` over (replicate, node)."""
+    occupied = sums.any(axis=(0, 2))
+    moments = np.ascontiguousarray(replicates(sums[:, occupied]) * INVERSE_FACTORIALS)
+    # The series holds up to this s, which only a replicate that drops a dominant outlier exceeds.
+    return _laplace(moments, _centres(len(occupied))[occupied], np.minimum(s, 16 / _OFFSET))
+
+
+def components(sums: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Variances, in units of their mean, and weights: two for each bin, which keep its mean and spread."""
+    total = sums.sum(axis=0)
+    occupied = total[:, 0] > 0
+    count, first, second = total[occupied, :3].T
+    mean = _centres(len(total))[occupied] + first / count
+    spread = np.minimum(np.sqrt(np.maximum(second / count - (first / count) ** 2, 0)), 0.9 * mean)
+    return np.r_[mean - spread, mean + spread], np.r_[count, count] / (2 * count.sum())

@@ -1,0 +1,1 @@
+"""The named variables of a network, from statistics and theory."""

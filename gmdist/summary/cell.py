@@ -1,0 +1,190 @@
+"""From the sums over one network's draws to its named statistics, with theory and marks beside them."""
+
+import math
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from gmdist.sampling.ensemble import Ensemble
+from gmdist.stats.bins import BINS_PER_BANDWIDTH
+from gmdist.stats.ecdf import KOLMOGOROV_FLOOR, WASSERSTEIN_FLOOR
+from gmdist.stats.jackknife import Estimate, plug_in
+from gmdist.stats.line import gaussian_distance
+from gmdist.stats.mmd import standardised_mmd
+from gmdist.stats.moments import Extent, Moments, covariance, fraction
+from gmdist.stats.reduction import Statistic
+from gmdist.summary.marks import marked
+from gmdist.summary.mixing import Mixing
+from gmdist.summary.sums import EXTENTS, PAPER_BIN_WIDTH, Draws, Extents, summarise
+from gmdist.summary.variables import ESTIMATES, HISTOGRAM_EDGES, CellResult
+from gmdist.theory.moments import activation_tail_index, tail_index
+
+_MISSING = Estimate(math.nan, math.nan, reliable=False)
+_SPREADS = ("cov_y2", "cov_z2", "mixing_cv2")
+_STANDARDISED = ("mmd2", "mmd2_mixture", "kolmogorov", "wasserstein")
+
+
+def statistics(ensemble: Ensemble, extents: Extents) -> Statistic[Draws, CellResult]:
+    """The second pass over the draws, given the result of the first, EXTENTS."""
+    return Statistic(partial(summarise, ensemble, extents), partial(_finish, ensemble, extents))
+
+
+def reduce_cell(ensemble: Ensemble, chunks: Callable[[], Iterable[tuple[Draws, int]]]) -> CellResult:
+    return statistics(ensemble, EXTENTS.over(chunks())).over(chunks())
+
+
+def _finish(ensemble: Ensemble, extents: Extents, sums: dict[str, Any]) -> CellResult:
+    n = extents[0]["output"].count
+    columns = [_Column(ensemble, *each) for each in zip(extents, sums["inputs"], strict=True)]
+    values = {name: np.array([column.extras[name] for column in columns]) for name in columns[0].extras}
+    estimates = {
+        name: np.array([column.estimates[name] for column in columns]) for name in columns[0].estimates
+    }
+    values |= marked(ensemble, n, estimates, values)
+    if len(columns) > 1:
+        matrices = np.full((2, len(columns), len(columns)), np.nan)
+        if "products" in sums and tail_index(ensemble.network, ensemble.network.depth) > 2:
+            matrices[:] = covariance(sums["products"], [column.moments["output"] for column in columns])
+        values["covariance"], values["covariance_se"] = matrices
+    reasons: dict[str, dict[str, None]] = defaultdict(dict)
+    for column in columns:
+        for name, reason in column.reasons.items():
+            reasons[reason][name] = None
+    note = "; ".join(
+        f"{', '.join(names) if len(names) < 12 else 'all'}: {why}" for why, names in reasons.items()
+    )
+    return CellResult(n, values, note)
+
+
+class _Column:
+    """The estimates at one input. Any that does not exist is NaN, with a reason."""
+
+    def __init__(self, ensemble: Ensemble, extents: dict[str, Extent], sums: dict[str, Any]) -> None:
+        self._ensemble, self._sums, self._extent = ensemble, sums, extents["output"]
+        self.moments = {name: Moments(sums[name], extent) for name, extent in extents.items() if name in sums}
+        self._names = [name for name in ESTIMATES if not name.startswith("layer_")]
+        self.estimates: dict[str, Any] = dict.fromkeys(self._names, _MISSING)
+        self.reasons: dict[str, str] = {}
+        no_histogram = np.full(len(HISTOGRAM_EDGES) - 1, np.nan)
+        self.extras: dict[str, Any] = {
+            "p_value": math.nan,
+            "mmd2_paper_floor": math.nan,
+            "histogram": no_histogram,
+            "histogram_mixture": no_histogram,
+            "kolmogorov_floor": KOLMOGOROV_FLOOR / math.sqrt(self._extent.count),
+            "wasserstein_floor": WASSERSTEIN_FLOOR / math.sqrt(self._extent.count),
+        }
+        if ensemble.by_layer:
+            self._add_layers()
+        if not self._extent.finite:
+            self._drop(self._names, "some draws leave float64's range")
+            return
+        self._add_output()
+        self._add_mixing()
+        self._apply_tails()
+
+    def _drop(self, names: Iterable[str], reason: str) -> None:
+        for name in names:
+            self.estimates[name] = _MISSING
+            self.reasons.setdefault(name, reason)
+
+    def _add_output(self) -> None:
+        output, extent, fine = self.moments["output"], self._extent, self._sums["fine"]
+        self.estimates |= {
+            "variance": output.variance_estimate(),
+            "zero_fraction": fraction(fine.zero, extent.count),
+        }
+        if "paper_bins" in self._sums:
+            scale = 1 / PAPER_BIN_WIDTH
+            distance = gaussian_distance(
+                self._sums["paper_bins"], 0.0, output.std * extent.unit * scale, scale
+            )
+            self.estimates["mmd2_paper"] = plug_in(distance.biased, output.counts, output.is_reliable(2))
+            # Gaussian samples give a weighted sum of χ² with at most this mean, which they seldom exceed 3.84-fold.
+            self.extras["mmd2_paper_floor"] = (
+                3.84 * (1 - 1 / math.hypot(1, math.sqrt(2) * extent.std)) / extent.count
+            )
+        else:
+            self._drop(
+                ["mmd2_paper"], "too many draws lie too many bandwidths apart to hold in bounded memory"
+            )
+        if not extent.std:
+            self._drop(["excess_kurtosis", *_STANDARDISED], "the output is constant")
+            return
+        kurtosis, reliable, bins = output.kurtosis_estimate(), output.is_reliable(2), self._sums["bins"]
+        test = standardised_mmd(extent, 1.0).finish(bins)
+        self.estimates |= {
+            "excess_kurtosis": kurtosis,
+            "mmd2": Estimate(test.mmd2, test.se, reliable),
+            "kolmogorov": fine.kolmogorov(extent, kurtosis.value)._replace(reliable=reliable),
+            "wasserstein": fine.wasserstein(extent, kurtosis.value)._replace(reliable=reliable),
+        }
+        self.extras["p_value"] = test.p_value
+        self.extras["histogram"] = bins.histogram(HISTOGRAM_EDGES * BINS_PER_BANDWIDTH) / extent.count
+
+    def _add_mixing(self) -> None:
+        network = self._ensemble.network
+        if "mixing_bins" not in self._sums:
+            self._drop([*_SPREADS, "mmd2_mixture", "mmd2_limit"], "the mixing variance is infinite")
+            return
+        mixing = Mixing(self._ensemble, self.moments, self._sums)
+        self.estimates |= mixing.spreads()
+        for name, source in (("cov_y2", "mixing_variance"), ("cov_z2", "preactivation_variance")):
+            value, se, _ = self.estimates[name]
+            if self.moments[source].extent.mean and not sys.float_info.min < abs(value) + se < math.inf:
+                self._drop([name], "it lies outside float64's range")
+        if not self.moments["mixing_variance"].extent.mean:
+            self._drop(["mixing_cv2"], "the mixing variance is always zero")
+        if not network.weight_law.independent and network.widths[-1] < 2:
+            self._drop(_SPREADS, "with orthogonal weights it needs two units in the last hidden layer")
+        if not mixing.exists or not self._extent.std:
+            self._drop(["mmd2_mixture", "mmd2_limit"], "the output or the limit mixture is constant")
+            return
+        self.estimates |= mixing.distances()
+        self.extras["histogram_mixture"] = mixing.histogram(HISTOGRAM_EDGES)
+        if network.weights == "normal":
+            self.estimates["mmd2"] = mixing.conditional_mmd2()
+
+    def _apply_tails(self) -> None:
+        """A statistic needs moments up to some order to exist, and up to twice that for its error bar."""
+        network = self._ensemble.network
+        output = tail_index(network, network.depth)
+        before_last = activation_tail_index(network, network.depth - 1)
+        growth = network.nonlinearity.growth
+        mixing = before_last / growth if growth else math.inf
+        room = dict.fromkeys(["variance", "mmd2_paper", *_STANDARDISED], output / 2) | {
+            "excess_kurtosis": output / 4,
+            "cov_z2": before_last / 4,
+            "cov_y2": mixing / 4,
+            "mixing_cv2": mixing / 4,
+            "mmd2_limit": mixing / 2,
+        }
+        for name, ratio in room.items():
+            self.estimates[name] = _within_tails(self.estimates[name], ratio)
+            if ratio <= 1:
+                self.reasons[name] = "a moment that it needs is infinite under this law"
+
+    def _add_layers(self) -> None:
+        network = self._ensemble.network
+        rows = []
+        for layer in range(network.depth):
+            z, index = self.moments.get(f"layer {layer}"), tail_index(network, layer)
+            rows.append(
+                [_MISSING] * 3
+                if z is None
+                else [
+                    _within_tails(z.variance_estimate(), index / 2),
+                    _within_tails(z.kurtosis_estimate(), index / 4),
+                    fraction(self._sums["dead"][layer], z.extent.count),
+                ]
+            )
+        names = ("layer_variance", "layer_excess_kurtosis", "layer_dead_fraction")
+        self.estimates |= dict(zip(names, zip(*rows, strict=True), strict=True))
+
+
+def _within_tails(estimate: Estimate, ratio: float) -> Estimate:
+    return _MISSING if ratio <= 1 else estimate._replace(reliable=estimate.reliable and ratio > 2)

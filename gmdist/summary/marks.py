@@ -1,0 +1,56 @@
+"""What stands beside each estimate: its error, theory's value, and whether it can be believed."""
+
+import math
+
+import numpy as np
+
+from gmdist.sampling.ensemble import Ensemble
+from gmdist.summary.variables import RESOLVED_AT
+from gmdist.theory.four_point import first_order_kurtosis, has_first_order_kurtosis
+from gmdist.theory.moments import exact_moments, has_exact_moments
+
+# Near the Gaussian, MMD² is this multiple of the squared excess kurtosis: E[t⁸ exp(−t²)] / 24².
+_MMD2_PER_KURTOSIS2 = 105 / 3**4.5 / 576
+# There the estimate from outputs has variance 4 λ MMD² / n, with λ the null law's largest even eigenvalue.
+_EVEN_EIGENVALUE = 0.0448
+_NEAR_GAUSSIAN = 0.5
+
+
+def marked(
+    ensemble: Ensemble, n: int, estimates: dict[str, np.ndarray], extras: dict[str, np.ndarray]
+) -> dict[str, np.ndarray]:
+    """`estimates` holds (value, se, reliable) along each array's last axis."""
+    network = ensemble.network
+    values: dict[str, np.ndarray] = {}
+    theory = exact_moments(network, ensemble.inputs) if has_exact_moments(network) else {}
+    values |= {f"{name}_exact": value for name, value in theory.items() if name in estimates}
+    if has_first_order_kurtosis(network):
+        theory["excess_kurtosis"] = values["excess_kurtosis_first_order"] = first_order_kurtosis(
+            network, ensemble.inputs
+        )
+    for name, estimate in estimates.items():
+        value, se, reliable = np.moveaxis(estimate, -1, 0)
+        floor = extras.get(f"{name}_floor")
+        size = value if name.startswith("mmd2") else np.abs(value)  # a negative squared distance is noise
+        resolved = size > RESOLVED_AT * se if floor is None else value > floor
+        values |= {
+            name: value,
+            f"{name}_se": se,
+            f"{name}_resolved": resolved,
+            f"{name}_reliable": (reliable > 0) & np.isfinite(se),
+        }
+        with np.errstate(all="ignore"):
+            if name in theory:
+                needed = np.where(theory[name] == 0, np.inf, n * (RESOLVED_AT * se / theory[name]) ** 2)
+                if name.endswith("_fraction"):
+                    needed = RESOLVED_AT**2 / theory[name]
+            elif name == "mmd2" and "excess_kurtosis" in theory and network.weights != "normal":
+                kurtosis = np.where(
+                    np.abs(theory["excess_kurtosis"]) < _NEAR_GAUSSIAN, theory["excess_kurtosis"], math.nan
+                )
+                needed = 4 * RESOLVED_AT**2 * _EVEN_EIGENVALUE / (_MMD2_PER_KURTOSIS2 * kurtosis**2)
+            else:
+                continue
+        # Theory that promises fewer networks than have already failed tells nothing.
+        values[f"{name}_samples_needed"] = np.where(~resolved & (needed > n), np.ceil(needed), np.nan)
+    return values

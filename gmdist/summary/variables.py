@@ -1,0 +1,125 @@
+"""The names and meanings of the statistics, and how the results of cells become one Dataset."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+if TYPE_CHECKING:
+    import xarray as xr
+
+ESTIMATES = {
+    "variance": "variance of the output",
+    "excess_kurtosis": "excess kurtosis of the output",
+    "zero_fraction": "fraction of outputs that are exactly zero",
+    "mmd2": "MMD² of the output to a Gaussian",
+    "mmd2_paper": "the paper's MMD², unscaled and biased",
+    "mmd2_mixture": "MMD² of the output to the limit mixture",
+    "mmd2_limit": "MMD² of the limit mixture to a Gaussian",
+    "kolmogorov": "Kolmogorov distance of the output to a Gaussian",
+    "wasserstein": "Wasserstein-1 distance of the output to a Gaussian",
+    "cov_y2": "Cov(Y₁², Y₂²)",
+    "cov_z2": "Cov(z₁², z₂²) in the last hidden layer",
+    "mixing_cv2": "Cov(Y₁², Y₂²) / E[Y²]²",
+    "layer_variance": "variance of a pre-activation",
+    "layer_excess_kurtosis": "excess kurtosis of a pre-activation",
+    "layer_dead_fraction": "fraction of units whose activation is exactly zero",
+}
+_OTHERS = {
+    "p_value": "p-value of the Epps-Pulley test that the output is Gaussian",
+    "covariance": "covariance of the outputs at two inputs",
+    "histogram": "fraction of standardised outputs in each bin",
+    "histogram_mixture": "probability of each bin under the standardised limit mixture",
+    "n_samples": "number of networks that the statistics use",
+    "note": "why any statistic of this cell is NaN",
+}
+_COMPANIONS = {
+    "se": "standard error of",
+    "exact": "exact value of",
+    "first_order": "prediction, to first order in 1/width, of",
+    "floor": "level that Gaussian samples exceed at most one time in twenty, of",
+    "resolved": "whether clear of the noise:",
+    "reliable": "whether the error bar can be trusted:",
+    "samples_needed": "about how many networks would resolve",
+}
+ALL_NAMES = {f"{name}{end}" for name in ESTIMATES | _OTHERS for end in ("", *(f"_{s}" for s in _COMPANIONS))}
+#: An estimate is resolved when it lies this many standard errors from zero.
+RESOLVED_AT = 3.0
+
+# In eighths of a standard deviation, halfway between the MMD's own bins: even to 4σ, then ever wider.
+_UPPER = np.r_[np.arange(32), np.unique(np.rint(np.geomspace(33, 511, 20)))] + 0.5
+HISTOGRAM_EDGES = np.r_[-math.inf, -_UPPER[::-1], _UPPER, math.inf] / 8
+
+
+@dataclass
+class CellResult:
+    """The statistics of one network. Arrays are over (input, ...)."""
+
+    n_samples: int
+    values: dict[str, np.ndarray] = field(default_factory=dict)
+    note: str = ""
+
+
+def long_name(name: str) -> str:
+    known = ESTIMATES | _OTHERS
+    if name in known:
+        return known[name]
+    return next(
+        f"{text} {known[name.removesuffix('_' + suffix)]}"
+        for suffix, text in _COMPANIONS.items()
+        if name.removesuffix("_" + suffix) in known
+    )
+
+
+def _own_dims(name: str) -> tuple[str, ...]:
+    for prefix, dim in (("layer_", "layer"), ("histogram", "bin"), ("covariance", "input2")):
+        if name.startswith(prefix):
+            return ("input", dim)
+    return ("input",)
+
+
+def assemble(results: Sequence[CellResult], grid: Mapping[str, Any], inputs: int) -> xr.Dataset:
+    """Results in C order over the grid. What a cell lacks is NaN, or False."""
+    import xarray as xr
+
+    shape = tuple(len(values) for values in grid.values())
+    examples: dict[str, np.ndarray] = {}
+    for result in results:  # the largest of each, since depths may differ
+        for name, value in result.values.items():
+            if name not in examples or value.size > examples[name].size:
+                examples[name] = value
+    data: dict[str, Any] = {}
+    for name, example in sorted(examples.items()):
+        array = np.full((len(results), *example.shape), False if example.dtype == bool else np.nan)
+        for row, result in zip(array, results, strict=True):
+            if name in result.values:
+                row[..., : result.values[name].shape[-1]] = result.values[name]
+        data[name] = ((*grid, *_own_dims(name)), array.reshape(*shape, *example.shape))
+    data["n_samples"] = (tuple(grid), np.reshape([result.n_samples for result in results], shape))
+    data["note"] = (tuple(grid), np.array([result.note for result in results], dtype=object).reshape(shape))
+    stats = xr.Dataset(data, dict(grid))
+    for name in data:
+        stats[name].attrs["long_name"] = long_name(name)
+    return _with_coordinates(stats.isel(input=0, missing_dims="ignore") if inputs == 1 else stats)
+
+
+def _with_coordinates(stats: xr.Dataset) -> xr.Dataset:
+    low, high = HISTOGRAM_EDGES[:-1], HISTOGRAM_EDGES[1:]
+    coords = {
+        "input": ("input", np.arange(stats.sizes.get("input", 0)), "row of the inputs"),
+        "input2": ("input2", np.arange(stats.sizes.get("input2", 0)), "row of the inputs"),
+        "layer": ("layer", np.arange(stats.sizes.get("layer", 0)) + 1, "hidden layer"),
+        "bin": ("bin", (low + high) / 2, "centre of the bin, in standard deviations"),
+        "bin_width": ("bin", high - low, "width of the bin, in standard deviations"),
+    }
+    return stats.assign_coords(
+        {
+            name: (dim, values, {"long_name": text})
+            for name, (dim, values, text) in coords.items()
+            if dim in stats.dims
+        }
+    )
