@@ -1,0 +1,3 @@
+from gmdist.cli import main
+
+main()

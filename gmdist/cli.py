@@ -1,0 +1,107 @@
+"""The command line. Heavy modules are imported inside commands, so that help and refusals are quick."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from gmdist.errors import GmdistError, suggest
+
+app = typer.Typer(
+    help="Measure the distribution of randomly initialised networks, and its distance from the wide limits.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+StoreArgument = Annotated[str, typer.Argument(help="A store's folder or s3:// URL.")]
+
+
+@app.command()
+def run(
+    spec: Annotated[str, typer.Argument(help="A TOML file, or the name of a preset.")],
+    store: Annotated[
+        str | None, typer.Option(help="A folder or s3:// URL.", show_default="runs/NAME.zarr")
+    ] = None,
+    cluster: Annotated[
+        str, typer.Option(help="local, cuda, slurm, or a Dask scheduler's address.")
+    ] = "local",
+    workers: Annotated[
+        int | None, typer.Option(help="Workers to start.", show_default="one a core or GPU")
+    ] = None,
+    device: Annotated[str | None, typer.Option(help="cpu, cuda, or auto for each worker's own.")] = None,
+    prefect: Annotated[bool, typer.Option(help="Run as a Prefect flow.")] = True,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="State tasks, disk and rough time; write nothing.")
+    ] = False,
+) -> None:
+    """Run a sweep: draw what the store lacks, reduce it, and write the report."""
+    from gmdist.sweep.options import Options
+    from gmdist.sweep.request import make_request
+
+    options, request = Options(cluster, workers, device), make_request(spec, store)
+    from gmdist import terminal
+    from gmdist.sweep.api import execute, plan_for
+    from gmdist.sweep.clusters import connect
+
+    plan = plan_for(request)
+    if dry_run:
+        terminal.show_plan(plan, options)
+        return
+    with connect(options) as runner:
+        if prefect:
+            from gmdist.flows.embedded import run_flow
+
+            outcome = run_flow(spec, request, options, runner, terminal.progress_bar)
+        else:
+            outcome = execute(request, runner, options.worker_device, progress=terminal.progress_bar)
+    terminal.show_outcome(outcome)
+
+
+@app.command()
+def status(store: StoreArgument) -> None:
+    """Say how complete a store is, and why any statistic is NaN."""
+    from gmdist.sweep.request import locate
+    from gmdist.sweep.status import status
+
+    print("\n".join(status(locate(store)).lines()))
+
+
+@app.command()
+def report(
+    store: StoreArgument,
+    out: Annotated[
+        Path | None, typer.Option(help="The folder to write.", show_default="NAME-report beside the store")
+    ] = None,
+) -> None:
+    """Write one self-contained HTML page, and each figure as PNG and PDF."""
+    from gmdist.report.page import write_report
+    from gmdist.sweep.request import locate, report_folder
+    from gmdist.sweep.store import Store
+
+    location = locate(store)
+    print(write_report(Store(location).require_statistics(), out or report_folder(location)).page)
+
+
+@app.command()
+def presets(name: Annotated[str | None, typer.Argument(help="Print this preset's spec.")] = None) -> None:
+    """List the shipped specs, or print one to start from."""
+    from gmdist.presets import presets
+
+    texts = {each: path.read_text(encoding="utf-8") for each, path in presets().items()}
+    if name is None:
+        print(
+            "\n".join(f"{each:10}{text.splitlines()[0].removeprefix('# ')}" for each, text in texts.items())
+        )
+    elif name in texts:
+        print(texts[name], end="")
+    else:
+        raise GmdistError(f"preset: {name!r} is unknown; {suggest(name, texts)}")
+
+
+def main() -> None:
+    try:
+        app()
+    except GmdistError as error:
+        print("error:", *str(error).splitlines(), file=sys.stderr)
+        sys.exit(1)

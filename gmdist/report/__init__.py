@@ -1,0 +1,1 @@
+"""Figures and the HTML page, from a Dataset of statistics alone."""

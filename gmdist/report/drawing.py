@@ -1,0 +1,156 @@
+"""What the figures share: their style, log axes, marked error bars, and saving."""
+
+from __future__ import annotations
+
+import io
+import math
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import xarray as xr
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_STYLE: dict[Any, Any] = {
+    "font.size": 9,
+    "axes.titlesize": 9.5,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.titley": 1.0,
+    "axes.grid": True,
+    "grid.color": "0.92",
+    "legend.frameon": False,
+    "legend.fontsize": 8,
+    "lines.markersize": 4,
+    "lines.linewidth": 1.1,
+    "pdf.fonttype": 42,  # journals refuse Type 3 fonts
+    "text.parse_math": False,  # a $ in a spec is a dollar sign
+}
+#: Okabe and Ito's colours, which colour-blind readers can tell apart.
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999")
+MARKS = "Bars are one standard error. A hollow triangle bounds from above an estimate that is within noise of zero; a cross has an error bar that cannot be trusted."
+_SUPERSCRIPTS = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
+_MATPLOTLIB = threading.Lock()  # its settings are global
+
+
+@dataclass(frozen=True)
+class Plot:
+    name: str
+    caption: str
+    #: Draws on a 2-D array of axes.
+    draw: Callable[[np.ndarray], None]
+    panels: tuple[int, int] = (1, 1)
+    panel_size: tuple[float, float] = (4.6, 3.4)
+
+
+def render(plot: Plot) -> dict[str, bytes]:
+    """The figure as PNG and as PDF."""
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    (rows, columns), (width, height) = plot.panels, plot.panel_size
+    with _MATPLOTLIB, matplotlib.rc_context(_STYLE):
+        figure = Figure((columns * width, rows * height))
+        # Margins in inches. A layout engine would draw everything twice more.
+        left, right, bottom, top = 0.72, 0.18, 0.55, 0.35
+        grid = {
+            "left": left / (columns * width),
+            "right": 1 - right / (columns * width),
+            "bottom": bottom / (rows * height),
+            "top": 1 - top / (rows * height),
+            "wspace": (left + right) / (width - left - right),
+            "hspace": (bottom + top) / (height - bottom - top),
+        }
+        plot.draw(figure.subplots(rows, columns, squeeze=False, gridspec_kw=grid))
+        files = {}
+        for kind, options in (("png", {"dpi": 130, "pil_kwargs": {"compress_level": 3}}), ("pdf", {})):
+            figure.savefig(buffer := io.BytesIO(), format=kind, **options)
+            files[kind] = buffer.getvalue()
+    return files
+
+
+def tick_label(value: float, position: object = None) -> str:
+    if value == 0 or 0.01 <= abs(value) < 10_000:
+        return f"{value:.4g}".replace("-", "−")
+    mantissa, power = f"{value:.2e}".split("e")
+    return f"{float(mantissa):g}×10".removeprefix("1×") + str(int(power)).translate(_SUPERSCRIPTS)
+
+
+def log_scale(ax: Axes, which: str) -> None:
+    """Call after plotting. Ticks are plain text, which is far quicker to draw than TeX."""
+    from matplotlib import ticker
+
+    axis = getattr(ax, f"{which}axis")
+    if not 0 < axis.get_data_interval()[1] < math.inf:
+        return
+    getattr(ax, f"set_{which}scale")("log")
+    low, high = axis.get_view_interval()
+    if high / low < 4:
+        axis.set_major_locator(ticker.MaxNLocator(5))
+    else:
+        axis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5) if high / low < 400 else (1,), numticks=9))
+    axis.set_major_formatter(tick_label)
+    axis.set_minor_locator(ticker.NullLocator())
+
+
+def x_values(ax: Axes, coordinate: xr.DataArray) -> np.ndarray:
+    """Positions for a coordinate: itself if it is finite numbers, else its rank with a label."""
+    values = coordinate.values
+    ax.set_xlabel(str(coordinate.name))
+    if values.dtype.kind in "iuf" and np.isfinite(values).all():
+        return values.astype(float)
+    ax.set_xticks(
+        range(len(values)), [str(value)[:14] for value in values], fontsize=7 if len(values) < 7 else 5
+    )
+    return np.arange(len(values), dtype=float)
+
+
+def finish_x(ax: Axes, coordinate: xr.DataArray) -> None:
+    values = coordinate.values
+    if values.dtype.kind in "iuf" and np.isfinite(values).all() and values.max() >= 8 * values.min() > 0:
+        log_scale(ax, "x")
+
+
+def estimates(
+    ax: Axes, x: np.ndarray, curve: xr.Dataset, name: str, colour: str, label: str | None, *, log: bool = True
+) -> None:
+    """One statistic along one axis, with its marks, and theory's curve where there is one."""
+    y, se, resolved, reliable = (
+        curve.variables[name + end].values for end in ("", "_se", "_resolved", "_reliable")
+    )
+    if log:
+        y = np.where(resolved, np.abs(y), y)
+    theory = [
+        (curve.variables[name + end].values, style)
+        for end, style in (("_exact", "-"), ("_first_order", "--"))
+        if name + end in curve
+    ]
+    theory = [
+        (np.where(values != 0, np.abs(values), np.nan) if log else values, style) for values, style in theory
+    ]
+    for values, style in theory:
+        ax.plot(x, values, style, color=colour, linewidth=0.9)
+    good = reliable & (resolved | (not log))
+    joined = not any(np.isfinite(values).any() for values, _ in theory)
+    ax.errorbar(
+        x,
+        np.where(good, y, np.nan),
+        np.where(good, se, np.nan),
+        fmt="o",
+        linestyle=":" if joined else "",
+        color=colour,
+        label=label,
+    )
+    if (bounded := reliable & ~good).any():
+        ax.plot(x[bounded], (np.maximum(y, 0) + 2 * se)[bounded], "v", color=colour, markerfacecolor="none")
+    if (doubtful := ~reliable & ((y > 0) | (not log))).any():
+        ax.plot(x[doubtful], y[doubtful], "x", color=colour)
+
+
+def legend(ax: Axes, **options: Any) -> None:
+    if ax.get_legend_handles_labels()[0]:
+        ax.legend(**options)

@@ -1,0 +1,84 @@
+"""The report: each figure as PNG and PDF, and one HTML page that needs no other file."""
+
+import base64
+import json
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import xarray as xr
+
+from gmdist.errors import GmdistError
+from gmdist.report.drawing import Plot, render
+from gmdist.report.table import summary_table
+
+_TABLE_ROWS = 1000
+_SHOWN_INPUT_VALUES = 100
+_PAGE = "index.html"
+_SIGNATURE = b'<meta name="generator" content="gmdist">'
+
+
+@dataclass(frozen=True)
+class Report:
+    page: Path
+    main_figure: Path | None
+
+
+def _plots(stats: xr.Dataset) -> list[Plot]:
+    from gmdist.report.paper import paper_plots
+    from gmdist.report.prior import prior_plots
+
+    single = [dim for dim in stats["n_samples"].dims if stats.sizes[dim] == 1]
+    first = stats.isel(dict.fromkeys([*single, "input", "input2", "unit"], 0), missing_dims="ignore")
+    return [*prior_plots(first), *paper_plots(first)]
+
+
+def check_folder(folder: Path) -> None:
+    """Refuse to overwrite a page that is not a gmdist report."""
+    page = folder / _PAGE
+    if folder.is_file() or (page.exists() and _SIGNATURE not in page.read_bytes()[:500]):
+        raise GmdistError(
+            f"report: {page if page.exists() else folder} exists and is not a gmdist report; move it away"
+        )
+
+
+def write_report(
+    stats: xr.Dataset, folder: Path, apply: Callable[[Callable[[Any], Any], list[Any]], Iterable[Any]] = map
+) -> Report:
+    """`apply` is `map`, or anything like it that draws the figures elsewhere."""
+    from jinja2 import Environment, PackageLoader
+
+    check_folder(folder)
+    plots = _plots(stats)
+    rendered = list(apply(render, plots))
+    spec = dict(stats.attrs.get("spec", {}))
+    if isinstance(rows := spec.get("inputs"), list) and len(rows) * len(rows[0]) > _SHOWN_INPUT_VALUES:
+        spec["inputs"] = f"{len(rows)} rows of {len(rows[0])}, in the store's attributes"
+    page = (
+        Environment(loader=PackageLoader("gmdist.report", "."), autoescape=True)
+        .get_template("page.html")
+        .render(
+            title=folder.name.removesuffix("-report"),
+            several_inputs="input" in stats.dims or "unit" in stats.dims,
+            figures=[
+                (plot, base64.b64encode(files["png"]).decode())
+                for plot, files in zip(plots, rendered, strict=True)
+            ],
+            table=summary_table(stats, _TABLE_ROWS),
+            notes=sorted(set(stats["note"].values.ravel().tolist()) - {""}),
+            spec={key: json.dumps(value, ensure_ascii=False) for key, value in spec.items()},
+            versions=stats.attrs.get("versions", {}),
+        )
+    )
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for plot, files in zip(plots, rendered, strict=True):
+            for kind, data in files.items():
+                (folder / f"{plot.name}.{kind}").write_bytes(data)
+        (folder / _PAGE).write_text(page, encoding="utf-8")
+    except OSError as error:
+        raise GmdistError(
+            f"report: cannot write {folder} ({error.strerror}); use `gmdist report STORE --out FOLDER`"
+        ) from None
+    return Report(folder / _PAGE, folder / f"{plots[0].name}.png" if plots else None)

@@ -1,0 +1,206 @@
+"""The figures of a sweep over random networks, for a grid of any shape."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from functools import partial
+from typing import TYPE_CHECKING
+
+import numpy as np
+import xarray as xr
+
+from gmdist.report.drawing import (
+    COLOURS,
+    MARKS,
+    Plot,
+    estimates,
+    finish_x,
+    legend,
+    log_scale,
+    tick_label,
+    x_values,
+)
+from gmdist.report.slices import curves, grid_axes, is_numeric, name_of, only, spread
+from gmdist.report.table import label
+from gmdist.stats.rates import fit_rate, usable
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_MOST_AXES = 3
+_TITLES = {
+    "mmd2": "Distance to a Gaussian",
+    "mmd2_mixture": "Distance to the limit mixture",
+    "mmd2_joint": "Joint law against the NNGP",
+}
+Curves = list[tuple[str, xr.Dataset]]
+
+
+def prior_plots(stats: xr.Dataset) -> Iterator[Plot]:
+    axes = grid_axes(stats)
+    distances = [name for name in _TITLES if name in stats]
+    moments = [name for name in ("variance", "excess_kurtosis", "mixing_cv2") if name in stats]
+    for axis in axes[:_MOST_AXES]:
+        yield Plot(
+            f"distances-{axis}",
+            f"Squared MMD against {axis}. Dashed lines are the limit mixture's own distance to a Gaussian. "
+            f"Slopes are fitted to the upper half of {axis}, with 95% intervals. {MARKS}",
+            partial(_distances, curves(only(stats, *distances, "mmd2_limit"), axis), axis, distances),
+            (1, len(distances)),
+        )
+    if axes:
+        yield Plot(
+            "moments",
+            f"Moments against {axes[0]}. Solid lines are exact; dashed lines are first order in 1/width. {MARKS}",
+            partial(_moments, curves(only(stats, *moments), axes[0]), axes[0], moments),
+            (1, len(moments)),
+            (3.7, 3.2),
+        )
+    cells = _cells(only(stats, "histogram", "histogram_mixture"), axes)
+    yield Plot(
+        "densities",
+        "The standardised output (steps) against the Gaussian (black) and the limit mixture (dashed): the centre, and "
+        "below it the tails. A point mass at zero falls in the central bin.",
+        partial(_densities, cells),
+        (2, len(cells)),
+        (3.4, 2.6),
+    )
+    if len(axes) > 1:
+        rest = dict.fromkeys(axes[2:], -1)
+        yield Plot(
+            "heat-maps",
+            f"Squared MMD over {axes[0]} and {axes[1]}{' at ' * bool(rest)}{name_of(stats, rest)}. "
+            "Grey cells are within noise of zero, or their error bars cannot be trusted.",
+            partial(_heat_maps, only(stats, *distances).isel(rest), axes[0], axes[1], distances),
+            (1, len(distances)),
+        )
+    if "layer" in stats.dims:
+        names = ["layer_variance", "layer_excess_kurtosis", "layer_dead_fraction"]
+        draw = partial(_moments, curves(only(stats, *names), None), "layer", names)
+        yield Plot("layers", f"Each hidden layer. Solid lines are exact. {MARKS}", draw, (1, 3), (3.7, 3.2))
+
+
+def _distances(lines: Curves, axis: str, names: list[str], panels: np.ndarray) -> None:
+    for ax, name in zip(panels[0], names, strict=True):
+        for (text, curve), colour in zip(lines, COLOURS, strict=False):
+            x = x_values(ax, curve[axis])
+            slope = _draw_slope(ax, curve, name, axis, colour) if is_numeric(curve, axis) else ""
+            estimates(ax, x, curve, name, colour, ": ".join(filter(None, [text, slope])) or None)
+            if name == "mmd2" and "mmd2_limit" in curve:
+                ax.plot(
+                    x,
+                    curve["mmd2_limit"].where(usable(curve, "mmd2_limit")),
+                    "--",
+                    color=colour,
+                    linewidth=0.9,
+                )
+        ax.set(title=_TITLES[name], ylabel=name)
+        finish_x(ax, lines[0][1][axis])
+        log_scale(ax, "y")
+        legend(ax, loc="best")
+
+
+def _draw_slope(ax: Axes, curve: xr.Dataset, name: str, axis: str, colour: str) -> str:
+    upper = curve.isel({axis: slice(-max(3, math.ceil(curve.sizes[axis] / 2)), None)})
+    fit = fit_rate(upper, name, axis)
+    if fit["points"] < 3 or math.isnan(slope := float(fit["slope"])):
+        return ""
+    x = upper[axis].values[usable(upper, name).values]
+    ax.plot(x, float(fit["prefactor"]) * x.astype(float) ** slope, color=colour, linewidth=3, alpha=0.25)
+    half = float(fit["slope_high"]) - slope
+    decimals = int(np.clip(-math.floor(math.log10(half)), 2, 4))
+    return f"slope {slope:.{decimals}f} ± {half:.{decimals}f}".replace("-", "−")
+
+
+def _moments(lines: Curves, axis: str, names: list[str], panels: np.ndarray) -> None:
+    for ax, name in zip(panels[0], names, strict=True):
+        values = np.concatenate([curve[name].values[curve[f"{name}_resolved"].values] for _, curve in lines])
+        log = bool(len(values) and values.max() > 10 * values.min() > 0)
+        for (text, curve), colour in zip(lines, COLOURS, strict=False):
+            estimates(ax, x_values(ax, curve[axis]), curve, name, colour, text or None, log=log)
+        ax.set(ylabel=name)
+        if axis != "layer":
+            finish_x(ax, lines[0][1][axis])
+        if log:
+            log_scale(ax, "y")
+        else:
+            ax.yaxis.set_major_formatter(tick_label)
+    legend(panels[0, 0], loc="best")
+
+
+def _cells(stats: xr.Dataset, axes: list[str]) -> Curves:
+    if not axes:
+        return [("", stats)]
+    options = curves(stats, axes[0])
+    text, curve = options[(len(options) - 1) // 2]
+    picked = ({axes[0]: i} for i in spread(curve.sizes[axes[0]], 3))
+    return [(", ".join(filter(None, [text, name_of(curve, index)])), curve.isel(index)) for index in picked]
+
+
+def draw_density(
+    ax: Axes, cell: xr.Dataset, reach: float, colour: str = COLOURS[0], text: str = "networks"
+) -> None:
+    inner = cell.isel(bin=np.abs(cell["bin"].values) < reach)
+    centre, width = inner["bin"].values, inner["bin_width"].values
+    density = np.where(inner["histogram"].values > 0, inner["histogram"].values / width, np.nan)
+    ax.stairs(
+        density,
+        np.r_[centre - width / 2, centre[-1] + width[-1] / 2],
+        baseline=None,
+        color=colour,
+        label=text,
+    )
+    if "histogram_mixture" in inner:
+        ax.plot(
+            centre, inner["histogram_mixture"].values / width, "--", color=COLOURS[1], label="limit mixture"
+        )
+    x = np.linspace(-min(reach, 7), min(reach, 7), 121)
+    ax.plot(x, np.exp(-x * x / 2) / math.sqrt(2 * math.pi), color="black", linewidth=0.8, label="Gaussian")
+    ax.set(xlabel="output, in standard deviations", ylabel="density")
+
+
+def _densities(cells: Curves, panels: np.ndarray) -> None:
+    for (text, cell), (centre, tails) in zip(cells, panels.T, strict=True):
+        draw_density(centre, cell, 4)
+        seen = np.abs(cell["bin"].values[cell["histogram"].values > 0])
+        draw_density(tails, cell, max(5, 1.1 * seen[np.isfinite(seen)].max(initial=0)))
+        centre.set(title=text[:48], ylim=(0, None))
+        tails.set_ylim(0.1 / max(int(cell["n_samples"]), 10), 10)
+        log_scale(tails, "y")
+    legend(panels[0, 0], loc="upper right", fontsize=7)
+
+
+def heat_map(ax: Axes, values: xr.DataArray, x: str, y: str, title: str, *, log: bool = True) -> None:
+    from matplotlib import colormaps, ticker
+    from matplotlib.colors import LogNorm
+
+    data = values.transpose(y, x).values
+    shown = np.where(data > 0, data, np.nan) if log else data
+    any_shown = np.isfinite(shown).any()
+    mesh = ax.pcolormesh(
+        shown,
+        norm=LogNorm() if log and any_shown else None,
+        cmap=colormaps["viridis"].with_extremes(bad="0.85"),
+    )
+    for name, axis in ((x, ax.xaxis), (y, ax.yaxis)):
+        ticks = spread(values.sizes[name], 7)
+        texts = [
+            tick_label(value) if is_numeric(values, name) and np.isfinite(value) else label(value)[:10]
+            for value in values[name].values[ticks]
+        ]
+        axis.set_ticks(np.array(ticks) + 0.5, texts, fontsize=8)
+    ax.set(xlabel=x, ylabel=y, title=title)
+    ax.grid(visible=False)
+    if any_shown:
+        bar = ax.figure.colorbar(
+            mesh, ax=ax, format=ticker.FuncFormatter(tick_label), fraction=0.12, pad=0.03
+        )
+        bar.minorticks_off()
+        if log and np.nanmax(shown) < 20 * np.nanmin(shown):
+            bar.set_ticks(ticker.MaxNLocator(5))
+
+
+def _heat_maps(stats: xr.Dataset, x: str, y: str, names: list[str], panels: np.ndarray) -> None:
+    for ax, name in zip(panels[0], names, strict=True):
+        heat_map(ax, stats[name].where(usable(stats, name)), x, y, f"{_TITLES[name]} ({name})")

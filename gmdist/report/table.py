@@ -1,0 +1,87 @@
+"""The summary table, as text, for the terminal, the page and Prefect."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import xarray as xr
+
+_BRIEF = ("excess_kurtosis", "mmd2", "mmd2_mixture", "validation_accuracy", "test_accuracy", "test_error")
+_FULL = (
+    *(
+        "n_samples",
+        "variance",
+        "excess_kurtosis",
+        "mmd2",
+        "p_value",
+        "mmd2_mixture",
+        "mmd2_limit",
+        "mixing_cv2",
+    ),
+    *("mmd2_joint", "validation_accuracy", "test_accuracy", "validation_error", "test_error"),
+)
+
+
+@dataclass(frozen=True)
+class SummaryTable:
+    columns: list[str]
+    rows: list[list[str]]
+    legend: str
+
+
+def with_error(value: float, se: float) -> str:
+    """The value to the digits that its error allows, such as (1.234 ± 0.012)e-5."""
+    if not math.isfinite(value) or not 0 < se < math.inf:
+        return f"{value:.4g}"
+    power = math.floor(math.log10(max(abs(value), se)))
+    power = 0 if -3 <= power <= 2 and se < 10 else power
+    decimals = min(max(1 - math.floor(math.log10(se)) + power, 0), 8)
+    unit = 10.0 ** max(power, -307)
+    return (
+        f"{value / unit:.{decimals}f} ± {se / unit:.{decimals}f}"
+        if not power
+        else (f"({value / unit:.{decimals}f} ± {se / unit:.{decimals}f})e{power}")
+    )
+
+
+def label(value: object) -> str:
+    return f"{value:g}" if isinstance(value, float) else str(value)
+
+
+def summary_table(stats: xr.Dataset, most_rows: int, *, brief: bool = False) -> SummaryTable:
+    """Evenly spaced rows, when there are more than `most_rows`."""
+    names = [name for name in (_BRIEF if brief else _FULL) if name in stats]
+    widest = max((stats[name] for name in names), key=lambda array: array.ndim, default=stats["n_samples"])
+    picked = np.unique(np.linspace(0, widest.size - 1, min(widest.size, most_rows)).round().astype(int))
+    index = dict(zip(widest.dims, np.unravel_index(picked, widest.shape or 1), strict=False))
+
+    def column(name: object, default: object = None) -> list:
+        if name not in stats.variables:
+            return [default] * len(picked)
+        variable = stats.variables[name]
+        return np.broadcast_to(
+            variable.values[tuple(index[dim] for dim in variable.dims)], len(picked)
+        ).tolist()
+
+    columns = {str(dim): [label(value) for value in column(dim)] for dim in widest.dims}
+    for name in names:
+        parts = (
+            column(name),
+            column(f"{name}_se", math.nan),
+            column(f"{name}_resolved", True),
+            column(f"{name}_reliable", True),
+        )
+        columns[name] = [_cell(*each) for each in zip(*parts, strict=True)]
+    shown = f"{len(picked):,} of {widest.size:,} rows. " if len(picked) < widest.size else ""
+    legend = f"{shown}± one standard error; ~ within noise of zero; ! the error bar cannot be trusted."
+    return SummaryTable(list(columns), [list(row) for row in zip(*columns.values(), strict=True)], legend)
+
+
+def _cell(value: float, se: float, resolved: bool, reliable: bool) -> str:
+    if isinstance(value, int):
+        return f"{value:,}"
+    if math.isnan(value):
+        return "NaN"
+    if not reliable:
+        return f"{value:.3g} !"
+    return with_error(value, se) + " ~" * (not resolved)

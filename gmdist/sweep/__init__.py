@@ -1,0 +1,1 @@
+"""A grid of networks: its spec, plan, store, stages and cluster."""

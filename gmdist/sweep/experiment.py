@@ -1,0 +1,58 @@
+"""What the plan, the store and the stages need of any kind of sweep."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+if TYPE_CHECKING:
+    import numpy as np
+    import xarray as xr
+
+    from gmdist.stats.reduction import Statistic
+    from gmdist.summary.variables import CellResult
+    from gmdist.sweep.grid import Axes, Point
+
+
+class ArraySpec(NamedTuple):
+    """What is stored of each sample."""
+
+    dims: tuple[str, ...]
+    shape: tuple[int, ...]
+    long_name: str
+
+
+@dataclass(frozen=True)
+class Needs:
+    arrays: dict[str, ArraySpec]
+    seconds_per_sample: float
+    #: Samples are drawn this many at a time.
+    block: int
+
+
+class Cell(Protocol):
+    """One point of the grid."""
+
+    @property
+    def needs(self) -> Needs: ...
+
+    def draw(self, samples: range, device: str, threads: int) -> dict[str, np.ndarray]:
+        """Arrays over (sample, ...), each row of which depends on its index alone."""
+
+    def first_pass(self) -> Statistic[Any, Any]: ...
+
+    def second_pass(self, first: Any) -> Statistic[Any, CellResult]: ...
+
+
+class Experiment(Protocol):
+    axes: Axes
+    #: Everything but the grid that fixes the draws, as plain JSON. A store is tied to it.
+    identity: dict[str, Any]
+    #: Names that an axis cannot take, and the estimates whose precision can be asked for.
+    reserved: frozenset[str]
+    estimates: tuple[str, ...]
+
+    def cell(self, point: Point) -> Cell: ...
+
+    def assemble(self, results: Sequence[CellResult], coords: dict[str, Any]) -> xr.Dataset: ...

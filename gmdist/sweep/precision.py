@@ -1,0 +1,30 @@
+"""How many draws each cell should have next, to reach a requested precision."""
+
+import numpy as np
+import xarray as xr
+
+from gmdist.sweep.plan import Plan
+from gmdist.sweep.spec import Precision
+
+# An error bar from few draws is itself uncertain, so a cell grows in steps and is then looked at again.
+_LEAST_GROWTH, _MOST_GROWTH, _MARGIN = 1.25, 8.0, 1.1
+
+
+def shortfall(precision: Precision, plan: Plan, stats: xr.Dataset) -> np.ndarray:
+    """For each of the request's cells, the factor by which its draws should grow; 1 where it is precise enough."""
+    name, axes = precision.statistic, plan.request.experiment.axes
+    cells = stats.sel(axes)
+    ratio = (cells[f"{name}_se"] / (precision.relative_error * abs(cells[name]))).where(
+        cells[name] != 0, np.inf
+    ) ** 2
+    ratio = ratio.where(cells[f"{name}_reliable"], _MOST_GROWTH).where(cells[name].notnull(), 0)
+    worst = ratio.transpose(*axes, ...).values.reshape(len(plan.cells), -1).max(axis=1)
+    return np.where(worst > 1, np.clip(_MARGIN * worst, _LEAST_GROWTH, _MOST_GROWTH), 1)
+
+
+def next_counts(precision: Precision, plan: Plan, stats: xr.Dataset, at_start: np.ndarray) -> np.ndarray:
+    counts = plan.layout.n_samples[plan.cells]
+    budget = np.minimum(precision.max_samples, at_start + precision.step)
+    return np.maximum(counts, np.minimum(np.ceil(counts * shortfall(precision, plan, stats)), budget)).astype(
+        np.int64
+    )

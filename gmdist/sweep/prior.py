@@ -1,0 +1,86 @@
+"""A sweep over random networks' outputs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from gmdist.errors import whole_number
+from gmdist.network.inputs import REDRAWN, Inputs, as_inputs
+from gmdist.sampling.ensemble import LONG_NAMES, MAX_SAMPLES, MIN_SAMPLES, Ensemble
+from gmdist.summary.variables import ALL_NAMES, ESTIMATES, CellResult, assemble
+from gmdist.sweep.experiment import ArraySpec, Needs
+from gmdist.sweep.grid import NetworkTemplate, Point, checked_axes
+from gmdist.sweep.spec import Spec
+from gmdist.tables import read_numbers
+
+if TYPE_CHECKING:
+    import xarray as xr
+
+    from gmdist.stats.reduction import Statistic
+
+
+@dataclass(frozen=True)
+class PriorCell:
+    ensemble: Ensemble
+
+    @cached_property
+    def needs(self) -> Needs:
+        ensemble = self.ensemble
+        shapes = {name: ensemble.shape(name, 0)[1:] for name in ensemble.variables}
+        arrays = {
+            name: ArraySpec(("input", "layer")[: len(shape)], shape, LONG_NAMES[name])
+            for name, shape in shapes.items()
+        }
+        return Needs(arrays, ensemble.seconds_per_network, ensemble.block("cpu"))
+
+    def draw(self, samples: range, device: str, threads: int) -> dict[str, np.ndarray]:
+        from gmdist.sampling.backends import backend_for
+        from gmdist.sampling.draw import draw
+
+        return draw(self.ensemble, samples, backend_for(device), threads)
+
+    def first_pass(self) -> Statistic[Any, Any]:
+        from gmdist.summary.sums import EXTENTS
+
+        return EXTENTS
+
+    def second_pass(self, first: Any) -> Statistic[Any, CellResult]:
+        from gmdist.summary.cell import statistics
+
+        return statistics(self.ensemble, first)
+
+
+class PriorExperiment:
+    reserved = frozenset([*ALL_NAMES, *LONG_NAMES])
+    estimates = tuple(name for name in ESTIMATES if not name.startswith("layer_"))
+
+    def __init__(self, spec: Spec, folder: Path) -> None:
+        whole_number("samples", spec.samples, MIN_SAMPLES, MAX_SAMPLES)
+        self._template = NetworkTemplate(spec.network, checked_axes(spec.grid))
+        self._inputs, self._seed, self._by_layer = _inputs_of(spec, folder), spec.seed, spec.by_layer
+        self.axes = self._template.axes
+        self.identity = {
+            "seed": spec.seed,
+            "inputs": self._inputs.plain(),
+            "by_layer": spec.by_layer,
+            "network": self._template.fields,
+        }
+
+    def cell(self, point: Point) -> PriorCell:
+        return PriorCell(Ensemble(self._template.at(point), self._inputs, self._seed, self._by_layer))
+
+    def assemble(self, results: Sequence[CellResult], coords: dict[str, Any]) -> xr.Dataset:
+        return assemble(results, coords, self._inputs.count)
+
+
+def _inputs_of(spec: Spec, folder: Path) -> Inputs:
+    if not isinstance(spec.inputs, str | Path) or spec.inputs == REDRAWN:
+        return as_inputs(spec.inputs)
+    rows = read_numbers(folder / Path(spec.inputs).expanduser())
+    return as_inputs(rows[:, None] if rows.ndim == 1 else rows)

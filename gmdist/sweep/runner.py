@@ -1,0 +1,145 @@
+"""Plain Dask futures, with few in flight, and a clear error when the cluster fails."""
+
+import queue
+import time
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import CancelledError
+from contextlib import contextmanager, suppress
+from typing import Any, TypeVar
+
+import dask
+from dask.utils import parse_timedelta
+from distributed import Client, Future, KilledWorker
+
+from gmdist.errors import GmdistError
+
+Item = TypeVar("Item")
+Tag = TypeVar("Tag")
+
+_IN_FLIGHT_PER_THREAD = 3
+_POLL_SECONDS = 1.0
+_DEFAULT_PATIENCE = "5 minutes"
+
+
+class _Opaque:
+    """Keeps Dask from searching an argument for keys and futures."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
+def _call(
+    function: Callable[[Any, Any], Any], shared: _Opaque, item: _Opaque
+) -> tuple[Any, GmdistError | None]:
+    try:
+        return function(shared.value, item.value), None
+    except GmdistError as error:  # returned, or the worker would log a traceback for it
+        return None, error
+
+
+def _same(value: _Opaque) -> _Opaque:
+    return value
+
+
+class Runner:
+    def __init__(self, client: Client, patience: str | float | None = None) -> None:
+        self.client = client
+        self.threads = 0
+        configured = dask.config.get("distributed.scheduler.no-workers-timeout", None)
+        self._patience = float(parse_timedelta(configured or patience or _DEFAULT_PATIENCE))
+        self._polled = self._last_worker = time.monotonic()
+
+    def wait_for_a_worker(self) -> None:
+        with self._named_errors():
+            while not self._poll():
+                time.sleep(0.05 if time.monotonic() - self._last_worker < 10 else _POLL_SECONDS)
+
+    def on_every_worker(self, function: Callable[[Any], Any], shared: Any) -> None:
+        with self._named_errors():
+            replies = self.client.run(
+                _call, lambda value, _: function(value), _Opaque(shared), _Opaque(None), on_error="ignore"
+            )
+        for _, error in replies.values():
+            if error is not None:
+                raise error
+
+    def map(
+        self, function: Callable[[Any, Item], Any], shared: Any, items: Iterable[tuple[Item, Tag]]
+    ) -> Iterator[tuple[Any, Tag]]:
+        """`function(shared, item)` with its tag, as each finishes. Items are taken only as there is room."""
+        pending, finished = iter(items), queue.SimpleQueue[Future]()
+        flying: dict[Future, Tag] = {}
+        name, submitted = function.__name__, 0
+        with self._named_errors():
+            # A task, not scattered data, so that it outlives the worker that holds it.
+            common = self.client.submit(_same, _Opaque(shared), pure=False)
+            try:
+                while True:
+                    while len(flying) < _IN_FLIGHT_PER_THREAD * (self.threads + 1) and (
+                        entry := next(pending, None)
+                    ):
+                        submitted += 1
+                        key = f"{name}-{common.key[-12:]}{submitted:020x}"
+                        future = self.client.submit(
+                            _call, function, common, _Opaque(entry[0]), key=key, priority=-submitted
+                        )
+                        flying[future] = entry[1]
+                        future.add_done_callback(finished.put)
+                    if not flying:
+                        return
+                    if time.monotonic() - self._polled > _POLL_SECONDS:
+                        self._poll()
+                    with suppress(queue.Empty):
+                        future = finished.get(timeout=_POLL_SECONDS)
+                        result, error = self._result(future)
+                        if error is not None:
+                            raise error
+                        tag = flying.pop(future)
+                        future.release()  # or it would run again if its worker died
+                        yield result, tag
+            finally:
+                for future in (*flying, common):
+                    future.release()
+
+    def _result(self, future: Future) -> Any:
+        """A finished task's worker may die before its result is fetched, and there may be no other."""
+        while True:
+            try:
+                return future.result(timeout=30 * _POLL_SECONDS)
+            except TimeoutError:
+                if future.status == "error":
+                    raise
+                self._poll()
+
+    def _poll(self) -> int:
+        self._polled = time.monotonic()
+        if self.client.status != "running":
+            raise CancelledError
+        try:
+            self.threads = sum(self.client.nthreads().values())
+        except OSError:
+            raise CancelledError from None
+        if self.threads:
+            self._last_worker = self._polled
+        elif self._polled - self._last_worker > self._patience:
+            raise GmdistError(
+                f"cluster: it has had no worker for {self._patience:g} s; start some, or raise "
+                "DASK_DISTRIBUTED__SCHEDULER__NO_WORKERS_TIMEOUT, then rerun"
+            )
+        return self.threads
+
+    @contextmanager
+    def _named_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except KilledWorker as error:
+            raise GmdistError(
+                f"cluster: a task killed its worker {error.allowed_failures + 1} times; it may need more memory "
+                "or walltime than a worker has. Finished chunks are kept, so rerun once that is mended"
+            ) from None
+        except Exception as error:
+            if isinstance(error, CancelledError) or self.client.status != "running":
+                raise GmdistError(
+                    "cluster: lost the scheduler; finished chunks are kept, so rerun to go on"
+                ) from None
+            raise

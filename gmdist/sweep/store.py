@@ -1,0 +1,204 @@
+"""A gmdist store: its layouts, and the Zarr metadata and statistics that are derived from the newest.
+
+Layouts are numbered files that are never rewritten, so a run that is killed leaves a whole one behind.
+"""
+
+import json
+import platform
+import re
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from importlib.metadata import version
+from typing import Any
+
+import numpy as np
+import xarray as xr
+import zarr
+from zarr.codecs import Crc32cCodec
+
+from gmdist.errors import GmdistError
+from gmdist.sweep.layout import FORMAT, Layout
+from gmdist.sweep.objects import Objects
+
+_ROOT = "zarr.json"
+_PACKAGES = ("gmdist", "torch", "numba", "numpy", "scipy", "xarray", "zarr", "dask")
+
+
+class Store:
+    def __init__(self, location: str) -> None:
+        self.objects = Objects(location)
+        self.location = location
+        self._number = 0
+
+    def _newest(self) -> int:
+        found = (re.fullmatch(r"_layout/(\d+)\.json", key) for key, _ in self.objects.sizes("_layout"))
+        return max((int(match[1]) for match in found if match), default=0)
+
+    @property
+    def layout_key(self) -> str:
+        return f"_layout/{self._number:06}.json"
+
+    def read_layout(self) -> Layout | None:
+        """None where there is no store yet. Anything else that is not a gmdist store is refused."""
+        # Asked first, since a run beside this one may be creating the store.
+        if self.objects.is_unused() and not self._newest():
+            return None
+        self._number = self._newest()
+        if not self._number:
+            raise GmdistError(
+                f"store: {self.location} exists and is not a gmdist store; choose a new or empty folder"
+            )
+        try:
+            fields = json.loads(bytes(self.objects.get(self.layout_key) or b""))
+            for found in (
+                fields["gmdist_format"],
+                self._root().get("attributes", {}).get("gmdist_format", FORMAT),
+            ):
+                if found != FORMAT:
+                    raise GmdistError(
+                        f"store: {self.location} has format {found!r}, not {FORMAT}; upgrade gmdist"
+                    )
+            return Layout.from_json(fields)
+        except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError):
+            raise GmdistError(
+                f"store: {self.location}/{self.layout_key} is damaged; restore it, or delete it and rerun"
+            ) from None
+
+    def require_layout(self) -> Layout:
+        layout = self.read_layout()
+        if layout is None:
+            raise GmdistError(f"store: there is no gmdist store at {self.location}; `gmdist run` makes one")
+        return layout
+
+    def write_layout(self, layout: Layout) -> None:
+        self._refuse_if_overtaken()
+        self._number += 1
+        self.objects.put(self.layout_key, layout.dumps(), must_be_new=True)
+
+    def _refuse_if_overtaken(self) -> None:
+        if self._newest() != self._number:
+            raise GmdistError(
+                f"store: another run has changed {self.location}; wait for it to end, then rerun"
+            )
+
+    def _root(self) -> dict[str, Any]:
+        try:
+            return dict(json.loads(bytes(self.objects.get(_ROOT) or b"{}")))
+        except ValueError:  # it is derived, so the next run writes it again
+            return {}
+
+    def is_published(self) -> bool:
+        return bool(self._root().get("attributes", {}).get("layout") == self._number)
+
+    def read_statistics(self) -> xr.Dataset | None:
+        """None until a run has reduced, or if they are damaged. They are derived, so a rerun mends them."""
+        if "n_samples" not in (self._root().get("consolidated_metadata") or {}).get("metadata", {}):
+            return None
+        try:
+            return xr.open_zarr(
+                zarr.storage.ObjectStore(self.objects.backend, read_only=True), chunks=None
+            ).load()
+        except ValueError:
+            return None
+
+    def require_statistics(self) -> xr.Dataset:
+        self.require_layout()
+        stats = self.read_statistics()
+        if stats is None:
+            raise GmdistError(
+                f"store: {self.location} has no statistics yet; rerun `gmdist run` to finish it"
+            )
+        return stats
+
+    def attributes(self, layout: Layout) -> dict[str, Any]:
+        return {
+            "gmdist_format": FORMAT,
+            "spec": layout.spec(),
+            "versions": _versions(),
+            "layout": self._number,
+        }
+
+    def publish(self, layout: Layout, stats: xr.Dataset | None) -> None:
+        """Write what xarray reads. The root lists the statistics only while all of them are whole."""
+        tree: dict[str, Any] = {}
+        memory, attributes = zarr.storage.MemoryStore(tree), self.attributes(layout)
+        with _consolidating():
+            _describe_samples(
+                zarr.create_group(memory, attributes=attributes).create_group("samples"), layout
+            )
+            zarr.consolidate_metadata(memory, "samples")
+            zarr.consolidate_metadata(memory)
+            bare_root = tree[_ROOT]
+            if stats is not None:
+                _add_dataset(zarr.open_group(memory, use_consolidated=False), stats)
+                zarr.consolidate_metadata(memory)
+        self._refuse_if_overtaken()
+        root = tree.pop(_ROOT)
+        if stats is not None:
+            self.objects.put(_ROOT, bare_root.to_bytes())
+        for key, value in (tree | {_ROOT: root}).items():
+            self.objects.put(key, value.to_bytes())
+
+
+@cache
+def _versions() -> dict[str, str]:
+    return {"python": platform.python_version()} | {name: version(name) for name in _PACKAGES}
+
+
+@contextmanager
+def _consolidating() -> Iterator[None]:
+    """Consolidated metadata is not yet in Zarr 3's specification, but xarray warns without it."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Consolidated metadata")
+        yield
+
+
+def _describe_samples(group: zarr.Group, layout: Layout) -> None:
+    geometry = layout.geometry
+    counts = (
+        tuple(geometry.axes),
+        layout.n_samples.reshape(geometry.shape),
+        {"long_name": "number of draws that count"},
+    )
+    coords = {name: (name, values, {"long_name": name}) for name, values in geometry.coordinates().items()}
+    for spec in geometry.arrays.values():
+        for dim, size in zip(spec.dims, spec.shape, strict=True):
+            coords[dim] = (dim, np.arange(size) + (dim == "layer"), {"long_name": dim})
+    _add_dataset(group, xr.Dataset({"n_samples": counts}, coords))
+    for name, spec in geometry.arrays.items():
+        group.create_array(
+            name,
+            shape=(*geometry.shape, int(layout.n_samples.max()), *spec.shape),
+            chunks=(*[1] * len(geometry.shape), geometry.chunk_length, *spec.shape),
+            dtype="<f8",
+            fill_value=np.nan,
+            compressors=Crc32cCodec(),
+            chunk_key_encoding={"name": "default", "separator": "."},
+            dimension_names=(*geometry.axes, "sample", *spec.dims),
+            attributes={"long_name": spec.long_name},
+        )
+
+
+def _add_dataset(group: zarr.Group, dataset: xr.Dataset) -> None:
+    """One chunk a variable, written even if it is all fill, so that it replaces the one before."""
+    for name, variable in dataset.variables.items():
+        values = variable.values
+        extra = [
+            str(other)
+            for other in dataset[name].coords
+            if other not in dataset.dims and name in dataset.data_vars
+        ]
+        array = group.create_array(
+            str(name),
+            shape=values.shape,
+            chunks=values.shape,
+            dtype=str if values.dtype.kind in "OUT" else values.dtype,
+            fill_value=np.nan if values.dtype.kind == "f" else None,
+            compressors=Crc32cCodec(),
+            dimension_names=[str(dim) for dim in variable.dims],
+            attributes=variable.attrs | ({"coordinates": " ".join(extra)} if extra else {}),
+            config={"write_empty_chunks": True},
+        )
+        array[...] = values

@@ -1,0 +1,117 @@
+"""What runs on a worker. Draws go to the store and come from it; only small summaries are returned."""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gmdist.errors import GmdistError
+from gmdist.summary.variables import CellResult
+from gmdist.sweep.chunks import Chunks
+from gmdist.sweep.experiment import Cell, Experiment
+from gmdist.sweep.plan import Run
+
+_log = logging.getLogger("gmdist")
+
+
+@dataclass(frozen=True)
+class Job:
+    """What every task of a run shares. It is sent to each worker once."""
+
+    experiment: Experiment
+    chunks: Chunks
+    #: "cpu", "cuda", or "auto" for a worker's GPU if it has one.
+    device: str
+    #: An object of the store, and its digest, by which a worker knows that it sees the same store.
+    marker: tuple[str, str]
+    threads: int = 1
+
+    def check(self) -> None:
+        if "checked" in vars(self):
+            return
+        key, expected = self.marker
+        if digest(self.chunks.objects.get(key) or b"") != expected:
+            raise GmdistError(
+                f"store: a worker cannot see {self.chunks.objects.location}; "
+                "put the store on a filesystem that every node mounts at that path, or on S3"
+            )
+        vars(self)["checked"] = True
+
+    def cell(self, number: int) -> Cell:
+        return self.experiment.cell(self.chunks.geometry.point(number))
+
+
+def digest(data: Any) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def check_worker(job: Job) -> None:
+    from gmdist.sampling.backends import resolve_device
+
+    job.check()
+    resolve_device(job.device)
+
+
+def sample(job: Job, runs: list[Run]) -> None:
+    job.check()
+    for run in runs:
+        _draw(job, job.cell(run.cell), run)
+
+
+def _draw(job: Job, cell: Cell, run: Run) -> None:
+    """Whole chunks, even past the count, so that a late task can only rewrite what is already there."""
+    length = job.chunks.geometry.chunk_length
+    draws = cell.draw(range(run.chunks.start * length, run.chunks.stop * length), job.device, job.threads)
+    for name, values in draws.items():
+        for i, chunk in enumerate(run.chunks):
+            job.chunks.write(name, run.cell, chunk, values[i * length : (i + 1) * length])
+
+
+def _read(job: Job, cell: Cell, run: Run, count: int) -> tuple[dict[str, np.ndarray], int]:
+    """The draws that count among these chunks, and the index of the first. A damaged chunk is drawn again."""
+    job.check()
+
+    def whole(name: str, chunk: int) -> np.ndarray:
+        values = job.chunks.read(name, run.cell, chunk)
+        if values is None:
+            key = job.chunks.geometry.key(name, run.cell, chunk)
+            _log.warning("%s is damaged, and is being drawn again", key)
+            _draw(job, cell, Run(run.cell, range(chunk, chunk + 1)))
+            if (values := job.chunks.read(name, run.cell, chunk)) is None:
+                raise GmdistError(f"store: {key} does not read back as it was written; check the disk")
+        return values
+
+    start = run.chunks.start * job.chunks.geometry.chunk_length
+    return {
+        name: np.concatenate([whole(name, chunk) for chunk in run.chunks])[
+            (slice(count - start), *map(slice, spec.shape))
+        ]
+        for name, spec in cell.needs.arrays.items()
+    }, start
+
+
+def reduce_cells(job: Job, cells: list[tuple[Run, int]]) -> list[CellResult]:
+    """Both passes, for cells that fit in memory at once."""
+    results = []
+    for run, count in cells:
+        cell = job.cell(run.cell)
+        draws = [_read(job, cell, run, count)]
+        results.append(cell.second_pass(cell.first_pass().over(draws)).over(draws))
+    return results
+
+
+def summarise(job: Job, part: tuple[Run, int, Any]) -> Any:
+    """One part of a large cell: the first pass, or the second if the first's result is given."""
+    run, count, first = part
+    cell = job.cell(run.cell)
+    statistic = cell.first_pass() if first is None else cell.second_pass(first)
+    return statistic.summarise(*_read(job, cell, run, count))
+
+
+def call(function: Callable[[Any], Any], item: Any) -> Any:
+    return function(item)

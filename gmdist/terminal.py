@@ -1,0 +1,74 @@
+"""What the command line shows: the plan, progress, and the outcome."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from dask.system import CPU_COUNT
+from dask.utils import format_bytes, format_time
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeElapsedColumn, TimeRemainingColumn
+from rich.table import Table
+
+from gmdist.report.table import summary_table
+from gmdist.sweep.api import Outcome
+from gmdist.sweep.options import Options
+from gmdist.sweep.plan import Plan
+from gmdist.sweep.stages import Advance
+
+_ROWS = 10
+_COUNTED_TASKS = 10_000
+
+
+def show_plan(plan: Plan, options: Options) -> None:
+    workers = options.workers or CPU_COUNT
+    tasks, covered = 0, 0.0
+    for tasks, (_, seconds) in enumerate(plan.sample_tasks(workers), 1):
+        covered += seconds
+        if tasks == _COUNTED_TASKS:
+            tasks = round(tasks * plan.sample_seconds / covered)
+            break
+    seconds = (plan.sample_seconds + plan.reduce_seconds.sum()) / workers
+    print(f"store: {plan.request.location}")
+    print(f"cells: {len(plan.cells):,}, with {plan.layout.n_samples[plan.cells].sum():,} samples in all")
+    print(
+        f"tasks: {tasks:,}, to draw {plan.chunks_to_draw:,} chunks of {plan.layout.geometry.chunk_length:,} samples"
+    )
+    print(f"disk: {format_bytes(int(plan.bytes_to_write))}")
+    print(f"time: roughly {format_time(seconds)} on {workers} cores, after start-up")
+
+
+@contextmanager
+def progress_bar(stage: str, seconds: float) -> Iterator[Advance]:
+    columns = (
+        BarColumn(),
+        TaskProgressColumn(),
+        TimeElapsedColumn(),
+        "elapsed,",
+        TimeRemainingColumn(),
+        "left",
+    )
+    with Progress(
+        stage, *columns, console=Console(stderr=True), refresh_per_second=4, disable=not seconds
+    ) as bar:
+        task = bar.add_task(stage, total=seconds)
+        yield lambda done: bar.advance(task, done)
+        bar.update(task, completed=seconds)
+
+
+def show_outcome(outcome: Outcome) -> None:
+    summary = summary_table(outcome.stats, _ROWS, brief=True)
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    for column in summary.columns:
+        table.add_column(column, justify="right", overflow="fold")
+    for row in summary.rows:
+        table.add_row(*row)
+    console = Console(markup=False, highlight=False, emoji=False)
+    if not console.is_terminal:
+        console.width = 200
+    console.print(table)
+    print(summary.legend)
+    print(f"drawn: {outcome.chunks_drawn:,} chunks")
+    print(f"store: {outcome.location}")
+    if outcome.report is not None:
+        print(f"report: {outcome.report.page}")
