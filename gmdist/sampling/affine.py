@@ -102,9 +102,8 @@ class AffineMap:
     ) -> None:
         key1, key0 = divmod(self.ensemble.key, 2**32)
         address = Address(key0, key1, self.networks.start, first, tile, self.index * len(Purpose) + purpose)
-        sparse = self.index > 0 and self.ensemble.network.nonlinearity.one_sided
         # One pair of types a kernel keeps compiling short.
-        self.backend.multiply(law, h.to(out.dtype), scale, out, address, add=add, sparse=sparse)
+        self.backend.multiply(law, h.to(out.dtype), scale, out, address, add=add)
 
     def _empty(self, units: int, inputs: int) -> Tensor:
         return torch.empty(units, inputs, len(self.networks), dtype=self.dtype, device=self.backend.device)

@@ -6,13 +6,12 @@ from typing import Any
 
 import numpy as np
 import psutil
-import torch
 import xarray as xr
 
 from gmdist.errors import GmdistError, whole_number
 from gmdist.network import Network
 from gmdist.network.inputs import as_inputs
-from gmdist.sampling.backends import backend_for
+from gmdist.sampling.devices import default_threads
 from gmdist.sampling.draw import draw
 from gmdist.sampling.ensemble import LONG_NAMES, MAX_SAMPLES, MAX_SEED, Ensemble
 
@@ -24,12 +23,12 @@ def sample(
     inputs: Any = ((1.0,),),
     seed: int = 0,
     by_layer: bool = False,
-    device: str | torch.device = "cpu",
+    device: object = "cpu",
 ) -> xr.Dataset:
     """Draw `n` networks and evaluate each at `inputs`: rows of features, or "normal" to redraw one each time.
 
     `output` is over (sample, input). The other variables are what `summarize` needs of each network.
-    On the CPU this uses as many threads as `torch.get_num_threads()`; the draws do not depend on it.
+    On the CPU this uses every core, or as many threads as torch is set to; the draws do not depend on it.
     """
     if not isinstance(network, Network):
         raise GmdistError(f"network: must be a gmdist.Network, not {type(network).__name__}")
@@ -38,8 +37,7 @@ def sample(
     size = 8 * sum(math.prod(ensemble.shape(name, n)) for name in ensemble.variables)
     if size > 2**28 and size > psutil.virtual_memory().available:
         raise GmdistError(f"n: {n:,} draws need {size / 1e9:,.1f} GB of memory; draw fewer, or run a sweep")
-    backend = backend_for(device)
-    values = draw(ensemble, range(n), backend, torch.get_num_threads() if backend.device.type == "cpu" else 1)
+    values = draw(ensemble, range(n), str(device), default_threads())
     if lost := int(np.isnan(values["output"]).any(axis=1).sum()):
         raise GmdistError(
             f"network: {lost:,} of {n:,} draws leave float64's range (activations beyond 1e±145); "

@@ -6,7 +6,6 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from gmdist.errors import GmdistError
 from gmdist.network import Law
 from gmdist.sampling import fused
 from gmdist.sampling.generator import compiled_law
@@ -27,7 +26,7 @@ class Backend(Protocol):
     device: torch.device
 
     def multiply(
-        self, law: Law, h: Tensor, scale: float, out: Tensor, address: Address, *, add: bool, sparse: bool
+        self, law: Law, h: Tensor, scale: float, out: Tensor, address: Address, *, add: bool
     ) -> None:
         """Set `out` to scale · W h, or add that to it, with a fresh W from `law` for each network."""
 
@@ -42,10 +41,10 @@ class FusedCpu:
     device = torch.device("cpu")
 
     def multiply(
-        self, law: Law, h: Tensor, scale: float, out: Tensor, address: Address, *, add: bool, sparse: bool
+        self, law: Law, h: Tensor, scale: float, out: Tensor, address: Address, *, add: bool
     ) -> None:
         run = fused.one_input if h.shape[1] == 1 else fused.many_inputs
-        run(compiled_law(law), h.contiguous().numpy(), scale, out.numpy(), tuple(address), add, sparse)
+        run(compiled_law(law), h.contiguous().numpy(), scale, out.numpy(), tuple(address), add)
 
     def squared_norms(self, h: Tensor) -> Tensor:
         out = torch.empty(h.shape[1:], dtype=torch.float64)
@@ -65,7 +64,7 @@ class Portable:
         self.device = device
 
     def multiply(
-        self, law: Law, h: Tensor, scale: float, out: Tensor, address: Address, *, add: bool, sparse: bool
+        self, law: Law, h: Tensor, scale: float, out: Tensor, address: Address, *, add: bool
     ) -> None:
         seed = int.from_bytes(hashlib.blake2b(repr(address).encode(), digest_size=8).digest(), "little")
         generator = torch.Generator(self.device).manual_seed(seed)
@@ -86,21 +85,5 @@ class Portable:
         return bool((((values != 0) & (values < low)) | ~(values <= high)).any())
 
 
-def resolve_device(device: str | torch.device) -> torch.device:
-    """The device, once it is known to work. "auto" is this process's GPU if it has one."""
-    try:
-        resolved = torch.device(
-            ("cuda" if torch.cuda.is_available() else "cpu") if device == "auto" else device
-        )
-        torch.zeros(1, dtype=torch.float64, device=resolved)
-    except (AssertionError, RuntimeError, TypeError) as error:
-        cause = str(error).splitlines()[0]
-        raise GmdistError(
-            f"device: {str(device)!r} cannot be used here ({cause}); use a machine that has one, or 'cpu'"
-        ) from None
-    return resolved
-
-
-def backend_for(device: str | torch.device) -> Backend:
-    resolved = resolve_device(device)
-    return FusedCpu() if resolved.type == "cpu" else Portable(resolved)
+def backend_for(device: str) -> Backend:
+    return FusedCpu() if device == "cpu" else Portable(torch.device(device))

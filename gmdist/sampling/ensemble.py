@@ -5,6 +5,8 @@ import json
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
+
 from gmdist.errors import GmdistError
 from gmdist.network import Layer, Network
 from gmdist.network.inputs import Inputs
@@ -79,6 +81,28 @@ class Ensemble:
         return gaussian and network.nonlinearity.homogeneous and self.inputs.count == 1
 
     @cached_property
+    def fuses_whole(self) -> bool:
+        """Whether one CPU kernel runs all the layers."""
+        network, fits = self.network, all(layer.fan_in <= self.tile for layer in self.layers)
+        return (
+            fits
+            and self.inputs.count == 1
+            and network.nonlinearity.homogeneous
+            and not network.weight_law.rotation_invariant
+        )
+
+    @cached_property
+    def suits_float32(self) -> bool:
+        """Whether to start in float32. Exact ties, and extreme parameters, need float64 throughout."""
+        network, rows = self.network, self.inputs.rows
+        sizes = [
+            network.weight_variance,
+            network.bias_variance,
+            *([] if rows is None else np.abs(rows).max(axis=1)),
+        ]
+        return not network.weight_law.lattice and all(1e-12 <= size <= 1e12 for size in sizes if size)
+
+    @cached_property
     def variables(self) -> tuple[str, ...]:
         law = self.network.weight_law
         optional = {
@@ -124,8 +148,8 @@ class Ensemble:
         if self.norm_only:
             return 60e-9 * len(self.layers)
         per_weight = _NS_PER_WEIGHT.get(network.weight_law.family, _NS_PER_NORMAL) + _NS_PER_PRODUCT * (m - 1)
-        per_weight *= 0.6 if network.nonlinearity.one_sided and m == 1 else 1
-        per_unit = (0.8 if network.nonlinearity.sides else 2.5) * m
+        per_weight *= 0.35 if network.nonlinearity.one_sided and self.fuses_whole else 1
+        per_unit = 0.3 if self.fuses_whole else (1.2 if network.nonlinearity.sides else 3.5) * m
         total = 0.0
         for layer in self.layers:
             rows = layer.fan_in
@@ -138,13 +162,14 @@ class Ensemble:
             total += 15 * m + layer.width * (per_unit + rows * per_weight)
         return total * 1e-9
 
-    def block(self, device_type: str) -> int:
+    def block(self, device: str) -> int:
         """How many networks are always drawn together. Fixed, so that no draw depends on the count."""
-        if self.norm_only:
-            return BLOCK_SIZES[-1]
-        widest = min(self.tile, max(layer.fan_in for layer in self.layers))
-        values, seconds = (2**19, 0.05) if device_type == "cpu" else (2**26, 20.0)
+        in_cache = self.norm_only or (self.fuses_whole and device == "cpu")
+        widest = 1 if in_cache else min(self.tile, max(layer.fan_in for layer in self.layers))
+        values, seconds = (2**19, 0.05) if device == "cpu" or self.norm_only else (2**26, 20.0)
         fitting = min(values / (widest * self.inputs.count), seconds / self.seconds_per_network)
-        if any(layer.fan_in > self.tile and layer.width > self.tile for layer in self.layers):
+        if not in_cache and any(
+            layer.fan_in > self.tile and layer.width > self.tile for layer in self.layers
+        ):
             fitting = 0
         return max(size for size in BLOCK_SIZES if size <= max(fitting, BLOCK_SIZES[0]))

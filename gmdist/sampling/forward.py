@@ -12,26 +12,18 @@ from gmdist.sampling.affine import AffineMap, Purpose, thin_factor
 from gmdist.sampling.backends import Backend
 from gmdist.sampling.ensemble import Ensemble
 from gmdist.sampling.probe import Probe
-from gmdist.sampling.record import FLOAT64_NORMS, Trace
+from gmdist.sampling.record import FLOAT32_NORMS, TIE, Trace
 from gmdist.theory.mixing import has_exact_mixing, needs_fourth_powers
-
-# Squared norms, and parameters, with which the next layer still has float32's full precision.
-_FLOAT32_NORMS = (1e-26, 1e30)
-_FLOAT32_PARAMETERS = (1e-12, 1e12)
-#: Below this share of its standard deviation, a sum of ± terms has cancelled exactly.
-_TIE = 1e-12
 
 
 class _NeedsFloat64(Exception):
     pass
 
 
+@torch.inference_mode()
 def forward(ensemble: Ensemble, backend: Backend, networks: range) -> Trace:
     """Float32, as in torch's own layers, for as long as that loses nothing; otherwise float64."""
-    network, (low, high) = ensemble.network, _FLOAT32_PARAMETERS
-    if not network.weight_law.lattice and all(
-        low <= value <= high for value in (network.weight_variance, network.bias_variance) if value
-    ):
+    if ensemble.suits_float32:
         with suppress(_NeedsFloat64):
             return _forward(ensemble, backend, networks, torch.float32)
     return _forward(ensemble, backend, networks, torch.float64)
@@ -71,13 +63,13 @@ def _forward(ensemble: Ensemble, backend: Backend, networks: range, dtype: torch
         incoming = _Incoming(tiles, backend, fourth_powers=fourth_powers)
         drawn = replace(layer, width=ensemble.probe_units) if index == last else layer
         z_tiles = _apply(AffineMap(ensemble, backend, networks, index, drawn, dtype), incoming)
-        if dtype == torch.float32 and backend.any_outside(incoming.norm, *_FLOAT32_NORMS):
+        if dtype == torch.float32 and backend.any_outside(incoming.norm, *FLOAT32_NORMS):
             raise _NeedsFloat64
-        if index >= last or (dtype == torch.float64 and backend.any_outside(incoming.norm, *FLOAT64_NORMS)):
+        if index >= last or dtype == torch.float64:
             fourth = None if incoming.fourth is None else _host(incoming.fourth)
             trace.enter(index, _host(incoming.norm), fourth, checked=dtype == torch.float32)
         if network.weight_law.lattice:
-            tie = _TIE * (layer.weight_variance * incoming.norm + layer.bias_variance).sqrt()
+            tie = TIE * (layer.weight_variance * incoming.norm + layer.bias_variance).sqrt()
             z_tiles = _without_ties(z_tiles, tie)
         if index > last:
             trace.output = _host(next(iter(z_tiles))[0])
@@ -107,10 +99,6 @@ def _input_tiles(first: AffineMap) -> Iterable[Tensor]:
     if ensemble.inputs.rows is None:
         return [first.normals(1, Purpose.INPUT)]
     columns = torch.tensor(ensemble.inputs.rows.T, device=first.backend.device)[..., None]
-    if first.dtype == torch.float32 and first.backend.any_outside(
-        columns.abs().amax(0), *_FLOAT32_PARAMETERS
-    ):
-        raise _NeedsFloat64
     if ensemble.network.weight_law.rotation_invariant:  # the same for every network, so factor it once
         columns = torch.linalg.qr(columns[..., 0], mode="r").R[..., None]
     return (part.to(first.dtype).repeat(1, 1, len(first.networks)) for part in columns.split(ensemble.tile))

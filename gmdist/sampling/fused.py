@@ -15,13 +15,11 @@ from gmdist.sampling.lanes import LANES, convert, full, load, store
 #: One stream serves this many consecutive units of one network.
 UNITS_PER_STREAM = 64
 _LANE_INDEX = np.arange(LANES, dtype=uint32)
-# Dropping zeros costs as much as making a few weights, so it pays only in layers at least this large.
-_SKIP_FROM = 16
 _ROWS_AT_ONCE = 64
 
 
 @inline
-def _start(address: Any, network: int, unit: int) -> Any:
+def start_stream(address: Any, network: int, unit: int) -> Any:
     key0, key1, first_network, first_unit, tile, stream = address
     networks = load(_LANE_INDEX, 0) + (first_network + network)
     group = full((first_unit + unit) // UNITS_PER_STREAM, uint32)
@@ -29,25 +27,21 @@ def _start(address: Any, network: int, unit: int) -> Any:
 
 
 @inline
-def _aligned(size: int, dtype: Any) -> np.ndarray:
+def aligned(size: int, dtype: Any) -> np.ndarray:
     spare = np.zeros(size + LANES, dtype)
     return spare[(64 - spare.ctypes.data % 64) % 64 // spare.itemsize :]
 
 
 @inline
-def _pack_nonzero(h: np.ndarray, network: int, packed: np.ndarray) -> int:
-    """Move each network's nonzero inputs to the front. The weights are i.i.d., so their order is free."""
-    for row in range(len(h)):
-        store(packed, row * LANES, full(0.0, packed.dtype))
-    longest = 0
-    for lane in range(LANES):
-        end = np.uint64(lane)
-        for row in range(len(h)):
-            value = h[row, 0, np.uint64(network + lane)]
-            packed[end] = value
-            end += np.uint64(LANES * (value != 0))
-        longest = max(longest, np.int64(end) // LANES)
-    return longest
+def two_units(law: Any, state: Any, h: np.ndarray, rows: int) -> Any:
+    """The next state, and two weighted sums of the first `rows` lanes of `h`."""
+    even = odd = full(0.0, h.dtype)
+    for row in range(rows):
+        state, first, second = next_pair(law, state)
+        value = load(h, row * LANES)
+        even = even + convert(first, h.dtype) * value
+        odd = odd + convert(second, h.dtype) * value
+    return state, even, odd
 
 
 @inline
@@ -56,28 +50,17 @@ def _put(out: np.ndarray, offset: int, value: Any, add: bool) -> None:
 
 
 @kernel
-def one_input(
-    law: Any, h: np.ndarray, scale: float, out: np.ndarray, address: Any, add: bool, sparse: bool
-) -> None:
+def one_input(law: Any, h: np.ndarray, scale: float, out: np.ndarray, address: Any, add: bool) -> None:
     fan_in, width, networks = len(h), len(out), h.shape[2]
-    packed = _aligned(fan_in * LANES, out.dtype)
+    packed = aligned(fan_in * LANES, out.dtype)
     scale *= law.unit
     for network in range(0, networks, LANES):
-        rows = fan_in
-        if sparse and min(fan_in, width) >= _SKIP_FROM:
-            rows = _pack_nonzero(h, network, packed)
-        else:
-            for row in range(fan_in):
-                store(packed, row * LANES, convert(load(h, row * networks + network), out.dtype))
+        for row in range(fan_in):
+            store(packed, row * LANES, convert(load(h, row * networks + network), out.dtype))
         for group in range(0, width, UNITS_PER_STREAM):
-            state = _start(address, network, group)
+            state = start_stream(address, network, group)
             for unit in range(group, min(group + UNITS_PER_STREAM, width), 2):
-                even = odd = full(0.0, out.dtype)
-                for row in range(rows):
-                    state, first, second = next_pair(law, state)
-                    value = load(packed, row * LANES)
-                    even = even + convert(first, out.dtype) * value
-                    odd = odd + convert(second, out.dtype) * value
+                state, even, odd = two_units(law, state, packed, fan_in)
                 _put(out, unit * networks + network, even * scale, add)
                 if unit + 1 < width:
                     _put(out, (unit + 1) * networks + network, odd * scale, add)
@@ -96,13 +79,11 @@ def _two_by_three(weights: np.ndarray, w: int, packed: np.ndarray, p: int, rows:
 
 
 @kernel
-def many_inputs(
-    law: Any, h: np.ndarray, scale: float, out: np.ndarray, address: Any, add: bool, sparse: bool
-) -> None:
+def many_inputs(law: Any, h: np.ndarray, scale: float, out: np.ndarray, address: Any, add: bool) -> None:
     """As `one_input`, but a cache-sized patch of weights is kept while every input uses it."""
     (fan_in, inputs, networks), width = h.shape, len(out)
-    packed = _aligned((inputs + 2) * fan_in * LANES, out.dtype)
-    weights = _aligned(UNITS_PER_STREAM * min(fan_in, _ROWS_AT_ONCE) * LANES, out.dtype)
+    packed = aligned((inputs + 2) * fan_in * LANES, out.dtype)
+    weights = aligned(UNITS_PER_STREAM * min(fan_in, _ROWS_AT_ONCE) * LANES, out.dtype)
     scale *= law.unit
     for network in range(0, networks, LANES):
         for row in range(fan_in):
@@ -110,7 +91,7 @@ def many_inputs(
                 value = convert(load(h, (row * inputs + i) * networks + network), out.dtype)
                 store(packed, ((i // 3 * fan_in + row) * 3 + i % 3) * LANES, value)
         for group in range(0, width, UNITS_PER_STREAM):
-            state = _start(address, network, group)
+            state = start_stream(address, network, group)
             units = min(UNITS_PER_STREAM, width - group)
             for top in range(0, fan_in, _ROWS_AT_ONCE):
                 rows = min(_ROWS_AT_ONCE, fan_in - top)

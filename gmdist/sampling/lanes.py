@@ -130,11 +130,29 @@ def view(_: Any, value: Any, dtype: Any) -> Any:
     return Lanes(dtype.dtype)(value, dtype), generate
 
 
-@intrinsic
-def sqrt(_: Any, value: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        kind = ir.FunctionType(args[0].type, [args[0].type])
-        name = f"llvm.sqrt.v{LANES}f{value.dtype.bitwidth}"
-        return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args)
+def _llvm_function(name: str) -> Any:
+    @intrinsic
+    def apply(_: Any, value: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            element = f"{'f' if isinstance(value.dtype, types.Float) else 'i'}{value.dtype.bitwidth}"
+            kind = ir.FunctionType(args[0].type, [args[0].type])
+            return builder.call(
+                cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}.v{LANES}{element}"), args
+            )
 
-    return value(value), generate
+        return value(value), generate
+
+    return apply
+
+
+sqrt, absolute, count_bits = map(_llvm_function, ("sqrt", "fabs", "ctpop"))
+
+
+@intrinsic
+def less(_: Any, left: Any, right: Any) -> Any:
+    """1.0 where left < right, and 0.0 elsewhere."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.uitofp(builder.fcmp_ordered("<", *args), args[0].type)
+
+    return left(left, left), generate

@@ -6,7 +6,7 @@ So few numbers a network are cheaper to draw on the host than to copy from a dev
 import numpy as np
 
 from gmdist.sampling.ensemble import Ensemble
-from gmdist.sampling.record import Trace
+from gmdist.sampling.record import Trace, input_norm
 
 
 def forward_norms(ensemble: Ensemble, networks: range) -> Trace:
@@ -19,7 +19,7 @@ def forward_norms(ensemble: Ensemble, networks: range) -> Trace:
     if rows is None:
         norm = rng.standard_normal((1, count)) ** 2
     else:
-        norm = np.full((1, count), max(float(np.sum(rows**2)), min(float(np.abs(rows).max()), 1e-300)))
+        norm = np.full((1, count), input_norm(rows))
     for index, layer in enumerate(ensemble.layers):
         trace.enter(index, norm, None)
         q = layer.weight_variance * norm + layer.bias_variance

@@ -12,8 +12,15 @@ from gmdist.theory.mixing import unit_power
 if TYPE_CHECKING:
     from gmdist.sampling.probe import Probe
 
-#: Squared norms that float64 carries through the next layer.
-FLOAT64_NORMS = (1e-290, 1e290)
+#: Squared norms that each type carries through the next layer at its full precision.
+FLOAT32_NORMS, FLOAT64_NORMS = (1e-26, 1e30), (1e-290, 1e290)
+#: Below this share of its standard deviation, a sum of ± terms has cancelled exactly.
+TIE = 1e-12
+
+
+def input_norm(rows: np.ndarray) -> float:
+    """Σx², kept above zero where it underflows, so that the input does not pass for a zero one."""
+    return max(float(np.sum(rows**2)), min(float(np.abs(rows).max()), 1e-300))
 
 
 class Trace:

@@ -40,10 +40,9 @@ class PriorCell:
         return Needs(arrays, ensemble.seconds_per_network, ensemble.block("cpu"))
 
     def draw(self, samples: range, device: str, threads: int) -> dict[str, np.ndarray]:
-        from gmdist.sampling.backends import backend_for
         from gmdist.sampling.draw import draw
 
-        return draw(self.ensemble, samples, backend_for(device), threads)
+        return draw(self.ensemble, samples, device, threads)
 
     def first_pass(self) -> Statistic[Any, Any]:
         from gmdist.summary.sums import EXTENTS

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from gmdist.errors import GmdistError
+from gmdist.sampling.devices import resolve_device
 from gmdist.summary.variables import CellResult
 from gmdist.sweep.chunks import Chunks
 from gmdist.sweep.experiment import Cell, Experiment
@@ -51,8 +52,6 @@ def digest(data: Any) -> str:
 
 
 def check_worker(job: Job) -> None:
-    from gmdist.sampling.backends import resolve_device
-
     job.check()
     resolve_device(job.device)
 

@@ -1,0 +1,96 @@
+"""The headline ratios."""
+
+import tempfile
+
+import finufft
+import numpy as np
+
+import gmdist
+from benchmarks.baselines import baselines_for, linear_loop
+from benchmarks.timing import best, command, duration, header, one_thread, per_item, ratio, row
+from gmdist.sweep.grid import points
+from gmdist.sweep.request import make_request
+
+ONE_INPUT = np.ones((1, 1))
+
+
+def sampler_times(network, x=ONE_INPUT, budget=0.5):
+    """Seconds a network: gmdist's, then each baseline's."""
+    with one_thread():
+        theirs = {
+            name: per_item(lambda n, run=run: run(network, x, n), budget)
+            for name, run in baselines_for(network).items()
+        }
+        return per_item(lambda n: gmdist.sample(network, n, inputs=x), budget), theirs
+
+
+def sampler():
+    header("Work", "gmdist", "nn.Linear loop", "batched torch", "NumPy SFC64", "Ratio to the fastest")
+    for weights, activation, width in (
+        ("uniform", "relu", 512),
+        ("uniform", "relu", 10),
+        ("normal", "tanh", 1000),
+        ("normal", "relu", 1000),
+    ):
+        ours, theirs = sampler_times(
+            gmdist.Network(width=width, depth=3, weights=weights, activation=activation)
+        )
+        row(
+            f"{weights}, {activation}, {width:,} × 3",
+            *map(duration, [ours, *theirs.values()]),
+            ratio(min(theirs.values()) / ours),
+        )
+    with one_thread():
+        wide = per_item(lambda n: gmdist.sample(gmdist.Network(width=10**9, depth=3), n), 0.5)
+    row("normal, relu, 10⁹ × 3", duration(wide), "", "", "", f"costs {ratio(wide / ours)} the row above")
+
+
+def mmd():
+    x = np.random.default_rng(0).standard_normal(10**7)
+    step = 2 * np.pi / (18 + 9)  # the frequencies that the same integral needs
+    angles, ones = x * step, np.ones(len(x), complex)
+    header("Work", "gmdist", "FINUFFT", "Ratio")
+    with one_thread():
+        ours = best(lambda: gmdist.mmd_to_gaussian(x))
+        theirs = best(lambda: finufft.nufft1d1(angles, ones, 2 * int(9 / step) + 1, eps=1e-10, nthreads=1), 3)
+    row(
+        "MMD of 10⁷ samples, with its error and p-value",
+        duration(ours),
+        duration(theirs),
+        ratio(theirs / ours),
+    )
+
+
+def paper():
+    request = make_request("paper")
+    ensembles = [request.experiment.cell(point).ensemble for point in points(request.experiment.axes)]
+    networks = len(ensembles) * request.spec.samples
+
+    def loop(rebuild):
+        return (
+            best(lambda: [linear_loop(e.network, e.inputs.rows, 200, rebuild) for e in ensembles], 1)
+            / 200
+            / len(ensembles)
+        )
+
+    redrawn, rebuilt = loop(False), loop(True)
+    print(
+        f"\nnn.Linear loop on the same grid: {duration(redrawn)} a network redrawn in place, {duration(rebuilt)} rebuilt"
+    )
+    header("Command", "Wall time", "A network", "Ratio to redrawn", "Ratio to rebuilt", "Largest worker")
+    for flags in ([], ["--no-prefect"]):
+        runs = []
+        for _ in range(3):
+            with tempfile.TemporaryDirectory() as folder:
+                runs.append(command("run", "paper", *flags, cwd=folder))
+        wall, _, memory = sorted(runs)[1]
+        each = wall / networks
+        name = " ".join(["gmdist run paper", *flags])
+        row(
+            f"`{name}`",
+            duration(wall),
+            duration(each),
+            ratio(redrawn / each),
+            ratio(rebuilt / each),
+            f"{memory / 1e9:.2f} GB",
+        )
