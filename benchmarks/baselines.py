@@ -44,9 +44,7 @@ def fill_torch(w, law, std):
         rows, columns = w.shape[-2:]
         tall = w.normal_() if rows >= columns else w.normal_().mT
         q, r = torch.linalg.qr(tall)
-        tall.copy_(
-            q * r.diagonal(dim1=-2, dim2=-1).sign()[..., None, :] * (std * math.sqrt(max(rows, columns)))
-        )
+        tall.copy_(q * r.diagonal(dim1=-2, dim2=-1).sign()[..., None, :] * (std * math.sqrt(max(rows, columns))))
 
 
 @torch.inference_mode()
@@ -57,9 +55,7 @@ def linear_loop(network, x, n, rebuild=False):
     out, modules = torch.empty(n, len(x)), []
     for i in range(n):
         if rebuild or not modules:
-            modules = [
-                nn.Linear(layer.fan_in, layer.width, bias=bool(layer.bias_variance)) for layer in layers
-            ]
+            modules = [nn.Linear(layer.fan_in, layer.width, bias=bool(layer.bias_variance)) for layer in layers]
         h = x
         for module, layer in zip(modules, layers, strict=True):
             if not rebuild:
@@ -109,13 +105,9 @@ def draw_numpy(rng, law, shape):
     if law.family == "student_t":
         return rng.standard_t(law.tail_index, shape).astype(np.float32), math.sqrt(1 - 2 / law.tail_index)
     # The generator's raw words, two weights to each: the quickest uniforms that NumPy has.
-    words = (
-        rng.bit_generator.random_raw(size // 2 + 1).view(np.int32)[:size].astype(np.float32).reshape(shape)
-    )
+    words = rng.bit_generator.random_raw(size // 2 + 1).view(np.int32)[:size].astype(np.float32).reshape(shape)
     if law.family == "laplace":
-        return np.copysign(
-            np.log(np.abs(words) * np.float32(2.0**-31) + np.float32(2.0**-33)), words
-        ), math.sqrt(0.5)
+        return np.copysign(np.log(np.abs(words) * np.float32(2.0**-31) + np.float32(2.0**-33)), words), math.sqrt(0.5)
     if law.family == "truncated_normal":
         return scipy.special.erfinv(words * np.float32(CUT_MASS * 2.0**-31)), math.sqrt(2) / CUT_STD
     return words, math.sqrt(3) * 2.0**-31
@@ -155,6 +147,4 @@ def numpy_sfc64(network, x, n):
 
 def baselines_for(network):
     every = {"nn.Linear loop": linear_loop, "batched torch": batched_torch, "NumPy SFC64": numpy_sfc64}
-    return {
-        name: run for name, run in every.items() if network.weight_law.independent or run is not numpy_sfc64
-    }
+    return {name: run for name, run in every.items() if network.weight_law.independent or run is not numpy_sfc64}

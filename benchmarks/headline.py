@@ -32,9 +32,7 @@ def sampler():
         ("normal", "tanh", 1000),
         ("normal", "relu", 1000),
     ):
-        ours, theirs = sampler_times(
-            gmdist.Network(width=width, depth=3, weights=weights, activation=activation)
-        )
+        ours, theirs = sampler_times(gmdist.Network(width=width, depth=3, weights=weights, activation=activation))
         row(
             f"{weights}, {activation}, {width:,} × 3",
             *map(duration, [ours, *theirs.values()]),
@@ -75,7 +73,8 @@ def paper():
 
     redrawn, rebuilt = loop(False), loop(True)
     print(
-        f"\nnn.Linear loop on the same grid: {duration(redrawn)} a network redrawn in place, {duration(rebuilt)} rebuilt"
+        f"\nnn.Linear loop on the same grid: {duration(redrawn)} a network redrawn in place, "
+        f"{duration(rebuilt)} rebuilt"
     )
     header("Command", "Wall time", "A network", "Ratio to redrawn", "Ratio to rebuilt", "Largest worker")
     for flags in ([], ["--no-prefect"]):

@@ -57,9 +57,7 @@ def command(*arguments, cwd=None, env=None):
         except psutil.TimeoutExpired:
             with suppress(psutil.Error):
                 own = max(own, process.memory_info().rss)
-                children = max(
-                    [children, *(child.memory_info().rss for child in process.children(recursive=True))]
-                )
+                children = max([children, *(child.memory_info().rss for child in process.children(recursive=True))])
     if code:
         raise RuntimeError(f"gmdist {arguments} exited with {code}")
     return time.perf_counter() - start, own, children
@@ -93,4 +91,7 @@ def hardware():
     )
     packages = ", ".join(f"{name} {version(name)}" for name in ("torch", "numba", "numpy", "dask"))
     cpu = models[0] if models else platform.processor()
-    return f"{cpu} ({torch.backends.cpu.get_cpu_capability()}), {os.cpu_count()} cores; Python {platform.python_version()}, {packages}"
+    return (
+        f"{cpu} ({torch.backends.cpu.get_cpu_capability()}), {os.cpu_count()} cores; "
+        f"Python {platform.python_version()}, {packages}"
+    )

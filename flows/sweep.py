@@ -13,9 +13,10 @@ from prefect.artifacts import create_image_artifact, create_table_artifact
 from prefect.cache_policies import NO_CACHE
 
 from gmdist.report.table import summary_table
-from gmdist.sweep.api import Outcome, execute, no_progress, plan_for
+from gmdist.sweep.api import Outcome, execute, no_progress
 from gmdist.sweep.clusters import connect
 from gmdist.sweep.options import Options
+from gmdist.sweep.plan import plan_for
 from gmdist.sweep.request import Request, make_request
 from gmdist.sweep.runner import Runner
 from gmdist.sweep.stages import Progress
@@ -69,6 +70,4 @@ def _publish_artifacts(outcome: Outcome) -> None:
     create_table_artifact(rows, key="gmdist-summary", description=table.legend)
     if outcome.report is not None and outcome.report.main_figure is not None:
         picture = base64.b64encode(outcome.report.main_figure.read_bytes()).decode()
-        create_image_artifact(
-            f"data:image/png;base64,{picture}", key="gmdist-figure", description="The main figure"
-        )
+        create_image_artifact(f"data:image/png;base64,{picture}", key="gmdist-figure", description="The main figure")

@@ -1,6 +1,9 @@
 """The command line. Heavy modules are imported inside commands, so that help and refusals are quick."""
 
+import gc
+import signal
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated
 
@@ -20,15 +23,9 @@ StoreArgument = Annotated[str, typer.Argument(help="A store's folder or s3:// UR
 @app.command()
 def run(
     spec: Annotated[str, typer.Argument(help="A TOML file, or the name of a preset.")],
-    store: Annotated[
-        str | None, typer.Option(help="A folder or s3:// URL.", show_default="runs/NAME.zarr")
-    ] = None,
-    cluster: Annotated[
-        str, typer.Option(help="local, cuda, slurm, or a Dask scheduler's address.")
-    ] = "local",
-    workers: Annotated[
-        int | None, typer.Option(help="Workers to start.", show_default="one a core or GPU")
-    ] = None,
+    store: Annotated[str | None, typer.Option(help="A folder or s3:// URL.", show_default="runs/NAME.zarr")] = None,
+    cluster: Annotated[str, typer.Option(help="local, cuda, slurm, or a Dask scheduler's address.")] = "local",
+    workers: Annotated[int | None, typer.Option(help="Workers to start.", show_default="one a core or GPU")] = None,
     device: Annotated[str | None, typer.Option(help="cpu, cuda, or auto for each worker's own.")] = None,
     prefect: Annotated[bool, typer.Option(help="Run as a Prefect flow.")] = True,
     dry_run: Annotated[
@@ -40,22 +37,29 @@ def run(
     from gmdist.sweep.request import make_request
 
     options, request = Options(cluster, workers, device), make_request(spec, store)
-    from gmdist import terminal
-    from gmdist.sweep.api import execute, plan_for
-    from gmdist.sweep.clusters import connect
+    from gmdist.sweep.plan import plan_for
 
     plan = plan_for(request)
     if dry_run:
-        terminal.show_plan(plan, options)
-        return
-    with connect(options) as runner:
-        if prefect:
-            from gmdist.flows.embedded import run_flow
+        from gmdist.terminal import show_plan
 
-            outcome = run_flow(spec, request, options, runner, terminal.progress_bar)
-        else:
-            outcome = execute(request, runner, options.worker_device, progress=terminal.progress_bar)
-    terminal.show_outcome(outcome)
+        show_plan(plan, options)
+        return
+    from gmdist.flows.server import embedded_server
+
+    with embedded_server() if prefect else nullcontext() as server:
+        from gmdist import terminal
+        from gmdist.sweep.api import execute
+        from gmdist.sweep.clusters import connect
+
+        with connect(options) as runner:
+            if prefect:
+                from gmdist.flows.embedded import run_flow
+
+                outcome = run_flow(spec, request, options, runner, terminal.progress_bar, server)
+            else:
+                outcome = execute(request, runner, options.worker_device, progress=terminal.progress_bar)
+            terminal.show_outcome(outcome)
 
 
 @app.command()
@@ -90,9 +94,7 @@ def presets(name: Annotated[str | None, typer.Argument(help="Print this preset's
 
     texts = {each: path.read_text(encoding="utf-8") for each, path in presets().items()}
     if name is None:
-        print(
-            "\n".join(f"{each:10}{text.splitlines()[0].removeprefix('# ')}" for each, text in texts.items())
-        )
+        print("\n".join(f"{each:10}{text.splitlines()[0].removeprefix('# ')}" for each, text in texts.items()))
     elif name in texts:
         print(texts[name], end="")
     else:
@@ -100,8 +102,14 @@ def presets(name: Annotated[str | None, typer.Argument(help="Print this preset's
 
 
 def main() -> None:
+    # Batch systems end a job with SIGTERM; unwinding then stops what the run has started.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    # Most objects are made by imports and never freed, so frequent collection only slows start-up and exit.
+    gc.set_threshold(100_000)
     try:
         app()
     except GmdistError as error:
         print("error:", *str(error).splitlines(), file=sys.stderr)
         sys.exit(1)
+    finally:
+        gc.freeze()

@@ -39,9 +39,7 @@ def reading(path: Path) -> Iterator[None]:
 def read_text(path: Path) -> str:
     with reading(path):
         if path.stat().st_size > MAX_TEXT_BYTES:
-            raise GmdistError(
-                f"{path}: is past the limit of {MAX_TEXT_BYTES >> 30} GiB for text; save it as .npy"
-            )
+            raise GmdistError(f"{path}: is past the limit of {MAX_TEXT_BYTES >> 30} GiB for text; save it as .npy")
         return path.read_text(encoding="utf-8-sig")
 
 
@@ -86,14 +84,12 @@ class Table:
             values = plain.astype(np.float64)
         except ValueError:
             values = np.where(np.vectorize(lambda cell: bool(_NUMBER.fullmatch(cell)))(plain), 0, np.nan)
-        self._refuse(
-            columns, ~np.isfinite(values) | (np.strings.find(cells, "_") >= 0), "is not a finite number"
-        )
+        self._refuse(columns, ~np.isfinite(values) | (np.strings.find(cells, "_") >= 0), "is not a finite number")
         return values
 
     def _refuse(self, columns: list[int] | slice, bad: np.ndarray, problem: str) -> None:
         for row, position in np.argwhere(bad)[:1]:
-            column = np.arange(self.cells.shape[1])[columns][position]
+            column = int(np.arange(self.cells.shape[1])[columns][position])
             cell = self.cells[row, column]
             where = f"{self.path}: line {self.lines[row]}, column {self.names[column] if self.names else column + 1!r}"
             raise GmdistError(
@@ -123,9 +119,7 @@ def read_csv(path: Path) -> Table:
     rows, lines = rows[bool(names) :], lines[bool(names) :]
     if not rows:
         raise GmdistError(f"{path}: has no rows of numbers")
-    if delimiter == "," and all(
-        re.fullmatch(r"[+-]?\d+(,\d+([eE][+-]?\d+)?)?", ",".join(row)) for row in rows
-    ):
+    if delimiter == "," and all(re.fullmatch(r"[+-]?\d+(,\d+([eE][+-]?\d+)?)?", ",".join(row)) for row in rows):
         if names is not None and len(names) == 1:
             rows, delimiter = [[",".join(row)] for row in rows], ";"
         elif names is None and any(len(row) == 2 for row in rows):
@@ -142,9 +136,7 @@ def read_csv(path: Path) -> Table:
             )
     if width == 1 and {b - a for a, b in itertools.pairwise(lines)} != {2}:
         for line in (line for line in blanks if lines[0] < line < lines[-1]):
-            raise GmdistError(
-                f"{path}: line {line} is blank, which may be a missing value; fill it or delete it"
-            )
+            raise GmdistError(f"{path}: line {line} is blank, which may be a missing value; fill it or delete it")
     cells = np.array(rows, dtype=np.dtypes.StringDType())
     if names is None:
         _refuse_numbered_header(path, cells)
@@ -166,9 +158,7 @@ def _delimiter(text: str) -> str:
     for mark in "\t;|,":
         if mark in body:
             return mark
-    return (
-        " " if re.search(r"\d +[-+.\d]", body) and re.search(r"\S +\S", unquoted.partition("\n")[0]) else ","
-    )
+    return " " if re.search(r"\d +[-+.\d]", body) and re.search(r"\S +\S", unquoted.partition("\n")[0]) else ","
 
 
 def _is_header(row: list[str]) -> bool:
@@ -176,9 +166,7 @@ def _is_header(row: list[str]) -> bool:
     if row[0] == "" and row[1:] == numbered:
         return True
     named = [cell for cell in row if not _NOT_A_NAME.fullmatch(cell) and not cell.startswith("#")]
-    return bool(named) and not any(
-        _NUMBER.match(cell.replace("−", "-")) and _NUMBER.fullmatch(cell) for cell in row
-    )
+    return bool(named) and not any(_NUMBER.match(cell.replace("−", "-")) and _NUMBER.fullmatch(cell) for cell in row)
 
 
 def _refuse_numbered_header(path: Path, cells: np.ndarray) -> None:

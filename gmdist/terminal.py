@@ -31,9 +31,7 @@ def show_plan(plan: Plan, options: Options) -> None:
     seconds = (plan.sample_seconds + plan.reduce_seconds.sum()) / workers
     print(f"store: {plan.request.location}")
     print(f"cells: {len(plan.cells):,}, with {plan.layout.n_samples[plan.cells].sum():,} samples in all")
-    print(
-        f"tasks: {tasks:,}, to draw {plan.chunks_to_draw:,} chunks of {plan.layout.geometry.chunk_length:,} samples"
-    )
+    print(f"tasks: {tasks:,}, to draw {plan.chunks_to_draw:,} chunks of {plan.layout.geometry.chunk_length:,} samples")
     print(f"disk: {format_bytes(int(plan.bytes_to_write))}")
     print(f"time: roughly {format_time(seconds)} on {workers} cores, after start-up")
 
@@ -48,9 +46,7 @@ def progress_bar(stage: str, seconds: float) -> Iterator[Advance]:
         TimeRemainingColumn(),
         "left",
     )
-    with Progress(
-        stage, *columns, console=Console(stderr=True), refresh_per_second=4, disable=not seconds
-    ) as bar:
+    with Progress(stage, *columns, console=Console(stderr=True), refresh_per_second=4, disable=not seconds) as bar:
         task = bar.add_task(stage, total=seconds)
         yield lambda done: bar.advance(task, done)
         bar.update(task, completed=seconds)

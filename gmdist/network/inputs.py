@@ -53,7 +53,5 @@ def as_inputs(value: Any) -> Inputs:
         )
     if not np.isfinite(rows).all():
         row, column = np.argwhere(~np.isfinite(rows))[0]
-        raise GmdistError(
-            f"inputs: row {row + 1}, column {column + 1} is {rows[row, column]}; use finite numbers"
-        )
+        raise GmdistError(f"inputs: row {row + 1}, column {column + 1} is {rows[row, column]}; use finite numbers")
     return Inputs(np.ascontiguousarray(rows, dtype=np.float64) + 0.0)  # + 0.0 turns −0.0 into 0.0

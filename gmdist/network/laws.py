@@ -83,9 +83,7 @@ _PLAIN = {
         _gaussian("normal", independent=True),
         Law("uniform", -1.2, lambda p: math.sqrt(3) * (1 - 2 * p), lambda u, v: math.sqrt(3) * (2 * u - 1)),
         Law("rademacher", -2.0, np.ones_like, lambda u, v: 2 * u.round() - 1, lattice=True),
-        Law(
-            "laplace", 3.0, lambda p: -np.log(2 * p) / math.sqrt(2), lambda u, v: (u / v).log() / math.sqrt(2)
-        ),
+        Law("laplace", 3.0, lambda p: -np.log(2 * p) / math.sqrt(2), lambda u, v: (u / v).log() / math.sqrt(2)),
         Law(
             "truncated_normal",
             (3 - (CUT**2 + 3) * _CUT_EDGE) / CUT_STD**4 - 3,

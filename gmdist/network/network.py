@@ -82,9 +82,7 @@ class Network:
             "weight_variance": weight_variance,
             "bias_variance": bias_variance,
             # An explicit bias_variance is Var b itself, whatever the init.
-            "bias_scaling": "constant"
-            if bias_scaling is None and bias_variance is not None
-            else bias_scaling,
+            "bias_scaling": "constant" if bias_scaling is None and bias_variance is not None else bias_scaling,
         }
         init = None if init is None else self.init_name(init)
         fields = _DEFAULTS | _INITS.get(init or "", {}) | {k: v for k, v in given.items() if v is not None}
@@ -98,7 +96,7 @@ class Network:
             "bias_scaling": parse_name("bias_scaling", fields["bias_scaling"], ("constant", "fan_in"))[0],
         }
         vars(self).update(fields)
-        if not self.bias_law.independent:
+        if not laws.law(self.biases).independent:
             raise GmdistError(f"biases: {self.biases} describes a matrix; use an i.i.d. law such as 'normal'")
         if init == "critical" and weight_variance is None:
             from gmdist.network.critical import critical_weight_variance
@@ -154,9 +152,7 @@ class Network:
         return asdict(self)
 
 
-def _hidden_widths(
-    widths: Iterable[float] | None, width: float | None, depth: int | None
-) -> tuple[float, ...]:
+def _hidden_widths(widths: Iterable[float] | None, width: float | None, depth: int | None) -> tuple[float, ...]:
     if depth is not None:
         depth = whole_number("depth", depth, 1, MAX_DEPTH)
     if widths is None:

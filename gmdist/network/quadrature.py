@@ -52,9 +52,7 @@ def bias_rule(law: Law, variance: float) -> tuple[np.ndarray, np.ndarray, float]
     return nodes * math.sqrt(variance), weights, 0.0
 
 
-def gaussian_mean(
-    function: Callable[[Tensor], Tensor], shift: np.ndarray, variance: np.ndarray
-) -> np.ndarray:
+def gaussian_mean(function: Callable[[Tensor], Tensor], shift: np.ndarray, variance: np.ndarray) -> np.ndarray:
     """E function(shift + √variance G), elementwise, for a function that is smooth away from zero."""
     import torch
 
@@ -75,6 +73,4 @@ def unit_mean(
     """E function(√variance G + b), for each variance."""
     shifts, weights, extra = bias_rule(bias, bias_variance)
     spread = np.maximum(variance + extra, 1e-300)
-    return sum(
-        w * gaussian_mean(function, shift, spread) for shift, w in zip(shifts[:, None], weights, strict=True)
-    )
+    return sum(w * gaussian_mean(function, shift, spread) for shift, w in zip(shifts[:, None], weights, strict=True))

@@ -27,12 +27,15 @@ _STYLE: dict[Any, Any] = {
     "legend.fontsize": 8,
     "lines.markersize": 4,
     "lines.linewidth": 1.1,
-    "pdf.fonttype": 42,  # journals refuse Type 3 fonts
     "text.parse_math": False,  # a $ in a spec is a dollar sign
 }
 #: Okabe and Ito's colours, which colour-blind readers can tell apart.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999")
-MARKS = "Bars are one standard error. A hollow triangle bounds from above an estimate that is within noise of zero; a cross has an error bar that cannot be trusted."
+MARKS = (
+    "Bars are one standard error. A hollow triangle bounds from above an estimate that is within noise of "
+    "zero; a cross has an error bar that cannot be trusted."
+)
+_FORMATS: dict[str, dict[str, Any]] = {"png": {"dpi": 130, "pil_kwargs": {"compress_level": 3}}, "pdf": {}}
 _SUPERSCRIPTS = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
 _MATPLOTLIB = threading.Lock()  # its settings are global
 
@@ -45,6 +48,8 @@ class Plot:
     draw: Callable[[np.ndarray], None]
     panels: tuple[int, int] = (1, 1)
     panel_size: tuple[float, float] = (4.6, 3.4)
+    #: Lines of room for `legend_below`.
+    legend_lines: int = 0
 
 
 def render(plot: Plot) -> dict[str, bytes]:
@@ -54,20 +59,22 @@ def render(plot: Plot) -> dict[str, bytes]:
 
     (rows, columns), (width, height) = plot.panels, plot.panel_size
     with _MATPLOTLIB, matplotlib.rc_context(_STYLE):
-        figure = Figure((columns * width, rows * height))
+        below = 0.17 * plot.legend_lines
+        tall = rows * height + below
+        figure = Figure((columns * width, tall))
         # Margins in inches. A layout engine would draw everything twice more.
         left, right, bottom, top = 0.72, 0.18, 0.55, 0.35
         grid = {
             "left": left / (columns * width),
             "right": 1 - right / (columns * width),
-            "bottom": bottom / (rows * height),
-            "top": 1 - top / (rows * height),
+            "bottom": (bottom + below) / tall,
+            "top": 1 - top / tall,
             "wspace": (left + right) / (width - left - right),
             "hspace": (bottom + top) / (height - bottom - top),
         }
         plot.draw(figure.subplots(rows, columns, squeeze=False, gridspec_kw=grid))
         files = {}
-        for kind, options in (("png", {"dpi": 130, "pil_kwargs": {"compress_level": 3}}), ("pdf", {})):
+        for kind, options in _FORMATS.items():
             figure.savefig(buffer := io.BytesIO(), format=kind, **options)
             files[kind] = buffer.getvalue()
     return files
@@ -103,9 +110,7 @@ def x_values(ax: Axes, coordinate: xr.DataArray) -> np.ndarray:
     ax.set_xlabel(str(coordinate.name))
     if values.dtype.kind in "iuf" and np.isfinite(values).all():
         return values.astype(float)
-    ax.set_xticks(
-        range(len(values)), [str(value)[:14] for value in values], fontsize=7 if len(values) < 7 else 5
-    )
+    ax.set_xticks(range(len(values)), [str(value)[:14] for value in values], fontsize=7 if len(values) < 7 else 5)
     return np.arange(len(values), dtype=float)
 
 
@@ -119,9 +124,7 @@ def estimates(
     ax: Axes, x: np.ndarray, curve: xr.Dataset, name: str, colour: str, label: str | None, *, log: bool = True
 ) -> None:
     """One statistic along one axis, with its marks, and theory's curve where there is one."""
-    y, se, resolved, reliable = (
-        curve.variables[name + end].values for end in ("", "_se", "_resolved", "_reliable")
-    )
+    y, se, resolved, reliable = (curve.variables[name + end].values for end in ("", "_se", "_resolved", "_reliable"))
     if log:
         y = np.where(resolved, np.abs(y), y)
     theory = [
@@ -129,9 +132,7 @@ def estimates(
         for end, style in (("_exact", "-"), ("_first_order", "--"))
         if name + end in curve
     ]
-    theory = [
-        (np.where(values != 0, np.abs(values), np.nan) if log else values, style) for values, style in theory
-    ]
+    theory = [(np.where(values != 0, np.abs(values), np.nan) if log else values, style) for values, style in theory]
     for values, style in theory:
         ax.plot(x, values, style, color=colour, linewidth=0.9)
     good = reliable & (resolved | (not log))
@@ -154,3 +155,10 @@ def estimates(
 def legend(ax: Axes, **options: Any) -> None:
     if ax.get_legend_handles_labels()[0]:
         ax.legend(**options)
+
+
+def legend_below(ax: Axes) -> None:
+    from matplotlib.transforms import offset_copy
+
+    under = offset_copy(ax.transAxes, ax.get_figure(root=True), y=-0.42, units="inches")
+    legend(ax, loc="upper left", bbox_to_anchor=(0, 0), bbox_transform=under, labelspacing=0.35)

@@ -62,8 +62,7 @@ def write_report(
             title=folder.name.removesuffix("-report"),
             several_inputs="input" in stats.dims or "unit" in stats.dims,
             figures=[
-                (plot, base64.b64encode(files["png"]).decode())
-                for plot, files in zip(plots, rendered, strict=True)
+                (plot, base64.b64encode(files["png"]).decode()) for plot, files in zip(plots, rendered, strict=True)
             ],
             table=summary_table(stats, _TABLE_ROWS),
             notes=sorted(set(stats["note"].values.ravel().tolist()) - {""}),

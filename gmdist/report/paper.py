@@ -14,10 +14,7 @@ _WIDTHS = ["d1", "d2", "d3"]
 
 
 def paper_plots(stats: xr.Dataset) -> Iterator[Plot]:
-    if (
-        sorted(grid_axes(stats)) != _WIDTHS
-        or stats.attrs.get("spec", {}).get("network", {}).get("widths") != _WIDTHS
-    ):
+    if sorted(grid_axes(stats)) != _WIDTHS or stats.attrs.get("spec", {}).get("network", {}).get("widths") != _WIDTHS:
         return
     tied = np.intersect1d(stats["d1"], stats["d2"])
     if len(tied) < 2:
@@ -34,7 +31,8 @@ def paper_plots(stats: xr.Dataset) -> Iterator[Plot]:
     )
     yield Plot(
         "figure-3",
-        "Figure 3. Left: the paper's statistic, which falls with d3 because the output's variance does. "
+        "Figure 3. Left: the paper's statistic, which falls with d3 because the output's variance does; "
+        "below the dashed lines it is no larger than for Gaussian samples. "
         f"Right: the distance after standardising, which is not even monotone. {MARKS}",
         partial(_figure_3, only(diagonal, "mmd2", "mmd2_paper").isel({"d1 = d2": spread(len(tied), 4)})),
         (1, 2),
@@ -71,9 +69,11 @@ def _figure_3(diagonal: xr.Dataset, panels: np.ndarray) -> None:
     titles = {"mmd2_paper": "The paper's equation (6)", "mmd2": "Standardised and unbiased"}
     for ax, (name, title) in zip(panels[0], titles.items(), strict=True):
         for tied, colour in zip(diagonal["d1 = d2"].values, COLOURS, strict=False):
-            estimates(
-                ax, diagonal["d3"].values, diagonal.sel({"d1 = d2": tied}), name, colour, f"d1 = d2 = {tied}"
-            )
+            curve = diagonal.sel({"d1 = d2": tied})
+            if name == "mmd2_paper":  # drawn as the authors would, over the level that noise alone reaches
+                ax.plot(diagonal["d3"].values, curve["mmd2_paper_floor"].values, "--", color=colour, linewidth=0.7)
+                curve = curve.assign(mmd2_paper_resolved=curve["mmd2_paper"] > 0)
+            estimates(ax, diagonal["d3"].values, curve, name, colour, f"d1 = d2 = {tied}")
         ax.set(title=title, xlabel="d3", ylabel=name)
         log_scale(ax, "x")
         log_scale(ax, "y")

@@ -17,18 +17,19 @@ from gmdist.report.drawing import (
     estimates,
     finish_x,
     legend,
+    legend_below,
     log_scale,
     tick_label,
     x_values,
 )
 from gmdist.report.slices import curves, grid_axes, is_numeric, name_of, only, spread
 from gmdist.report.table import label
-from gmdist.stats.rates import fit_rate, usable
+from gmdist.stats.rates import power_law, usable
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_MOST_AXES = 3
+_MOST_AXES = 2
 _TITLES = {
     "mmd2": "Distance to a Gaussian",
     "mmd2_mixture": "Distance to the limit mixture",
@@ -42,12 +43,14 @@ def prior_plots(stats: xr.Dataset) -> Iterator[Plot]:
     distances = [name for name in _TITLES if name in stats]
     moments = [name for name in ("variance", "excess_kurtosis", "mixing_cv2") if name in stats]
     for axis in axes[:_MOST_AXES]:
+        lines = curves(only(stats, *distances, "mmd2_limit"), axis)
         yield Plot(
             f"distances-{axis}",
             f"Squared MMD against {axis}. Dashed lines are the limit mixture's own distance to a Gaussian. "
             f"Slopes are fitted to the upper half of {axis}, with 95% intervals. {MARKS}",
-            partial(_distances, curves(only(stats, *distances, "mmd2_limit"), axis), axis, distances),
+            partial(_distances, lines, axis, distances),
             (1, len(distances)),
+            legend_lines=len(lines),
         )
     if axes:
         yield Plot(
@@ -98,17 +101,21 @@ def _distances(lines: Curves, axis: str, names: list[str], panels: np.ndarray) -
         ax.set(title=_TITLES[name], ylabel=name)
         finish_x(ax, lines[0][1][axis])
         log_scale(ax, "y")
-        legend(ax, loc="best")
+        legend_below(ax)
 
 
 def _draw_slope(ax: Axes, curve: xr.Dataset, name: str, axis: str, colour: str) -> str:
-    upper = curve.isel({axis: slice(-max(3, math.ceil(curve.sizes[axis] / 2)), None)})
-    fit = fit_rate(upper, name, axis)
-    if fit["points"] < 3 or math.isnan(slope := float(fit["slope"])):
+    upper = slice(-max(3, math.ceil(curve.sizes[axis] / 2)), None)
+    x, y, se, resolved, reliable = (
+        curve.variables[each].values[upper]
+        for each in (axis, name, f"{name}_se", f"{name}_resolved", f"{name}_reliable")
+    )
+    good = resolved & reliable & (x > 0)
+    slope, _, high, prefactor, _ = power_law(x[good].astype(float), y[good], se[good])
+    if good.sum() < 3 or math.isnan(slope):
         return ""
-    x = upper[axis].values[usable(upper, name).values]
-    ax.plot(x, float(fit["prefactor"]) * x.astype(float) ** slope, color=colour, linewidth=3, alpha=0.25)
-    half = float(fit["slope_high"]) - slope
+    ax.plot(x[good], prefactor * x[good].astype(float) ** slope, color=colour, linewidth=3, alpha=0.25)
+    half = high - slope
     decimals = int(np.clip(-math.floor(math.log10(half)), 2, 4))
     return f"slope {slope:.{decimals}f} ± {half:.{decimals}f}".replace("-", "−")
 
@@ -138,9 +145,7 @@ def _cells(stats: xr.Dataset, axes: list[str]) -> Curves:
     return [(", ".join(filter(None, [text, name_of(curve, index)])), curve.isel(index)) for index in picked]
 
 
-def draw_density(
-    ax: Axes, cell: xr.Dataset, reach: float, colour: str = COLOURS[0], text: str = "networks"
-) -> None:
+def draw_density(ax: Axes, cell: xr.Dataset, reach: float, colour: str = COLOURS[0], text: str = "networks") -> None:
     inner = cell.isel(bin=np.abs(cell["bin"].values) < reach)
     centre, width = inner["bin"].values, inner["bin_width"].values
     density = np.where(inner["histogram"].values > 0, inner["histogram"].values / width, np.nan)
@@ -152,9 +157,7 @@ def draw_density(
         label=text,
     )
     if "histogram_mixture" in inner:
-        ax.plot(
-            centre, inner["histogram_mixture"].values / width, "--", color=COLOURS[1], label="limit mixture"
-        )
+        ax.plot(centre, inner["histogram_mixture"].values / width, "--", color=COLOURS[1], label="limit mixture")
     x = np.linspace(-min(reach, 7), min(reach, 7), 121)
     ax.plot(x, np.exp(-x * x / 2) / math.sqrt(2 * math.pi), color="black", linewidth=0.8, label="Gaussian")
     ax.set(xlabel="output, in standard deviations", ylabel="density")
@@ -193,9 +196,7 @@ def heat_map(ax: Axes, values: xr.DataArray, x: str, y: str, title: str, *, log:
     ax.set(xlabel=x, ylabel=y, title=title)
     ax.grid(visible=False)
     if any_shown:
-        bar = ax.figure.colorbar(
-            mesh, ax=ax, format=ticker.FuncFormatter(tick_label), fraction=0.12, pad=0.03
-        )
+        bar = ax.figure.colorbar(mesh, ax=ax, format=ticker.FuncFormatter(tick_label), fraction=0.12, pad=0.03)
         bar.minorticks_off()
         if log and np.nanmax(shown) < 20 * np.nanmin(shown):
             bar.set_ticks(ticker.MaxNLocator(5))

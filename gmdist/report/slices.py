@@ -32,7 +32,7 @@ def spread(size: int, count: int) -> list[int]:
 def curves(stats: xr.Dataset, along: str | None) -> list[tuple[str, xr.Dataset]]:
     """Labelled slices along one axis: all if they are few, else the other numeric axes grow together."""
     others = [axis for axis in sorted(grid_axes(stats), key=stats["n_samples"].dims.index) if axis != along]
-    picks = [{}]
+    picks: list[dict[str, int]] = [{}]
     if math.prod(stats.sizes[axis] for axis in others) <= _MOST_CURVES:
         crossed = others
     else:
@@ -58,5 +58,5 @@ def name_of(stats: xr.Dataset, index: dict[str, int]) -> str:
 
 def only(stats: xr.Dataset, *names: str) -> xr.Dataset:
     """These statistics with their companions, so that a figure carries little data to a worker."""
-    ends = ("", "_se", "_resolved", "_reliable", "_exact", "_first_order")
+    ends = ("", "_se", "_resolved", "_reliable", "_exact", "_first_order", "_floor")
     return stats[["n_samples", *(name + end for name in names for end in ends if name + end in stats)]]

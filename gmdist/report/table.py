@@ -59,9 +59,7 @@ def summary_table(stats: xr.Dataset, most_rows: int, *, brief: bool = False) -> 
         if name not in stats.variables:
             return [default] * len(picked)
         variable = stats.variables[name]
-        return np.broadcast_to(
-            variable.values[tuple(index[dim] for dim in variable.dims)], len(picked)
-        ).tolist()
+        return np.broadcast_to(variable.values[tuple(index[dim] for dim in variable.dims)], len(picked)).tolist()
 
     columns = {str(dim): [label(value) for value in column(dim)] for dim in widest.dims}
     for name in names:

@@ -58,9 +58,7 @@ class AffineMap:
         if rank == 1:
             mixer = factor / own_factor
         else:
-            mixer = torch.linalg.solve_triangular(
-                own_factor.permute(2, 0, 1), factor.permute(2, 0, 1), upper=True
-            )
+            mixer = torch.linalg.solve_triangular(own_factor.permute(2, 0, 1), factor.permute(2, 0, 1), upper=True)
         mixer = mixer * math.sqrt(self.layer.weight_variance * span)
         for first in range(0, width, tile):
             g = (gaussian_rows(first) if first else top)[: width - first]

@@ -25,9 +25,7 @@ class Address(NamedTuple):
 class Backend(Protocol):
     device: torch.device
 
-    def multiply(
-        self, law: Law, h: Tensor, scale: float, out: Tensor, address: Address, *, add: bool
-    ) -> None:
+    def multiply(self, law: Law, h: Tensor, scale: float, out: Tensor, address: Address, *, add: bool) -> None:
         """Set `out` to scale · W h, or add that to it, with a fresh W from `law` for each network."""
 
     def squared_norms(self, h: Tensor) -> Tensor:
@@ -40,9 +38,7 @@ class Backend(Protocol):
 class FusedCpu:
     device = torch.device("cpu")
 
-    def multiply(
-        self, law: Law, h: Tensor, scale: float, out: Tensor, address: Address, *, add: bool
-    ) -> None:
+    def multiply(self, law: Law, h: Tensor, scale: float, out: Tensor, address: Address, *, add: bool) -> None:
         run = fused.one_input if h.shape[1] == 1 else fused.many_inputs
         run(compiled_law(law), h.contiguous().numpy(), scale, out.numpy(), tuple(address), add)
 
@@ -63,9 +59,7 @@ class Portable:
     def __init__(self, device: torch.device) -> None:
         self.device = device
 
-    def multiply(
-        self, law: Law, h: Tensor, scale: float, out: Tensor, address: Address, *, add: bool
-    ) -> None:
+    def multiply(self, law: Law, h: Tensor, scale: float, out: Tensor, address: Address, *, add: bool) -> None:
         seed = int.from_bytes(hashlib.blake2b(repr(address).encode(), digest_size=8).digest(), "little")
         generator = torch.Generator(self.device).manual_seed(seed)
         if not add:
@@ -74,9 +68,7 @@ class Portable:
         for patch in out.split(max(1, self._PATCH // (fan_in * networks))):
             shape = (2, len(patch), fan_in, networks)
             u, v = 1 - torch.rand(shape, generator=generator, dtype=torch.float64, device=self.device)
-            patch += scale * torch.einsum(
-                "ujn,jmn->umn", law.from_uniforms(u, v).to(out.dtype), h.to(out.dtype)
-            )
+            patch += scale * torch.einsum("ujn,jmn->umn", law.from_uniforms(u, v).to(out.dtype), h.to(out.dtype))
 
     def squared_norms(self, h: Tensor) -> Tensor:
         return h.double().square().sum(0)

@@ -13,9 +13,7 @@ def resolve_device(device: object) -> str:
     import torch
 
     try:
-        resolved = torch.device(
-            ("cuda" if torch.cuda.is_available() else "cpu") if device == "auto" else str(device)
-        )
+        resolved = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if device == "auto" else str(device))
         torch.zeros(1, dtype=torch.float64, device=resolved)
     except (AssertionError, RuntimeError, TypeError) as error:
         cause = str(error).splitlines()[0]

@@ -67,9 +67,7 @@ class Ensemble:
     def key(self) -> int:
         """64 bits that depend on the seed and on this cell's own parameters alone."""
         digest = hashlib.blake2b(digest_size=8)
-        digest.update(
-            json.dumps([self.seed, self.network.fields(), self.inputs.features], sort_keys=True).encode()
-        )
+        digest.update(json.dumps([self.seed, self.network.fields(), self.inputs.features], sort_keys=True).encode())
         digest.update(b"" if self.inputs.rows is None else self.inputs.rows.astype("<f8").tobytes())
         return int.from_bytes(digest.digest(), "little")
 
@@ -168,8 +166,6 @@ class Ensemble:
         widest = 1 if in_cache else min(self.tile, max(layer.fan_in for layer in self.layers))
         values, seconds = (2**19, 0.05) if device == "cpu" or self.norm_only else (2**26, 20.0)
         fitting = min(values / (widest * self.inputs.count), seconds / self.seconds_per_network)
-        if not in_cache and any(
-            layer.fan_in > self.tile and layer.width > self.tile for layer in self.layers
-        ):
+        if not in_cache and any(layer.fan_in > self.tile and layer.width > self.tile for layer in self.layers):
             fitting = 0
         return max(size for size in BLOCK_SIZES if size <= max(fitting, BLOCK_SIZES[0]))

@@ -108,9 +108,7 @@ def _without_ties(z_tiles: Iterable[Tensor], tie: Tensor) -> Iterator[Tensor]:
     return (z.masked_fill_(z.abs() < tie, 0) for z in z_tiles)
 
 
-def _activations(
-    z_tiles: Iterable[Tensor], width: int, trace: Trace, probe: Probe | None
-) -> Iterator[Tensor]:
+def _activations(z_tiles: Iterable[Tensor], width: int, trace: Trace, probe: Probe | None) -> Iterator[Tensor]:
     function = trace.ensemble.network.nonlinearity.function
     for number, z in enumerate(z_tiles):
         if number == 0 and trace.ensemble.by_layer:

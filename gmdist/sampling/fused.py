@@ -101,9 +101,7 @@ def many_inputs(law: Any, h: np.ndarray, scale: float, out: np.ndarray, address:
                     store(weights, (2 * pair + 1) * LANES, convert(second, out.dtype))
                 for i in range(0, inputs, 3):
                     for unit in range(0, units, 2):
-                        sums = _two_by_three(
-                            weights, unit * rows * LANES, packed, (i * fan_in + 3 * top) * LANES, rows
-                        )
+                        sums = _two_by_three(weights, unit * rows * LANES, packed, (i * fan_in + 3 * top) * LANES, rows)
                         for u in range(min(2, units - unit)):
                             for k in range(min(3, inputs - i)):
                                 offset = ((group + unit + u) * inputs + i + k) * networks + network

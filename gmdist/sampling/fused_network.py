@@ -74,24 +74,18 @@ def _networks(
             if tie:
                 least = convert(sqrt(norm * weight_std**2 + bias_std**2) * tie, x.dtype)
                 for unit in range(units):
-                    store(
-                        z, unit * LANES, load(z, unit * LANES) * less(least, absolute(load(z, unit * LANES)))
-                    )
+                    store(z, unit * LANES, load(z, unit * LANES) * less(least, absolute(load(z, unit * LANES))))
             store(firsts, index * count + network, convert(load(z, 0), float64))
             for unit in range(units):
                 is_positive = less(full(unit, x.dtype), convert(positive, x.dtype))
-                store(
-                    h, unit * LANES, absolute(load(z, unit * LANES)) * (is_positive * (right - left) + left)
-                )
+                store(h, unit * LANES, absolute(load(z, unit * LANES)) * (is_positive * (right - left) + left))
             rows = units
 
 
 def forward_fused(ensemble: Ensemble, networks: range) -> Trace:
     network, rows = ensemble.network, ensemble.inputs.rows
     assert network.nonlinearity.sides is not None
-    layers = np.array(
-        [(each.width, each.weight_variance**0.5, each.bias_variance**0.5) for each in ensemble.layers]
-    )
+    layers = np.array([(each.width, each.weight_variance**0.5, each.bias_variance**0.5) for each in ensemble.layers])
     norms, firsts = np.empty((2, len(layers), len(networks)))
     # Without biases their law is moot, and the weights' own needs no other machine code.
     laws = (

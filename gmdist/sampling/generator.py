@@ -134,9 +134,7 @@ def _cut_normal(word: Any) -> Any:
 def _student(state: Any, dof: float, low_bits: Any) -> Any:
     state, radial, angular = _two_words(state)
     # 47 bits of radius, because a polynomial tail keeps part of its variance beyond 2⁻³¹.
-    u = (convert(radial >> 1, float32) + (convert(low_bits, float32) + 0.5) * 2.0**-16) * (
-        2.0**-31 * _BELOW_ONE
-    )
+    u = (convert(radial >> 1, float32) + (convert(low_bits, float32) + 0.5) * 2.0**-16) * (2.0**-31 * _BELOW_ONE)
     return state, sqrt(_exp2m1(_log(u) * (-2 / dof / math.log(2))) * (dof - 2)) * _sine(_centred(angular))
 
 

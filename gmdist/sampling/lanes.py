@@ -32,9 +32,7 @@ def _spread(context: Any, builder: Any, value: Any, source: Any, lanes: Lanes) -
     if isinstance(source, Lanes):
         return value
     empty = ir.Constant(context.get_value_type(lanes), ir.Undefined)
-    first = builder.insert_element(
-        empty, context.cast(builder, value, source, lanes.dtype), ir.IntType(32)(0)
-    )
+    first = builder.insert_element(empty, context.cast(builder, value, source, lanes.dtype), ir.IntType(32)(0))
     return builder.shuffle_vector(first, empty, ir.Constant(ir.VectorType(ir.IntType(32), LANES), None))
 
 
@@ -44,9 +42,7 @@ def _define(operation: Callable[..., Any], on_integers: str | None, on_floats: s
         lanes = left if isinstance(left, Lanes) else right
 
         def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            a, b = (
-                _spread(context, builder, *pair, lanes) for pair in zip(args, signature.args, strict=True)
-            )
+            a, b = (_spread(context, builder, *pair, lanes) for pair in zip(args, signature.args, strict=True))
             if isinstance(lanes.dtype, types.Float):
                 return getattr(builder, str(on_floats))(a, b, flags=["contract"])
             return getattr(builder, str(on_integers))(a, b)
@@ -98,9 +94,7 @@ def store(_: Any, array: Any, offset: Any, value: Any) -> Any:
 @intrinsic
 def full(_: Any, value: Any, dtype: Any) -> Any:
     lanes = Lanes(dtype.dtype)
-    return lanes(value, dtype), lambda context, builder, _, args: _spread(
-        context, builder, args[0], value, lanes
-    )
+    return lanes(value, dtype), lambda context, builder, _, args: _spread(context, builder, args[0], value, lanes)
 
 
 @intrinsic

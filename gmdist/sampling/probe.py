@@ -23,9 +23,7 @@ class Probe:
             gaussian, slope = np.ones_like(q), np.zeros_like(q)
         self._unit = gaussian
         # Terms are in units of the Gaussian value, and centred on it, so that float32 is enough.
-        self._factors = torch.from_numpy(
-            np.stack([_ratio(1, gaussian), _ratio(slope, q), slope * (q > 0) - 1])
-        )
+        self._factors = torch.from_numpy(np.stack([_ratio(1, gaussian), _ratio(slope, q), slope * (q > 0) - 1]))
         self._factors = self._factors.to(norm.device)
         self._sums = torch.zeros(2, *norm.shape, dtype=torch.float64, device=norm.device)
         self._count = 0

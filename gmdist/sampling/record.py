@@ -34,9 +34,7 @@ class Trace:
         self._norms: dict[int, tuple[np.ndarray, np.ndarray | None]] = {}
         self._lost: np.ndarray | None = None
 
-    def enter(
-        self, index: int, norm: np.ndarray, root_fourth: np.ndarray | None, *, checked: bool = False
-    ) -> None:
+    def enter(self, index: int, norm: np.ndarray, root_fourth: np.ndarray | None, *, checked: bool = False) -> None:
         """Note Σh² and √Σh⁴ of what enters an affine map, and which networks have left float64's range."""
         if index >= self.ensemble.network.depth - 1:
             self._norms[index] = norm, root_fourth

@@ -34,9 +34,7 @@ def add_moments(row: np.ndarray, offset: float, weight: float) -> None:
 
 
 @kernel
-def _fill(
-    x: np.ndarray, centre: float, scale: float, blocks: np.ndarray, low: float, table: np.ndarray
-) -> np.ndarray:
+def _fill(x: np.ndarray, centre: float, scale: float, blocks: np.ndarray, low: float, table: np.ndarray) -> np.ndarray:
     """Add each sample to its bin, and return the indices of those outside the table."""
     outside, count = np.empty(len(x), np.int64), 0
     for i in range(len(x)):

@@ -16,7 +16,7 @@ _PER_STD, _REACH = 256, 8
 _EDGES = np.arange(-_REACH * _PER_STD, _REACH * _PER_STD + 1) / _PER_STD
 #: √n times the distance that Gaussian samples exceed one time in twenty, from simulation.
 KOLMOGOROV_FLOOR = 0.905
-WASSERSTEIN_FLOOR = 0.80
+WASSERSTEIN_FLOOR = 1.2
 
 
 def _density(x: np.ndarray) -> np.ndarray:
@@ -24,7 +24,7 @@ def _density(x: np.ndarray) -> np.ndarray:
 
 
 _CDF_AT_EDGES, _DENSITY_AT_EDGES = ndtr(_EDGES), _density(_EDGES)
-_GAUSSIAN_AREAS = np.diff(_EDGES * _CDF_AT_EDGES + _DENSITY_AT_EDGES)
+_AREA_AT_EDGES = _EDGES * _CDF_AT_EDGES + _DENSITY_AT_EDGES  # ∫Φ
 
 
 @kernel
@@ -71,28 +71,37 @@ class FineHistogram:
         gaps = np.abs(below / extent.count - ndtr(points))
         best = gaps.argmax()
         density = float(_density(points[best]))
-        share_below = np.clip(
-            (below[best] - np.cumsum(self.table[:, 0])) / np.maximum(self.table[:, 0], 1) + 1, 0, 1
-        )
-        return Estimate(
-            float(gaps[best]), self._error(share_below, density, density * points[best], kurtosis)
+        share_below = np.clip((below[best] - np.cumsum(self.table[:, 0])) / np.maximum(self.table[:, 0], 1) + 1, 0, 1)
+        return _with_noise(
+            float(gaps[best]),
+            self._error(share_below, density, density * points[best], kurtosis),
+            KOLMOGOROV_FLOOR / math.sqrt(extent.count),
         )
 
     def wasserstein(self, extent: Extent, kurtosis: float) -> Estimate:
         """∫ |F − Φ|, with both integrated exactly over each bin."""
         share, total = self.table[:, :2].T / extent.count
         areas = np.cumsum(share)[:-2] / _PER_STD + share[1:-1] * _EDGES[1:] - total[1:-1]
-        gaps = areas - _GAUSSIAN_AREAS
+        gaps = areas - np.diff(_AREA_AT_EDGES)
+        # At a point mass F jumps across Φ, so its bin is split there.
+        atoms = np.flatnonzero(self.table[1:-1, 2] == self.table[1:-1, 3])
+        x, before = self.table[atoms + 1, 2], np.zeros_like(gaps)
+        before[atoms] = np.cumsum(share)[atoms] * (x - _EDGES[atoms]) - (
+            x * ndtr(x) + _density(x) - _AREA_AT_EDGES[atoms]
+        )
+        inner = np.abs(before).sum() + np.abs(gaps - before).sum()
         tails = total[-1] - total[0] - _REACH * (share[0] + share[-1])
         signs = np.sign(gaps)
         # A sample raises F to its right; in a tail, it adds its own distance.
-        influence = (
-            np.r_[np.cumsum(signs[::-1])[::-1][[0]], np.cumsum(signs[::-1])[::-1] - signs / 2, 0] / _PER_STD
-        )
+        influence = np.r_[np.cumsum(signs[::-1])[::-1][[0]], np.cumsum(signs[::-1])[::-1] - signs / 2, 0] / _PER_STD
         ends = [0, -1]
         influence[ends] += np.abs(total[ends]) / np.maximum(share[ends], 1e-300) - _REACH
         by_mean, by_std = signs @ np.diff(_CDF_AT_EDGES), -signs @ np.diff(_DENSITY_AT_EDGES)
-        return Estimate(float(np.abs(gaps).sum() + tails), self._error(influence, by_mean, by_std, kurtosis))
+        return _with_noise(
+            float(inner + tails),
+            self._error(influence, by_mean, by_std, kurtosis),
+            WASSERSTEIN_FLOOR / math.sqrt(extent.count),
+        )
 
     def _error(self, own: np.ndarray, by_mean: float, by_std: float, kurtosis: float) -> float:
         """The delta method: a sample acts directly, and through the fitted mean and standard deviation."""
@@ -102,3 +111,8 @@ class FineHistogram:
         variance = counts @ (influence - counts @ influence / n) ** 2 / n
         unseen = max(kurtosis + 3 - counts @ (x * x) ** 2 / n, 0)  # the spread within the two tail bins
         return math.sqrt((variance + by_std**2 / 4 * unseen) / n)
+
+
+def _with_noise(value: float, se: float, floor: float) -> Estimate:
+    """Noise only ever adds to such a distance, and more so near the floor. The error bar covers that too."""
+    return Estimate(value, math.hypot(se, floor / 2 * math.sqrt(floor / max(value, floor))))

@@ -11,9 +11,7 @@ from gmdist.stats.pairs import group_count, kernel_sums, random_groups
 from gmdist.stats.samples import Samples
 
 
-def joint_mmd(
-    samples: Samples, cov: np.ndarray | None, bandwidth: float
-) -> tuple[float, float, float, float]:
+def joint_mmd(samples: Samples, cov: np.ndarray | None, bandwidth: float) -> tuple[float, float, float, float]:
     """The unbiased estimate, its standard error, the V-statistic and the p-value."""
     n, m = samples.count, samples.dimensions
     if not all(np.isfinite(piece).all() for piece, _ in samples.pieces()):
@@ -26,9 +24,7 @@ def joint_mmd(
     # From here on, lengths are in bandwidths and the Gaussian's covariance is diagonal.
     spreads = variances / bandwidth**2
     groups = group_count(n)
-    terms = np.zeros(
-        4
-    )  # Σ of: the mean kernel to the others, the same to the Gaussian, influence, influence²
+    terms = np.zeros(4)  # Σ of: the mean kernel to the others, the same to the Gaussian, influence, influence²
     statistic = 0.0
     gaussian_pairs = math.exp(-np.log1p(2 * spreads).sum() / 2)
     for group in random_groups(samples, groups):

@@ -42,9 +42,7 @@ def gaussian_distance(
     # Too wide for one transform: the samples' own term by segments, and the Gaussian's in closed form.
     similarity = _pair_sums(bins, bandwidth) / n**2
     cross = _gaussian_sums(bins, mean, np.hypot(std, bandwidth)) * bandwidth / np.hypot(std, bandwidth) / n
-    return Distance(
-        similarity - 2 * cross + bandwidth / np.hypot(math.sqrt(2) * std, bandwidth), similarity, counts
-    )
+    return Distance(similarity - 2 * cross + bandwidth / np.hypot(math.sqrt(2) * std, bandwidth), similarity, counts)
 
 
 def energy(transform: np.ndarray, weights: np.ndarray) -> np.ndarray:
@@ -55,9 +53,7 @@ def _frequencies(span: float, bandwidth: np.ndarray) -> tuple[np.ndarray, np.nda
     """Nodes t ≥ 0, and weights over (replicate, t), for data that lie within `span`."""
     step = 2 * math.pi / (span + REACH * bandwidth.max())
     t = np.arange(0, REACH / bandwidth.min(), step)
-    weights = np.exp(-(np.outer(bandwidth, t) ** 2) / 2) * (
-        bandwidth[:, None] * step * math.sqrt(2 / math.pi)
-    )
+    weights = np.exp(-(np.outer(bandwidth, t) ** 2) / 2) * (bandwidth[:, None] * step * math.sqrt(2 / math.pi))
     weights[:, 0] /= 2
     return t, weights
 
@@ -129,9 +125,7 @@ def _gaussian_sums(bins: Bins, mean: np.ndarray, scale: np.ndarray) -> np.ndarra
     sums = np.array([_gaussian_sum(positions, totals, *each) for each in zip(mean, scale, strict=True)])
     for block in range(BLOCKS):
         own = bins.blocks == block
-        sums[block + 1] -= _gaussian_sum(
-            bins.positions[own], bins.moments[own], mean[block + 1], scale[block + 1]
-        )
+        sums[block + 1] -= _gaussian_sum(bins.positions[own], bins.moments[own], mean[block + 1], scale[block + 1])
     return sums
 
 

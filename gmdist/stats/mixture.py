@@ -77,7 +77,5 @@ class GaussianMixture:
         for part in np.array_split(x.ravel(), 1 + x.size * len(self.variances) * len(self.shifts) // 2**20):
             gap = part[:, None] - self.shifts
             with np.errstate(over="ignore"):
-                values.append(
-                    (gaussian(gap[..., None], std) @ weights + points * point(gap)) @ self.shift_weights
-                )
+                values.append((gaussian(gap[..., None], std) @ weights + points * point(gap)) @ self.shift_weights)
         return np.concatenate(values).reshape(x.shape)[()]

@@ -62,9 +62,7 @@ def mmd_to_gaussian(x: Any, cov: Any = None, bandwidth: float = 1.0) -> MMDResul
             raise GmdistError("x: every sample is the same, so it cannot be standardised; give cov")
         return standardised_mmd(extent, bandwidth).over(pieces())
     if max(-extent.low, extent.high, math.sqrt(cov[0, 0])) / bandwidth > 1e290:
-        raise GmdistError(
-            f"bandwidth: {bandwidth:g} is over 1e290 times smaller than the data; use a larger one"
-        )
+        raise GmdistError(f"bandwidth: {bandwidth:g} is over 1e290 times smaller than the data; use a larger one")
     return _known_mmd(math.sqrt(cov[0, 0]), bandwidth).over(pieces())
 
 
@@ -78,16 +76,12 @@ def standardised_mmd(extent: Extent, bandwidth: float) -> Statistic[np.ndarray, 
         mean, std = _replicate_moments(bins)
         distance = gaussian_distance(bins, mean, std, std * bandwidth)
         mmd2, se, _ = debiased(distance.biased, distance.counts)
-        return _result(
-            mmd2, se, distance.biased[0], extent.count, null.fitted_gaussian(1, 1 / bandwidth), bandwidth
-        )
+        return _result(mmd2, se, distance.biased[0], extent.count, null.fitted_gaussian(1, 1 / bandwidth), bandwidth)
 
     return Statistic(summarise, finish)
 
 
-def _result(
-    mmd2: float, se: float, biased: float, n: int, law: null.ChiSquareSum, bandwidth: float
-) -> MMDResult:
+def _result(mmd2: float, se: float, biased: float, n: int, law: null.ChiSquareSum, bandwidth: float) -> MMDResult:
     # A sample that happens to look very Gaussian also gives the jackknife too small an error.
     se = max(se, math.sqrt(law.variance) / n)
     return MMDResult(float(mmd2), float(se), float(biased), law.tail(n * biased), bandwidth)
@@ -96,8 +90,7 @@ def _result(
 def _replicate_moments(bins: Bins) -> tuple[np.ndarray, np.ndarray]:
     k, (m0, m1, m2) = bins.positions, bins.moments.T[:3]
     n, first, second = (
-        replicates(np.bincount(bins.blocks, terms, BLOCKS))
-        for terms in (m0, k * m0 + m1, k * (k * m0 + 2 * m1) + m2)
+        replicates(np.bincount(bins.blocks, terms, BLOCKS)) for terms in (m0, k * m0 + m1, k * (k * m0 + 2 * m1) + m2)
     )
     mean = first / np.maximum(n, 1)
     return mean, np.sqrt(np.maximum(second / np.maximum(n, 1) - mean**2, 0))
@@ -115,9 +108,7 @@ def _known_mmd(std: float, bandwidth: float) -> Statistic[np.ndarray, MMDResult]
         biased, similarity, counts = gaussian_distance(bins, 0.0, std / width, bandwidth / width)
         unbiased = biased - (1 - similarity) / np.maximum(counts - 1, 1)  # the U-statistic
         se = float(jackknife(unbiased, counts)[1])
-        return _result(
-            unbiased[0], se, biased[0], counts[0], null.known_gaussian((std / bandwidth,)), bandwidth
-        )
+        return _result(unbiased[0], se, biased[0], counts[0], null.known_gaussian((std / bandwidth,)), bandwidth)
 
     return Statistic(lambda x, start: Bins.of(x, 0.0, width, blocks_of(start, len(x))), finish)
 
@@ -131,10 +122,6 @@ def _as_covariance(cov: Any, m: int) -> np.ndarray:
     if matrix.shape != (m, m) or not np.isfinite(matrix).all():
         raise GmdistError(f"cov: must be a variance or a finite {m} × {m} matrix; got shape {matrix.shape}")
     tolerance = 1e-6 * np.abs(matrix).max()
-    if (
-        np.abs(matrix - matrix.T).max() > tolerance
-        or np.linalg.eigvalsh(matrix)[0] < -tolerance
-        or not tolerance
-    ):
+    if np.abs(matrix - matrix.T).max() > tolerance or np.linalg.eigvalsh(matrix)[0] < -tolerance or not tolerance:
         raise GmdistError("cov: must be symmetric, positive semi-definite and not zero")
     return matrix

@@ -39,9 +39,7 @@ class Extent:
         count = self.count + other.count
         mine, theirs, gap = self.count / count, other.count / count, other.mean - self.mean
         std = math.hypot(self.std * mine**0.5, other.std * theirs**0.5, gap * (mine * theirs) ** 0.5)
-        return Extent(
-            count, self.mean + theirs * gap, std, min(self.low, other.low), max(self.high, other.high)
-        )
+        return Extent(count, self.mean + theirs * gap, std, min(self.low, other.low), max(self.high, other.high))
 
     @property
     def finite(self) -> bool:
@@ -120,9 +118,7 @@ class Moments:
         """Whether enough samples share the central moment of order 2 or 4."""
         if not self.extent.std:
             return True
-        return bool(
-            self.counts[0] * self._raw[order][0] ** 2 >= MIN_EFFECTIVE_SAMPLES * self._raw[2 * order][0]
-        )
+        return bool(self.counts[0] * self._raw[order][0] ** 2 >= MIN_EFFECTIVE_SAMPLES * self._raw[2 * order][0])
 
     def mean_is_reliable(self) -> bool:
         """The same for the mean of samples that are never negative."""

@@ -93,9 +93,7 @@ def known_gaussian(betas: tuple[float, ...]) -> ChiSquareSum:
     weights = np.linalg.eigvalsh(np.diag(values) - np.outer(embedding, embedding))
 
     def product(*factors: int) -> float:
-        return math.exp(
-            -sum(math.log1p(factor * min(beta, 1e100) ** 2) for factor in factors for beta in betas) / 2
-        )
+        return math.exp(-sum(math.log1p(factor * min(beta, 1e100) ** 2) for factor in factors for beta in betas) / 2)
 
     variance = 2 * (product(4) - 2 * product(1, 3) + product(2, 2))
     return ChiSquareSum.completed(weights, np.ones_like(weights), 1 - product(2), variance)
@@ -115,9 +113,7 @@ def fitted_gaussian(m: int, beta: float) -> ChiSquareSum:
         j = np.arange(_TERMS) + (4 - degree) // 2
         log_c = gammaln(half) - (degree + 2 * j) * math.log(2) - gammaln(j + 1) - gammaln(j + degree + half)
         p = degree + np.add.outer(j, j)
-        log_moment = (
-            p * math.log(2 * b / (1 + 2 * b)) + gammaln(half + p) - gammaln(half) - half * math.log1p(2 * b)
-        )
+        log_moment = p * math.log(2 * b / (1 + 2 * b)) + gammaln(half + p) - gammaln(half) - half * math.log1p(2 * b)
         weights.append(np.linalg.eigvalsh(np.exp(log_moment + np.add.outer(log_c, log_c) / 2)))
         dofs.append(np.full(_TERMS, count))
     k, ratio = np.arange(3, 60), _decay(beta)

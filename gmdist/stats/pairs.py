@@ -24,7 +24,7 @@ def random_groups(samples: Samples, count: int) -> Iterator[np.ndarray]:
     for first in range(0, count, at_once):
         rows, labels = [], []
         for piece, start in samples.pieces():
-            label = np.random.default_rng(start).integers(count, size=len(piece))
+            label = np.random.default_rng([samples.count, start]).integers(count, size=len(piece))
             wanted = (first <= label) & (label < first + at_once)
             rows.append(piece[wanted])
             labels.append(label[wanted])
@@ -47,10 +47,7 @@ def kernel_sums(points: np.ndarray, values: np.ndarray) -> np.ndarray:
         for j in range(i + 1):
             columns = slice(j * _TILE, (j + 1) * _TILE)
             if far[i] and far[j]:
-                tile = (
-                    torch.cdist(x[rows], x[columns], compute_mode="donot_use_mm_for_euclid_dist").square_()
-                    / -2
-                )
+                tile = torch.cdist(x[rows], x[columns], compute_mode="donot_use_mm_for_euclid_dist").square_() / -2
             else:
                 tile = left[rows] @ right[columns].T
             tile.clamp_(-600, 0).exp_()  # subnormal numbers are slow

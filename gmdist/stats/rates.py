@@ -25,7 +25,7 @@ def fit_rate(stats: xr.Dataset, name: str, along: str) -> xr.Dataset:
     The interval widens when the points do not lie on a power law. Select a range of `along` first to fit part of it.
     """
     outputs = xr.apply_ufunc(
-        _fit,
+        power_law,
         *_points(stats, name, along),
         input_core_dims=[[along]] * 3,
         output_core_dims=[[]] * 5,
@@ -72,9 +72,7 @@ def width_needed(stats: xr.Dataset, name: str, along: str, below: float) -> xr.D
 
 def _labelled(long_names: dict[str, str], arrays: tuple[xr.DataArray, ...]) -> xr.Dataset:
     pairs = zip(long_names.items(), arrays, strict=True)
-    return xr.Dataset(
-        {name: array.drop_attrs().assign_attrs(long_name=text) for (name, text), array in pairs}
-    )
+    return xr.Dataset({name: array.drop_attrs().assign_attrs(long_name=text) for (name, text), array in pairs})
 
 
 def _points(stats: xr.Dataset, name: str, along: str) -> tuple[xr.DataArray, xr.DataArray, xr.DataArray]:
@@ -89,7 +87,8 @@ def _points(stats: xr.Dataset, name: str, along: str) -> tuple[xr.DataArray, xr.
     return stats[along].astype(float), stats[name].where(good).compute(), stats[f"{name}_se"].compute()
 
 
-def _fit(x: np.ndarray, y: np.ndarray, se: np.ndarray) -> tuple[float, ...]:
+def power_law(x: np.ndarray, y: np.ndarray, se: np.ndarray) -> tuple[float, ...]:
+    """Through the finite points: the slope, its interval's two ends, the prefactor and their number."""
     good = np.isfinite(y)
     x, y, se = x[good], y[good], se[good]
     if len(x) < 2 or y.min() < 0 < y.max():

@@ -24,9 +24,7 @@ class Samples:
         if values.dtype.kind not in "biuf":
             raise GmdistError(f"{name}: must hold real numbers, not {values.dtype}")
         if values.ndim not in (1, 2) or 0 in values.shape or not values.shape[0] >= 2:
-            raise GmdistError(
-                f"{name}: must have shape (n,) or (n, m), with at least 2 samples; got {values.shape}"
-            )
+            raise GmdistError(f"{name}: must have shape (n,) or (n, m), with at least 2 samples; got {values.shape}")
         self._values = values
         self.count = int(values.shape[0])
         self.dimensions = 1 if values.ndim == 1 else int(values.shape[1])
@@ -41,9 +39,7 @@ class Samples:
         try:
             array = np.asarray(values)
         except ValueError:
-            raise GmdistError(
-                f"{self.name}: its rows have different lengths; give shape (n,) or (n, m)"
-            ) from None
+            raise GmdistError(f"{self.name}: its rows have different lengths; give shape (n,) or (n, m)") from None
         if array.dtype.kind not in "OUS":
             return array
         numbers = np.empty(array.shape)

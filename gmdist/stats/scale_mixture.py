@@ -23,11 +23,7 @@ _STEPS = 0.3 * 0.75 / (1 + np.exp(-_U))
 
 def frequency_weights(stretch: np.ndarray) -> np.ndarray:
     """Quadrature weights over (replicate, t) for an even integrand at the nodes `stretch` · FREQUENCIES."""
-    return (
-        np.exp(-(np.outer(stretch, FREQUENCIES) ** 2) / 2)
-        * np.outer(stretch, _STEPS)
-        * math.sqrt(2 / math.pi)
-    )
+    return np.exp(-(np.outer(stretch, FREQUENCIES) ** 2) / 2) * np.outer(stretch, _STEPS) * math.sqrt(2 / math.pi)
 
 
 def _centres(count: int) -> np.ndarray:
@@ -54,9 +50,7 @@ def _fill(
         add_moments(table[blocks[i], k], v[i] * scale - centres[k], weights[i] if len(weights) else 1.0)
 
 
-def scale_sums(
-    v: np.ndarray, extent: Extent, blocks: np.ndarray, weights: np.ndarray | None = None
-) -> np.ndarray:
+def scale_sums(v: np.ndarray, extent: Extent, blocks: np.ndarray, weights: np.ndarray | None = None) -> np.ndarray:
     """Weighted moments over (block, bin, order) of variances `v`, in units of their mean."""
     scale = 1 / extent.mean if extent.mean else 0.0
     table = np.zeros((BLOCKS, _bin_of(extent.high * scale) + 2, ORDER))

@@ -41,9 +41,7 @@ def _finish(ensemble: Ensemble, extents: Extents, sums: dict[str, Any]) -> CellR
     n = extents[0]["output"].count
     columns = [_Column(ensemble, *each) for each in zip(extents, sums["inputs"], strict=True)]
     values = {name: np.array([column.extras[name] for column in columns]) for name in columns[0].extras}
-    estimates = {
-        name: np.array([column.estimates[name] for column in columns]) for name in columns[0].estimates
-    }
+    estimates = {name: np.array([column.estimates[name] for column in columns]) for name in columns[0].estimates}
     values |= marked(ensemble, n, estimates, values)
     if len(columns) > 1:
         matrices = np.full((2, len(columns), len(columns)), np.nan)
@@ -54,9 +52,7 @@ def _finish(ensemble: Ensemble, extents: Extents, sums: dict[str, Any]) -> CellR
     for column in columns:
         for name, reason in column.reasons.items():
             reasons[reason][name] = None
-    note = "; ".join(
-        f"{', '.join(names) if len(names) < 12 else 'all'}: {why}" for why, names in reasons.items()
-    )
+    note = "; ".join(f"{', '.join(names) if len(names) < 12 else 'all'}: {why}" for why, names in reasons.items())
     return CellResult(n, values, note)
 
 
@@ -100,18 +96,12 @@ class _Column:
         }
         if "paper_bins" in self._sums:
             scale = 1 / PAPER_BIN_WIDTH
-            distance = gaussian_distance(
-                self._sums["paper_bins"], 0.0, output.std * extent.unit * scale, scale
-            )
+            distance = gaussian_distance(self._sums["paper_bins"], 0.0, output.std * extent.unit * scale, scale)
             self.estimates["mmd2_paper"] = plug_in(distance.biased, output.counts, output.is_reliable(2))
             # Gaussian samples give a weighted sum of χ² with at most this mean, which they seldom exceed 3.84-fold.
-            self.extras["mmd2_paper_floor"] = (
-                3.84 * (1 - 1 / math.hypot(1, math.sqrt(2) * extent.std)) / extent.count
-            )
+            self.extras["mmd2_paper_floor"] = 3.84 * (1 - 1 / math.hypot(1, math.sqrt(2) * extent.std)) / extent.count
         else:
-            self._drop(
-                ["mmd2_paper"], "too many draws lie too many bandwidths apart to hold in bounded memory"
-            )
+            self._drop(["mmd2_paper"], "too many draws lie too many bandwidths apart to hold in bounded memory")
         if not extent.std:
             self._drop(["excess_kurtosis", *_STANDARDISED], "the output is constant")
             return

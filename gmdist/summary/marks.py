@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from gmdist.sampling.ensemble import Ensemble
+from gmdist.stats.moments import MIN_EFFECTIVE_SAMPLES
 from gmdist.summary.variables import RESOLVED_AT
 from gmdist.theory.four_point import first_order_kurtosis, has_first_order_kurtosis
 from gmdist.theory.moments import exact_moments, has_exact_moments
@@ -22,7 +23,8 @@ def marked(
     """`estimates` holds (value, se, reliable) along each array's last axis."""
     network = ensemble.network
     values: dict[str, np.ndarray] = {}
-    theory = exact_moments(network, ensemble.inputs) if has_exact_moments(network) else {}
+    exact = exact_moments(network, ensemble.inputs) if has_exact_moments(network) else {}
+    theory = dict(exact)
     values |= {f"{name}_exact": value for name, value in theory.items() if name in estimates}
     if has_first_order_kurtosis(network):
         theory["excess_kurtosis"] = values["excess_kurtosis_first_order"] = first_order_kurtosis(
@@ -30,6 +32,7 @@ def marked(
         )
     for name, estimate in estimates.items():
         value, se, reliable = np.moveaxis(estimate, -1, 0)
+        reliable = (reliable > 0) & np.isfinite(se) & (n >= MIN_EFFECTIVE_SAMPLES * _dilution(name, estimates, exact))
         floor = extras.get(f"{name}_floor")
         size = value if name.startswith("mmd2") else np.abs(value)  # a negative squared distance is noise
         resolved = size > RESOLVED_AT * se if floor is None else value > floor
@@ -37,7 +40,7 @@ def marked(
             name: value,
             f"{name}_se": se,
             f"{name}_resolved": resolved,
-            f"{name}_reliable": (reliable > 0) & np.isfinite(se),
+            f"{name}_reliable": reliable,
         }
         with np.errstate(all="ignore"):
             if name in theory:
@@ -54,3 +57,23 @@ def marked(
         # Theory that promises fewer networks than have already failed tells nothing.
         values[f"{name}_samples_needed"] = np.where(~resolved & (needed > n), np.ceil(needed), np.nan)
     return values
+
+
+def _dilution(name: str, estimates: dict[str, np.ndarray], exact: dict[str, np.ndarray]) -> np.ndarray | float:
+    """How many draws are worth one, for this statistic.
+
+    A sample that has missed the tail looks well behaved, and is the very one whose error bar is wrong. So the
+    tail is judged from a lower moment, exact if possible, as if the scale of the draws were log-normal.
+    """
+
+    def moment(name: str) -> np.ndarray:
+        return np.clip(np.nan_to_num(exact.get(name, estimates[name][..., 0])), 0, 1e30)
+
+    if name in ("cov_y2", "cov_z2", "mixing_cv2"):
+        return (1 + moment("mixing_cv2")) ** 4
+    if name == "mmd2_limit":
+        return 1 + moment("mixing_cv2")
+    if name.endswith("_fraction"):
+        return 0.0
+    kurtosis = moment("layer_excess_kurtosis" if name.startswith("layer_") else "excess_kurtosis") + 3
+    return 105 / 9 * (kurtosis / 3) ** 4 if name.endswith("kurtosis") else kurtosis

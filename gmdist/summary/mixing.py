@@ -104,9 +104,7 @@ class Mixing:
         variances, weights = components(self._sums["mixing_bins"])
         variances = without_noise(variances, weights, float(self._mean_noise[0]))
         mixture = with_bias(self._network, variances * self._v.extent.mean, weights)
-        lower = mixture.cdf(
-            edges[edges < 0] * mixture.std()
-        )  # it is symmetric, and the left tail keeps its digits
+        lower = mixture.cdf(edges[edges < 0] * mixture.std())  # it is symmetric, and the left tail keeps its digits
         return np.r_[np.diff(lower), 1 - 2 * lower[-1], np.diff(lower)[::-1]]
 
     @cached_property
@@ -118,9 +116,7 @@ class Mixing:
 
     def _scaled(self, variances: Moments, bias_variance: float) -> tuple[np.ndarray, np.ndarray]:
         """t²/2 at the true scale, and the bias's characteristic function there."""
-        total = np.maximum(variances.true_mean + bias_variance, 1e-9 * variances.extent.mean + 1e-300)[
-            :, None
-        ]
+        total = np.maximum(variances.true_mean + bias_variance, 1e-9 * variances.extent.mean + 1e-300)[:, None]
         bias = (
             characteristic_function(self._network.bias_law, self._t * np.sqrt(bias_variance / total))
             if bias_variance
@@ -139,9 +135,9 @@ class Mixing:
         if "noise_bins" not in self._sums:
             return transform * bias, None
         correction = self._mean("noise_bins", s) * s * s / 2
-        return (transform - correction) * bias, (
-            correction * np.minimum(self._mean_noise[0] * s * (2 + s), 1) * bias
-        )[0]
+        return (transform - correction) * bias, (correction * np.minimum(self._mean_noise[0] * s * (2 + s), 1) * bias)[
+            0
+        ]
 
     def _output_transform(self) -> tuple[np.ndarray, bool]:
         if self._conditional:
@@ -153,9 +149,7 @@ class Mixing:
             return transform * bias, u.mean_is_reliable()
         output = self._moments["output"]
         sums = replicates(self._sums["bins"].core_transform(FREQUENCIES / BINS_PER_BANDWIDTH))
-        return sums / self._n[:, None] * np.exp(-1j * np.outer(output.mean, FREQUENCIES)), output.is_reliable(
-            2
-        )
+        return sums / self._n[:, None] * np.exp(-1j * np.outer(output.mean, FREQUENCIES)), output.is_reliable(2)
 
     def _distance(self, gap: np.ndarray, reliable: bool, doubt: np.ndarray | None = None) -> Estimate:
         value, se, _ = debiased(energy(gap, self._weights), self._counts)

@@ -43,9 +43,7 @@ EXTENTS: Statistic[Draws, Extents] = Statistic(_extents, lambda total: total)
 def summarise(ensemble: Ensemble, extents: Extents, draws: Draws, start: int) -> dict[str, Any]:
     blocks = blocks_of(start, len(draws["output"]))
     sums: dict[str, Any] = {
-        "inputs": [
-            _one_input(ensemble, each, _columns(draws, index), start) for index, each in enumerate(extents)
-        ]
+        "inputs": [_one_input(ensemble, each, _columns(draws, index), start) for index, each in enumerate(extents)]
     }
     if len(extents) > 1 and all(each["output"].finite for each in extents):
         sums["products"] = product_sums(draws["output"], [each["output"] for each in extents], blocks)
@@ -58,9 +56,7 @@ def _one_input(ensemble: Ensemble, extents: dict[str, Extent], columns: Draws, s
         return {}
     blocks = blocks_of(start, len(output))
     sums: dict[str, Any] = {
-        name: power_sums(values, extents[name], blocks)
-        for name, values in columns.items()
-        if extents[name].finite
+        name: power_sums(values, extents[name], blocks) for name, values in columns.items() if extents[name].finite
     }
     sums["fine"] = FineHistogram.of(output, extent)
     if extent.std:
@@ -68,9 +64,7 @@ def _one_input(ensemble: Ensemble, extents: dict[str, Extent], columns: Draws, s
     if extent.std < _PAPER_MAX_STD or extent.count <= _PAPER_MAX_SPREAD_SAMPLES:
         sums["paper_bins"] = Bins.of(output, 0.0, PAPER_BIN_WIDTH, blocks)
     if ensemble.by_layer:
-        sums["dead"] = np.array(
-            [_dead(ensemble, columns[f"layer {layer}"]) for layer in range(ensemble.network.depth)]
-        )
+        sums["dead"] = np.array([_dead(ensemble, columns[f"layer {layer}"]) for layer in range(ensemble.network.depth)])
     mixing, mixing_extent = columns["mixing_variance"], extents["mixing_variance"]
     unit = mixing_extent.mean or math.inf
     if mixing_extent.finite:
@@ -84,9 +78,7 @@ def _one_input(ensemble: Ensemble, extents: dict[str, Extent], columns: Draws, s
             sums["excess_bins"] = scale_sums(mixing, mixing_extent, blocks, (readout - mixing) / unit)
     if "readout_pair" in columns:
         squares = (columns["readout_variance"] / (extents["readout_variance"].mean or math.inf)) ** 2
-        sums["pair_deficit"] = np.bincount(
-            blocks, squares * (1 - columns["readout_pair"]), len(sums["output"])
-        )
+        sums["pair_deficit"] = np.bincount(blocks, squares * (1 - columns["readout_pair"]), len(sums["output"]))
     return sums
 
 

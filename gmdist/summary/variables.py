@@ -117,9 +117,5 @@ def _with_coordinates(stats: xr.Dataset) -> xr.Dataset:
         "bin_width": ("bin", high - low, "width of the bin, in standard deviations"),
     }
     return stats.assign_coords(
-        {
-            name: (dim, values, {"long_name": text})
-            for name, (dim, values, text) in coords.items()
-            if dim in stats.dims
-        }
+        {name: (dim, values, {"long_name": text}) for name, (dim, values, text) in coords.items() if dim in stats.dims}
     )

@@ -15,7 +15,7 @@ from gmdist.sweep import stages, tasks
 from gmdist.sweep.chunks import chunks_present
 from gmdist.sweep.clusters import connect
 from gmdist.sweep.options import Options
-from gmdist.sweep.plan import Plan, make_plan
+from gmdist.sweep.plan import Plan, plan_for
 from gmdist.sweep.precision import next_counts
 from gmdist.sweep.request import Request, make_request, report_folder
 from gmdist.sweep.runner import Runner
@@ -42,12 +42,6 @@ def no_progress(stage: str, seconds: float) -> Iterator[stages.Advance]:
     yield lambda seconds: None
 
 
-def plan_for(request: Request, store: Store | None = None) -> Plan:
-    """What a run would do. This writes nothing, and refuses what a run would refuse."""
-    store = store or Store(request.location)
-    return make_plan(request, store.read_layout(), store.objects)
-
-
 def execute(
     request: Request,
     runner: Runner,
@@ -60,6 +54,8 @@ def execute(
     store = Store(request.location)
     store.read_layout()  # a folder that is not ours must not get even the lock
     with store.objects.locked():
+        if report:  # workers are idle while the store is prepared
+            runner.preload("matplotlib.backends.backend_pdf", "gmdist.report.paper")
         plan = stage("plan", lambda: plan_for(request, store))
         at_start, drawn = plan.layout.n_samples[plan.cells], 0
 
@@ -75,9 +71,7 @@ def execute(
             counts = next_counts(request.spec.precision, plan, stats, at_start)
             if (counts == plan.layout.n_samples[plan.cells]).all():
                 break
-            plan = replace(plan, present=chunks_present(store.objects, plan.layout)).with_counts(
-                counts, store.objects
-            )
+            plan = replace(plan, present=chunks_present(store.objects, plan.layout)).with_counts(counts, store.objects)
 
         def on_workers(function: Callable[[Any], Any], items: list[Any]) -> list[Any]:
             done = runner.map(tasks.call, function, ((item, i) for i, item in enumerate(items)))

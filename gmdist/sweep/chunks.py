@@ -59,13 +59,9 @@ def chunks_present(objects: Objects, layout: Layout) -> dict[int, np.ndarray]:
             if match[1] not in cells:
                 index = [int(part) for part in match[1].split(".")[1:]]
                 inside = all(i < n for i, n in zip(index, geometry.shape, strict=True))
-                cells[match[1]] = (
-                    sum(i * stride for i, stride in zip(index, strides, strict=True)) if inside else -1
-                )
+                cells[match[1]] = sum(i * stride for i, stride in zip(index, strides, strict=True)) if inside else -1
             if (cell := cells[match[1]]) >= 0 and has[cell]:
                 counts, chunk = found.setdefault(cell, bytearray()), int(match[2])
                 counts.extend(bytes(max(0, chunk + 1 - len(counts))))
                 counts[chunk] += 1
-    return {
-        cell: np.frombuffer(counts, np.int8) == np.asarray(needed)[cell] for cell, counts in found.items()
-    }
+    return {cell: np.frombuffer(counts, np.int8) == np.asarray(needed)[cell] for cell, counts in found.items()}

@@ -19,6 +19,7 @@ _LOOPBACK: dict[str, Any] = {
     "host": "127.0.0.1",
     "dashboard_address": "127.0.0.1:0",  # the default opens it on every interface, whatever `host` is
     "silence_logs": logging.ERROR,
+    "preload": ["gmdist.sweep.warm_up"],
 }
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
 # Freed blocks of a few megabytes are reused at once; handing them back to the system costs a third of the run.
@@ -33,6 +34,7 @@ WORKER_CONFIG = {
 @contextmanager
 def connect(options: Options) -> Iterator[Runner]:
     with ExitStack() as stack:
+        target: Any
         if options.cluster == "local":
             target = stack.enter_context(_local(options.workers or CPU_COUNT))
         else:

@@ -24,9 +24,7 @@ def checked_axes(grid: Mapping[str, Any]) -> Axes:
     for name, values in grid.items():
         values = values.tolist() if hasattr(values, "tolist") else values
         if not name.isidentifier() or name.startswith("_"):
-            raise GmdistError(
-                f"grid.{name!r}: name an axis with letters, digits and underscores, a letter first"
-            )
+            raise GmdistError(f"grid.{name!r}: name an axis with letters, digits and underscores, a letter first")
         if not isinstance(values, list | tuple | range) or not values:
             raise GmdistError(f"grid.{name}: must be a list of values, such as [1, 10, 100], not {values!r}")
         axes[name] = values
@@ -36,18 +34,13 @@ def checked_axes(grid: Mapping[str, Any]) -> Axes:
 
 def check_size(axes: Mapping[str, Any]) -> None:
     if (cells := math.prod(map(len, axes.values()))) > MAX_CELLS:
-        raise GmdistError(
-            f"grid: has {cells:,} cells, past the limit of {MAX_CELLS:,}; split it over several stores"
-        )
+        raise GmdistError(f"grid: has {cells:,} cells, past the limit of {MAX_CELLS:,}; split it over several stores")
 
 
 def distinct(axes: Axes) -> Axes:
     """The same axes, once each is known to make a coordinate."""
     for name, values in axes.items():
-        kinds = {
-            Real if isinstance(value, Real) and not isinstance(value, bool) else type(value)
-            for value in values
-        }
+        kinds = {Real if isinstance(value, Real) and not isinstance(value, bool) else type(value) for value in values}
         if len(kinds) > 1 or not kinds <= {Real, str, bool} or any(value != value for value in values):
             raise GmdistError(f"grid.{name}: must hold only numbers, only strings or only booleans")
         if len(set(values)) < len(values):
@@ -82,16 +75,11 @@ class NetworkTemplate:
             if field is None and name in NETWORK_FIELDS:
                 users[name] = self.fields[name] = name
             elif field is None and name not in other_axes:
-                raise GmdistError(
-                    f"grid.{name}: this axis is unused; name it in network.widths, or remove it"
-                )
+                raise GmdistError(f"grid.{name}: this axis is unused; name it in network.widths, or remove it")
         self._axis_names = set(axes)
         self.fields = {field: self._spelt(field, value) for field, value in self.fields.items()}
         self.axes = distinct(
-            {
-                name: [self._label(users[name], name, value) for value in values]
-                for name, values in axes.items()
-            }
+            {name: [self._label(users[name], name, value) for value in values] for name, values in axes.items()}
         )
 
     def _field_using(self, axis: str) -> str | None:
@@ -131,5 +119,6 @@ def _canonical(field: str, value: Any) -> Any:
     if field == "init":
         return Network.init_name(value)
     if field in ("width", "widths"):
-        return Network(**{field: value if field == "width" else [value]}, depth=1).widths[0]
-    return getattr(Network(**{"depth": 1} | {field: value}), field)
+        return (Network(width=value, depth=1) if field == "width" else Network([value])).widths[0]
+    fields: dict[str, Any] = {"depth": 1, field: value}
+    return getattr(Network(**fields), field)

@@ -40,9 +40,7 @@ class Geometry:
         return tuple(map(int, np.unravel_index(cell, self.shape)))
 
     def point(self, cell: int) -> Point:
-        return {
-            name: values[i] for (name, values), i in zip(self.axes.items(), self.index(cell), strict=True)
-        }
+        return {name: values[i] for (name, values), i in zip(self.axes.items(), self.index(cell), strict=True)}
 
     def key(self, name: str, cell: int, chunk: int) -> str:
         parts = (*self.index(cell), chunk, *[0] * len(self.arrays[name].shape))
@@ -60,8 +58,7 @@ class Geometry:
 
     def coordinates(self) -> dict[str, np.ndarray]:
         return {
-            name: np.array(values, object if isinstance(values[0], str) else None)
-            for name, values in self.axes.items()
+            name: np.array(values, object if isinstance(values[0], str) else None) for name, values in self.axes.items()
         }
 
     def cells_of(self, axes: Axes) -> np.ndarray:
@@ -101,8 +98,7 @@ class Layout:
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Layout:
         arrays = {
-            name: ArraySpec(tuple(dims), tuple(shape), text)
-            for name, (dims, shape, text) in fields["arrays"].items()
+            name: ArraySpec(tuple(dims), tuple(shape), text) for name, (dims, shape, text) in fields["arrays"].items()
         }
         geometry = Geometry(fields["axes"], fields["chunk_length"], arrays)
         return cls(fields["identity"], geometry, np.array(fields["n_samples"]), np.array(fields["stored"]))
@@ -116,15 +112,10 @@ def grown(old: Layout | None, request: Request) -> Layout:
     for needs in request.needs:
         arrays |= {name: max(spec, arrays.get(name, spec)) for name, spec in needs.arrays.items()}
     if old is None:
-        geometry = Geometry(
-            experiment.axes, _chunk_length(request.needs, request.spec.samples, arrays), arrays
-        )
+        geometry = Geometry(experiment.axes, _chunk_length(request.needs, request.spec.samples, arrays), arrays)
     else:
         _refuse_contradiction(old, identity, experiment.axes, arrays)
-        axes = {
-            name: list(dict.fromkeys(values + experiment.axes[name]))
-            for name, values in old.geometry.axes.items()
-        }
+        axes = {name: list(dict.fromkeys(values + experiment.axes[name])) for name, values in old.geometry.axes.items()}
         check_size(axes)
         new_arrays = {name: spec for name, spec in arrays.items() if name not in old.geometry.arrays}
         geometry = replace(old.geometry, axes=axes, arrays=old.geometry.arrays | new_arrays)
@@ -133,9 +124,7 @@ def grown(old: Layout | None, request: Request) -> Layout:
         kept = geometry.cells_of(old.geometry.axes)
         n_samples[kept], stored[kept] = old.n_samples, old.stored
     bits = {name: 1 << i for i, name in enumerate(geometry.arrays)}
-    stored[geometry.cells_of(experiment.axes)] = [
-        sum(map(bits.__getitem__, needs.arrays)) for needs in request.needs
-    ]
+    stored[geometry.cells_of(experiment.axes)] = [sum(map(bits.__getitem__, needs.arrays)) for needs in request.needs]
     return Layout(identity, geometry, n_samples, stored)
 
 
@@ -153,9 +142,7 @@ def _chunk_length(needs: list[Needs], samples: int, arrays: dict[str, ArraySpec]
     return min(longest // unit, math.ceil(even / unit)) * unit
 
 
-def _refuse_contradiction(
-    old: Layout, identity: dict[str, Any], axes: Axes, arrays: dict[str, ArraySpec]
-) -> None:
+def _refuse_contradiction(old: Layout, identity: dict[str, Any], axes: Axes, arrays: dict[str, ArraySpec]) -> None:
     def described(grid: Axes, shapes: dict[str, ArraySpec]) -> dict[str, Any]:
         return {"grid": sorted(grid), "the stored shape": {name: spec.shape for name, spec in shapes.items()}}
 

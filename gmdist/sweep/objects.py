@@ -79,9 +79,7 @@ class Objects:
     def free_bytes(self) -> float:
         if self.folder is None:
             return float("inf")
-        return shutil.disk_usage(
-            next(path for path in (self.folder, *self.folder.parents) if path.exists())
-        ).free
+        return shutil.disk_usage(next(path for path in (self.folder, *self.folder.parents) if path.exists())).free
 
     @contextmanager
     def locked(self, patience: float = 0) -> Iterator[None]:
@@ -95,9 +93,7 @@ class Objects:
             try:
                 lock.acquire()
             except Timeout:
-                raise GmdistError(
-                    f"store: another run is using {self.location}; wait for it to end"
-                ) from None
+                raise GmdistError(f"store: another run is using {self.location}; wait for it to end") from None
         try:
             yield
         finally:

@@ -16,9 +16,7 @@ class Options:
     device: str | None = None
 
     def __post_init__(self) -> None:
-        if self.cluster not in _KINDS and not re.fullmatch(
-            r"((tcp|tls|wss?)://)?[\w.\[\]:-]+:\d+", self.cluster
-        ):
+        if self.cluster not in _KINDS and not re.fullmatch(r"((tcp|tls|wss?)://)?[\w.\[\]:-]+:\d+", self.cluster):
             fix = suggest(self.cluster, [*_KINDS, "tcp://HOST:PORT"])
             raise GmdistError(f"cluster: {self.cluster!r} is neither a kind of cluster nor an address; {fix}")
         if self.workers is not None:

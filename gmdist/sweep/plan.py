@@ -14,6 +14,7 @@ from gmdist.sweep.chunks import chunks_present
 from gmdist.sweep.layout import Layout, grown
 from gmdist.sweep.objects import Objects
 from gmdist.sweep.request import Request
+from gmdist.sweep.store import Store
 
 Item = TypeVar("Item")
 
@@ -58,18 +59,13 @@ class Plan:
     @cached_property
     def _chunk_bytes(self) -> np.ndarray:
         geometry = self.layout.geometry
-        rounded = {
-            name: -(-geometry.chunk_bytes(name) // _DISK_BLOCK) * _DISK_BLOCK for name in geometry.arrays
-        }
+        rounded = {name: -(-geometry.chunk_bytes(name) // _DISK_BLOCK) * _DISK_BLOCK for name in geometry.arrays}
         return np.sum([self.layout.has(name) * float(size) for name, size in rounded.items()], axis=0)
 
     @cached_property
     def _chunk_seconds(self) -> np.ndarray:
         length = self.layout.geometry.chunk_length
-        own = [
-            max(length, n.block) * n.seconds_per_sample + len(n.arrays) * _FILE_SECONDS
-            for n in self.request.needs
-        ]
+        own = [max(length, n.block) * n.seconds_per_sample + len(n.arrays) * _FILE_SECONDS for n in self.request.needs]
         return np.array(own) + self._chunk_bytes[self.cells] * _BYTE_SECONDS
 
     @property
@@ -92,9 +88,7 @@ class Plan:
         values = self._chunk_bytes / 8 * geometry.chunks(counts)
         return (counts > 0) * (_REDUCE_CELL_SECONDS * columns + _REDUCE_VALUE_SECONDS * values)
 
-    def sample_tasks(
-        self, threads: int, shard: tuple[int, int] = (0, 1)
-    ) -> Iterator[tuple[list[Run], float]]:
+    def sample_tasks(self, threads: int, shard: tuple[int, int] = (0, 1)) -> Iterator[tuple[list[Run], float]]:
         """Tasks with their costs, costliest cells first. They are made as they are asked for."""
         target = task_seconds(self.sample_seconds, threads)
 
@@ -120,7 +114,8 @@ class Plan:
         plan = Plan(self.request, replace(self.layout, n_samples=n_samples), self.present)
         if plan.bytes_to_write > (free := objects.free_bytes()):
             raise GmdistError(
-                f"samples: the draws need {plan.bytes_to_write / 1e9:,.2f} GB, but the disk has {free / 1e9:,.2f} GB free; "
+                f"samples: the draws need {plan.bytes_to_write / 1e9:,.2f} GB, "
+                f"but the disk has {free / 1e9:,.2f} GB free; "
                 "lower samples, shrink the grid or choose another --store"
             )
         if plan.chunks_to_draw > MAX_CHUNKS:
@@ -130,8 +125,10 @@ class Plan:
         return plan
 
 
-def make_plan(request: Request, old: Layout | None, objects: Objects) -> Plan:
-    """Nothing is written. A cell keeps the draws that it has, even if the request asks for fewer."""
+def plan_for(request: Request, store: Store | None = None) -> Plan:
+    """What a run would do. Nothing is written. A cell keeps the draws that it has, even if fewer are asked for."""
+    store = store or Store(request.location)
+    old, objects = store.read_layout(), store.objects
     layout = grown(old, request)
     plan = Plan(request, layout, {} if old is None else chunks_present(objects, layout))
     counts = np.full(len(plan.cells), request.spec.samples)

@@ -14,9 +14,7 @@ def shortfall(precision: Precision, plan: Plan, stats: xr.Dataset) -> np.ndarray
     """For each of the request's cells, the factor by which its draws should grow; 1 where it is precise enough."""
     name, axes = precision.statistic, plan.request.experiment.axes
     cells = stats.sel(axes)
-    ratio = (cells[f"{name}_se"] / (precision.relative_error * abs(cells[name]))).where(
-        cells[name] != 0, np.inf
-    ) ** 2
+    ratio = (cells[f"{name}_se"] / (precision.relative_error * abs(cells[name]))).where(cells[name] != 0, np.inf) ** 2
     ratio = ratio.where(cells[f"{name}_reliable"], _MOST_GROWTH).where(cells[name].notnull(), 0)
     worst = ratio.transpose(*axes, ...).values.reshape(len(plan.cells), -1).max(axis=1)
     return np.where(worst > 1, np.clip(_MARGIN * worst, _LEAST_GROWTH, _MOST_GROWTH), 1)
@@ -25,6 +23,4 @@ def shortfall(precision: Precision, plan: Plan, stats: xr.Dataset) -> np.ndarray
 def next_counts(precision: Precision, plan: Plan, stats: xr.Dataset, at_start: np.ndarray) -> np.ndarray:
     counts = plan.layout.n_samples[plan.cells]
     budget = np.minimum(precision.max_samples, at_start + precision.step)
-    return np.maximum(counts, np.minimum(np.ceil(counts * shortfall(precision, plan, stats)), budget)).astype(
-        np.int64
-    )
+    return np.maximum(counts, np.minimum(np.ceil(counts * shortfall(precision, plan, stats)), budget)).astype(np.int64)

@@ -34,8 +34,7 @@ class PriorCell:
         ensemble = self.ensemble
         shapes = {name: ensemble.shape(name, 0)[1:] for name in ensemble.variables}
         arrays = {
-            name: ArraySpec(("input", "layer")[: len(shape)], shape, LONG_NAMES[name])
-            for name, shape in shapes.items()
+            name: ArraySpec(("input", "layer")[: len(shape)], shape, LONG_NAMES[name]) for name, shape in shapes.items()
         }
         return Needs(arrays, ensemble.seconds_per_network, ensemble.block("cpu"))
 

@@ -38,9 +38,7 @@ def locate(store: str | Path) -> str:
         return str(Path(text).expanduser().absolute())
     if not re.fullmatch(r"s3://[\w.-]+(/[^?#@]*)?", text):
         # The text is not repeated, since it may hold a credential.
-        raise GmdistError(
-            "store: a URL must be s3://BUCKET/PATH; give credentials in the AWS_* environment variables"
-        )
+        raise GmdistError("store: a URL must be s3://BUCKET/PATH; give credentials in the AWS_* environment variables")
     return text.rstrip("/")
 
 
@@ -57,9 +55,7 @@ def make_request(source: SpecSource, store: str | Path | None = None) -> Request
         if precision.max_samples < spec.samples:
             raise GmdistError(f"precision.max_samples: must be at least samples, {spec.samples:,}")
     needs = [experiment.cell(point).needs for point in points(experiment.axes)]
-    return Request(
-        spec, experiment, needs, locate(Path("runs", f"{path.stem}.zarr") if store is None else store)
-    )
+    return Request(spec, experiment, needs, locate(Path("runs", f"{path.stem}.zarr") if store is None else store))
 
 
 def report_folder(location: str) -> Path:

@@ -5,11 +5,12 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError
 from contextlib import contextmanager, suppress
+from importlib import import_module
 from typing import Any, TypeVar
 
 import dask
 from dask.utils import parse_timedelta
-from distributed import Client, Future, KilledWorker
+from distributed import Client, Future, KilledWorker, fire_and_forget
 
 from gmdist.errors import GmdistError
 
@@ -28,13 +29,16 @@ class _Opaque:
         self.value = value
 
 
-def _call(
-    function: Callable[[Any, Any], Any], shared: _Opaque, item: _Opaque
-) -> tuple[Any, GmdistError | None]:
+def _call(function: Callable[[Any, Any], Any], shared: _Opaque, item: _Opaque) -> tuple[Any, GmdistError | None]:
     try:
         return function(shared.value, item.value), None
     except GmdistError as error:  # returned, or the worker would log a traceback for it
         return None, error
+
+
+def _import(modules: tuple[str, ...]) -> None:
+    for module in modules:
+        import_module(module)
 
 
 def _same(value: _Opaque) -> _Opaque:
@@ -53,6 +57,14 @@ class Runner:
         with self._named_errors():
             while not self._poll():
                 time.sleep(0.05 if time.monotonic() - self._last_worker < 10 else _POLL_SECONDS)
+
+    def preload(self, *modules: str) -> None:
+        """Have the workers import these, without waiting for them."""
+        with self._named_errors():
+            for worker in self.client.nthreads():
+                fire_and_forget(
+                    self.client.submit(_import, modules, workers=worker, allow_other_workers=True, pure=False)
+                )
 
     def on_every_worker(self, function: Callable[[Any], Any], shared: Any) -> None:
         with self._named_errors():
@@ -75,9 +87,7 @@ class Runner:
             common = self.client.submit(_same, _Opaque(shared), pure=False)
             try:
                 while True:
-                    while len(flying) < _IN_FLIGHT_PER_THREAD * (self.threads + 1) and (
-                        entry := next(pending, None)
-                    ):
+                    while len(flying) < _IN_FLIGHT_PER_THREAD * (self.threads + 1) and (entry := next(pending, None)):
                         submitted += 1
                         key = f"{name}-{common.key[-12:]}{submitted:020x}"
                         future = self.client.submit(
@@ -139,7 +149,5 @@ class Runner:
             ) from None
         except Exception as error:
             if isinstance(error, CancelledError) or self.client.status != "running":
-                raise GmdistError(
-                    "cluster: lost the scheduler; finished chunks are kept, so rerun to go on"
-                ) from None
+                raise GmdistError("cluster: lost the scheduler; finished chunks are kept, so rerun to go on") from None
             raise

@@ -58,9 +58,7 @@ def load_spec(source: SpecSource) -> tuple[Spec, Path]:
     if not path.is_file() and str(source) in presets():
         return load_spec(presets()[str(source)])[0], Path.cwd() / f"{source}.toml"
     if not path.exists():
-        raise GmdistError(
-            f"spec: {str(source)!r} is neither a file nor a preset; {suggest(str(source), presets())}"
-        )
+        raise GmdistError(f"spec: {str(source)!r} is neither a file nor a preset; {suggest(str(source), presets())}")
     try:
         return _validated(tomllib.loads(read_text(path))), path.absolute()
     except tomllib.TOMLDecodeError as error:
@@ -81,6 +79,4 @@ def _validated(table: Mapping[str, Any]) -> Spec:
         raise GmdistError(f"{field}: unknown key; {suggest(str(error['loc'][-1]), known)}")
     if error["type"] == "missing":
         raise GmdistError(f"{field}: missing; add it" + " above the first [table]" * (len(error["loc"]) == 1))
-    raise GmdistError(
-        f"{field}: {error['msg'].replace('Input should be', 'must be')}, not {error['input']!r:.60}"
-    )
+    raise GmdistError(f"{field}: {error['msg'].replace('Input should be', 'must be')}, not {error['input']!r:.60}")

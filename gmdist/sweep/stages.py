@@ -37,9 +37,7 @@ def prepare(plan: Plan, store: Store, device: str, threads: int = 1) -> tasks.Jo
     if not store.is_published():
         store.publish(plan.layout, store.read_statistics())
     chunks = Chunks(store.objects, plan.layout.geometry)
-    return tasks.Job(
-        plan.request.experiment, chunks, device, (store.layout_key, tasks.digest(layout)), threads
-    )
+    return tasks.Job(plan.request.experiment, chunks, device, (store.layout_key, tasks.digest(layout)), threads)
 
 
 def sample(plan: Plan, job: tasks.Job, runner: Runner, progress: Progress) -> None:
@@ -57,19 +55,14 @@ def reduce(plan: Plan, job: tasks.Job, store: Store, runner: Runner, progress: P
     small, large = [], []
     for cell in np.flatnonzero(counts).tolist():
         if cell not in requested and len(plan.missing(cell)):
-            results[cell] = CellResult(
-                0, note="all: its draws are not all there; rerun the spec that has this cell"
-            )
+            results[cell] = CellResult(0, note="all: its draws are not all there; rerun the spec that has this cell")
         elif (chunks := geometry.chunks(counts[cell])) <= geometry.chunks_at_once:
             small.append(((Run(cell, range(chunks)), counts[cell]), plan.reduce_seconds[cell]))
         else:
             large.append(cell)
     total = float(plan.reduce_seconds.sum())
     with progress("reducing", total) as advance:
-        work = (
-            (batch, (batch, seconds))
-            for batch, seconds in batches(small, task_seconds(total, runner.threads))
-        )
+        work = ((batch, (batch, seconds)) for batch, seconds in batches(small, task_seconds(total, runner.threads)))
         for finished, (batch, seconds) in runner.map(tasks.reduce_cells, job, work):
             for (run, _), result in zip(batch, finished, strict=True):
                 results[run.cell] = result

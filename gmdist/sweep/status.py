@@ -38,9 +38,7 @@ class Status:
             lines.append(f"missing: {self.missing[cell]:,} chunks of {describe(geometry.point(int(cell)))}")
         if self.missing.any() or not self.statistics_current:
             lines.append("Rerun `gmdist run` with the same spec and store to finish.")
-        return lines + [
-            f"NaN in {count:,} cells, such as {cell}: {note}" for note, (count, cell) in self.notes.items()
-        ]
+        return lines + [f"NaN in {count:,} cells, such as {cell}: {note}" for note, (count, cell) in self.notes.items()]
 
 
 def describe(point: dict[str, object]) -> str:

@@ -3,24 +3,21 @@
 Layouts are numbered files that are never rewritten, so a run that is killed leaves a whole one behind.
 """
 
+from __future__ import annotations
+
 import json
 import platform
 import re
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cache
 from importlib.metadata import version
-from typing import Any
-
-import numpy as np
-import xarray as xr
-import zarr
-from zarr.codecs import Crc32cCodec
+from typing import TYPE_CHECKING, Any
 
 from gmdist.errors import GmdistError
 from gmdist.sweep.layout import FORMAT, Layout
 from gmdist.sweep.objects import Objects
+
+if TYPE_CHECKING:
+    import xarray as xr
 
 _ROOT = "zarr.json"
 _PACKAGES = ("gmdist", "torch", "numba", "numpy", "scipy", "xarray", "zarr", "dask")
@@ -47,9 +44,7 @@ class Store:
             return None
         self._number = self._newest()
         if not self._number:
-            raise GmdistError(
-                f"store: {self.location} exists and is not a gmdist store; choose a new or empty folder"
-            )
+            raise GmdistError(f"store: {self.location} exists and is not a gmdist store; choose a new or empty folder")
         try:
             fields = json.loads(bytes(self.objects.get(self.layout_key) or b""))
             for found in (
@@ -57,9 +52,7 @@ class Store:
                 self._root().get("attributes", {}).get("gmdist_format", FORMAT),
             ):
                 if found != FORMAT:
-                    raise GmdistError(
-                        f"store: {self.location} has format {found!r}, not {FORMAT}; upgrade gmdist"
-                    )
+                    raise GmdistError(f"store: {self.location} has format {found!r}, not {FORMAT}; upgrade gmdist")
             return Layout.from_json(fields)
         except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError):
             raise GmdistError(
@@ -79,9 +72,7 @@ class Store:
 
     def _refuse_if_overtaken(self) -> None:
         if self._newest() != self._number:
-            raise GmdistError(
-                f"store: another run has changed {self.location}; wait for it to end, then rerun"
-            )
+            raise GmdistError(f"store: another run has changed {self.location}; wait for it to end, then rerun")
 
     def _root(self) -> dict[str, Any]:
         try:
@@ -96,10 +87,10 @@ class Store:
         """None until a run has reduced, or if they are damaged. They are derived, so a rerun mends them."""
         if "n_samples" not in (self._root().get("consolidated_metadata") or {}).get("metadata", {}):
             return None
+        from gmdist.sweep.zarr_tree import read_tree
+
         try:
-            return xr.open_zarr(
-                zarr.storage.ObjectStore(self.objects.backend, read_only=True), chunks=None
-            ).load()
+            return read_tree(self.objects.backend)
         except ValueError:
             return None
 
@@ -107,9 +98,7 @@ class Store:
         self.require_layout()
         stats = self.read_statistics()
         if stats is None:
-            raise GmdistError(
-                f"store: {self.location} has no statistics yet; rerun `gmdist run` to finish it"
-            )
+            raise GmdistError(f"store: {self.location} has no statistics yet; rerun `gmdist run` to finish it")
         return stats
 
     def attributes(self, layout: Layout) -> dict[str, Any]:
@@ -122,83 +111,17 @@ class Store:
 
     def publish(self, layout: Layout, stats: xr.Dataset | None) -> None:
         """Write what xarray reads. The root lists the statistics only while all of them are whole."""
-        tree: dict[str, Any] = {}
-        memory, attributes = zarr.storage.MemoryStore(tree), self.attributes(layout)
-        with _consolidating():
-            _describe_samples(
-                zarr.create_group(memory, attributes=attributes).create_group("samples"), layout
-            )
-            zarr.consolidate_metadata(memory, "samples")
-            zarr.consolidate_metadata(memory)
-            bare_root = tree[_ROOT]
-            if stats is not None:
-                _add_dataset(zarr.open_group(memory, use_consolidated=False), stats)
-                zarr.consolidate_metadata(memory)
+        from gmdist.sweep.zarr_tree import build_tree
+
+        tree, bare_root = build_tree(layout, stats, self.attributes(layout))
         self._refuse_if_overtaken()
         root = tree.pop(_ROOT)
         if stats is not None:
-            self.objects.put(_ROOT, bare_root.to_bytes())
+            self.objects.put(_ROOT, bare_root)
         for key, value in (tree | {_ROOT: root}).items():
-            self.objects.put(key, value.to_bytes())
+            self.objects.put(key, value)
 
 
 @cache
 def _versions() -> dict[str, str]:
     return {"python": platform.python_version()} | {name: version(name) for name in _PACKAGES}
-
-
-@contextmanager
-def _consolidating() -> Iterator[None]:
-    """Consolidated metadata is not yet in Zarr 3's specification, but xarray warns without it."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Consolidated metadata")
-        yield
-
-
-def _describe_samples(group: zarr.Group, layout: Layout) -> None:
-    geometry = layout.geometry
-    counts = (
-        tuple(geometry.axes),
-        layout.n_samples.reshape(geometry.shape),
-        {"long_name": "number of draws that count"},
-    )
-    coords = {name: (name, values, {"long_name": name}) for name, values in geometry.coordinates().items()}
-    for spec in geometry.arrays.values():
-        for dim, size in zip(spec.dims, spec.shape, strict=True):
-            coords[dim] = (dim, np.arange(size) + (dim == "layer"), {"long_name": dim})
-    _add_dataset(group, xr.Dataset({"n_samples": counts}, coords))
-    for name, spec in geometry.arrays.items():
-        group.create_array(
-            name,
-            shape=(*geometry.shape, int(layout.n_samples.max()), *spec.shape),
-            chunks=(*[1] * len(geometry.shape), geometry.chunk_length, *spec.shape),
-            dtype="<f8",
-            fill_value=np.nan,
-            compressors=Crc32cCodec(),
-            chunk_key_encoding={"name": "default", "separator": "."},
-            dimension_names=(*geometry.axes, "sample", *spec.dims),
-            attributes={"long_name": spec.long_name},
-        )
-
-
-def _add_dataset(group: zarr.Group, dataset: xr.Dataset) -> None:
-    """One chunk a variable, written even if it is all fill, so that it replaces the one before."""
-    for name, variable in dataset.variables.items():
-        values = variable.values
-        extra = [
-            str(other)
-            for other in dataset[name].coords
-            if other not in dataset.dims and name in dataset.data_vars
-        ]
-        array = group.create_array(
-            str(name),
-            shape=values.shape,
-            chunks=values.shape,
-            dtype=str if values.dtype.kind in "OUT" else values.dtype,
-            fill_value=np.nan if values.dtype.kind == "f" else None,
-            compressors=Crc32cCodec(),
-            dimension_names=[str(dim) for dim in variable.dims],
-            attributes=variable.attrs | ({"coordinates": " ".join(extra)} if extra else {}),
-            config={"write_empty_chunks": True},
-        )
-        array[...] = values

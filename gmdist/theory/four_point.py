@@ -46,12 +46,8 @@ def _at_one_input(network: Network, row: np.ndarray) -> float:
         second, below, above = powers(layer, spread, 2)
         fourth = powers(layer, spread[:1], 4)[0]
         slope = (above - below) / (0.002 * spread[0]) if spread[0] else 0.0
-        fluctuation = (fourth - second**2) / layer.width + (
-            network.weight_variance * slope
-        ) ** 2 * fluctuation
-    cumulant = network.weight_variance**2 * (
-        3 * fluctuation + network.weight_law.cumulant * fourth / readout.fan_in
-    )
+        fluctuation = (fourth - second**2) / layer.width + (network.weight_variance * slope) ** 2 * fluctuation
+    cumulant = network.weight_variance**2 * (3 * fluctuation + network.weight_law.cumulant * fourth / readout.fan_in)
     cumulant += network.bias_law.cumulant * readout.bias_variance**2
     return float(cumulant / (network.weight_variance * second + readout.bias_variance) ** 2)
 
@@ -63,7 +59,7 @@ def _first_layer_powers(network: Network, layer: Layer, row: np.ndarray) -> tupl
     sizes = np.sort(np.abs(row[row != 0]))[::-1] * math.sqrt(layer.weight_variance)
     terms = [(network.weight_law, size) for size in sizes[:_EXACT_TERMS]]
     terms += [(network.bias_law, math.sqrt(layer.bias_variance))] * bool(layer.bias_variance)
-    if len(terms) <= 2 or all(law.lattice for law, _ in terms) and len(sizes) <= _EXACT_TERMS:
+    if len(terms) <= 2 or (all(law.lattice for law, _ in terms) and len(sizes) <= _EXACT_TERMS):
         z, weights = np.zeros(1), np.ones(1)
         for law, size in terms:
             nodes, masses = law_rule(law)

@@ -1,0 +1,33 @@
+PYTHON ?= python3
+VENV ?= .venv
+SPEC ?= paper
+BIN = $(VENV)/bin
+
+.PHONY: run test test-cluster lint bench
+
+run: $(VENV)/.installed
+	$(BIN)/gmdist run $(SPEC)
+
+test: $(VENV)/.installed-dev
+	$(BIN)/pytest -q -n auto -m "not cluster"
+
+test-cluster: $(VENV)/.installed-dev
+	$(BIN)/pytest -q -m cluster
+
+lint: $(VENV)/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/.installed-dev
+	$(BIN)/python -m benchmarks $(NAMES)
+
+$(VENV)/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install -q -c constraints.txt -e .
+	touch $@
+
+$(VENV)/.installed-dev: $(VENV)/.installed
+	$(BIN)/python -m pip install -q -c constraints.txt -e ".[dev]"
+	touch $@

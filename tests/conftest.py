@@ -1,0 +1,20 @@
+import os
+
+# Turns Prefect's telemetry off before any test imports Prefect.
+import gmdist.flows  # noqa: F401
+import pytest
+from hypothesis import settings
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tests already run on every core
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def client():
+    """Real worker processes, shared by the tests that do not harm them."""
+    from gmdist.sweep.clusters import connect
+    from gmdist.sweep.options import Options
+
+    with connect(Options(workers=2)) as runner:
+        yield runner.client

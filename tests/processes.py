@@ -1,0 +1,70 @@
+"""Real processes for the tests: starting them, waiting for them, and a Prefect server on loopback."""
+
+import os
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+
+import httpx
+import psutil
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.02)
+    return result
+
+
+@contextmanager
+def started(*command, **options):
+    """A process that is ended afterwards, with everything that it started."""
+    process = psutil.Popen([str(part) for part in command], **options)
+    try:
+        yield process
+    finally:
+        with suppress(psutil.NoSuchProcess):
+            for each in [*process.children(recursive=True), process]:
+                with suppress(psutil.NoSuchProcess):
+                    each.kill()
+        process.wait()
+
+
+@contextmanager
+def prefect_server(home):
+    """The environment that points at it, and a client of its API."""
+    port = free_port()
+    url = f"http://127.0.0.1:{port}/api"
+    env = os.environ | {
+        "PREFECT_HOME": str(home),
+        "PREFECT_API_URL": url,
+        "PREFECT_SERVER_SERVICES_SCHEDULER_LOOP_SECONDS": "2",
+    }
+    command = [
+        sys.executable,
+        "-m",
+        "prefect",
+        "server",
+        "start",
+        "--host",
+        "127.0.0.1",
+        "--port",
+        port,
+        "--no-ui",
+    ]
+    with started(*command, env=env, stdout=subprocess.DEVNULL), httpx.Client(base_url=url, timeout=60) as api:
+
+        def answers():
+            with suppress(httpx.TransportError):
+                return api.get("/health").is_success
+
+        until(answers)
+        yield env, api
