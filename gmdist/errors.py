@@ -4,6 +4,7 @@ import difflib
 import math
 from collections.abc import Iterable
 from numbers import Real
+from typing import Any
 
 
 class GmdistError(ValueError):
@@ -20,9 +21,9 @@ def suggest(word: str, choices: Iterable[str]) -> str:
 def whole_number(field: str, value: object, least: int, most: int) -> int:
     """`value` as an int. A float such as 1e6 counts; True does not."""
     if isinstance(value, Real) and not isinstance(value, bool):
-        number = value.real
+        number: Any = value
         if least <= number <= most and number == math.floor(number):
-            return math.floor(number)
+            return int(number)
     raise GmdistError(f"{field}: must be a whole number from {least:,} to {most:,}, not {value!r}")
 
 

@@ -73,4 +73,4 @@ def unit_mean(
     """E function(√variance G + b), for each variance."""
     shifts, weights, extra = bias_rule(bias, bias_variance)
     spread = np.maximum(variance + extra, 1e-300)
-    return sum(w * gaussian_mean(function, shift, spread) for shift, w in zip(shifts[:, None], weights, strict=True))
+    return weights @ np.array([gaussian_mean(function, shift, spread) for shift in shifts[:, None]])

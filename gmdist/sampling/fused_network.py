@@ -61,7 +61,7 @@ def _networks(
             store(norms, index * count + network, norm)
             state, positive = _fair_coins(state, width)
             store(counts, 0, positive)
-            units = width if left else max(np.int64(counts.max()), 1)
+            units = width if left else max(int(counts.max()), 1)
             for unit in range(0, units, 2):
                 state, even, odd = two_units(weights, state, h, rows)
                 even, odd = even * (weight_std * weights.unit), odd * (weight_std * weights.unit)

@@ -16,10 +16,7 @@ def forward_norms(ensemble: Ensemble, networks: range) -> Trace:
     rng = np.random.Generator(np.random.SFC64([ensemble.key, networks.start]))
     trace = Trace(ensemble)
     rows = ensemble.inputs.rows
-    if rows is None:
-        norm = rng.standard_normal((1, count)) ** 2
-    else:
-        norm = np.full((1, count), input_norm(rows))
+    norm = rng.standard_normal((1, count)) ** 2 if rows is None else np.full((1, count), input_norm(rows))
     for index, layer in enumerate(ensemble.layers):
         trace.enter(index, norm, None)
         q = layer.weight_variance * norm + layer.bias_variance

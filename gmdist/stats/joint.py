@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -55,7 +56,7 @@ def _whitener(samples: Samples) -> Callable[[np.ndarray], np.ndarray]:
     """Through the triangular factor of the centred data, which does not square its condition number."""
     n, m = samples.count, samples.dimensions
     mean = sum((piece / n).sum(axis=0) for piece, _ in samples.pieces())
-    factor = np.empty((0, m))
+    factor: Any = np.empty((0, m))
     for piece, _ in samples.pieces():
         factor = np.linalg.qr(np.vstack([factor, piece - mean]), mode="r")
     sizes = np.maximum(np.abs(factor).max(axis=0), 1e-300)

@@ -1,5 +1,6 @@
 """The squared MMD between samples and a Gaussian."""
 
+import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from gmdist.stats.bins import BINS_PER_BANDWIDTH, Bins
 from gmdist.stats.jackknife import BLOCKS, blocks_of, debiased, jackknife, replicates
 from gmdist.stats.line import gaussian_distance
 from gmdist.stats.moments import Extent
-from gmdist.stats.reduction import Statistic
+from gmdist.stats.reduction import Statistic, add
 from gmdist.stats.samples import Samples
 
 #: In standard deviations. Above it, a standardised MMD² is below rounding.
@@ -54,7 +55,7 @@ def mmd_to_gaussian(x: Any, cov: Any = None, bandwidth: float = 1.0) -> MMDResul
     def pieces() -> Iterator[tuple[np.ndarray, int]]:
         return ((piece[:, 0], start) for piece, start in samples.pieces())
 
-    extent: Extent = Statistic(lambda piece, _: Extent.of(piece), lambda total: total).over(pieces())
+    extent = functools.reduce(add, (Extent.of(piece) for piece, _ in pieces()))
     if not extent.finite:
         samples.raise_not_finite()
     if cov is None:

@@ -80,7 +80,7 @@ def laplace_sums(sums: np.ndarray, s: np.ndarray) -> np.ndarray:
     occupied = sums.any(axis=(0, 2))
     moments = np.ascontiguousarray(replicates(sums[:, occupied]) * INVERSE_FACTORIALS)
     # The series holds up to this s, which only a replicate that drops a dominant outlier exceeds.
-    return _laplace(moments, _centres(len(occupied))[occupied], np.minimum(s, 16 / _OFFSET))
+    return _laplace(moments, _centres(sums.shape[1])[occupied], np.minimum(s, 16 / _OFFSET))
 
 
 def components(sums: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -63,11 +63,11 @@ class NetworkTemplate:
                 raise GmdistError(f"network.{key}: unknown key; {suggest(key, NETWORK_FIELDS)}")
         self.fields = dict(table)
         users = {name: self._field_using(name) for name in axes}
-        for field in _NUMERIC:
-            for value in _listed(table.get(field)):
+        for numeric in _NUMERIC:
+            for value in _listed(table.get(numeric)):
                 if isinstance(value, str) and value not in axes:
                     raise GmdistError(
-                        f"network.{field}: axis {value!r} is not defined; add it to [grid], or write a number"
+                        f"network.{numeric}: axis {value!r} is not defined; add it to [grid], or write a number"
                     )
         for name, field in users.items():
             if field is None and name in table:

@@ -89,7 +89,7 @@ class Runner:
                 while True:
                     while len(flying) < _IN_FLIGHT_PER_THREAD * (self.threads + 1) and (entry := next(pending, None)):
                         submitted += 1
-                        key = f"{name}-{common.key[-12:]}{submitted:020x}"
+                        key = f"{name}-{str(common.key)[-12:]}{submitted:020x}"
                         future = self.client.submit(
                             _call, function, common, _Opaque(entry[0]), key=key, priority=-submitted
                         )
