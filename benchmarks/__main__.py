@@ -6,6 +6,7 @@ from importlib import import_module
 from benchmarks.timing import hardware
 
 BENCHMARKS = {"sampler": "headline", "mmd": "headline", "paper": "headline"}
+BENCHMARKS |= {"kernels": "inference", "mnist_50k": "inference"}
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument(

@@ -5,6 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from gmdist.errors import GmdistError as GmdistError
+    from gmdist.inference.datasets import load_dataset as load_dataset
+    from gmdist.inference.estimators import NNGPClassifier as NNGPClassifier
+    from gmdist.inference.estimators import NNGPRegressor as NNGPRegressor
+    from gmdist.inference.training import train_network as train_network
     from gmdist.network import Network as Network
     from gmdist.sampling.api import sample as sample
     from gmdist.stats.mmd import mmd_to_gaussian as mmd_to_gaussian
@@ -13,6 +17,7 @@ if TYPE_CHECKING:
     from gmdist.summary.api import limit_mixture as limit_mixture
     from gmdist.summary.api import summarize as summarize
     from gmdist.sweep.api import run as run
+    from gmdist.theory.nngp import nngp_kernel as nngp_kernel
 
 __version__ = "0.1.0"
 
@@ -26,6 +31,11 @@ _HOMES = {
     "width_needed": "stats.rates",
     "limit_mixture": "summary.api",
     "summarize": "summary.api",
+    "nngp_kernel": "theory.nngp",
+    "NNGPRegressor": "inference.estimators",
+    "NNGPClassifier": "inference.estimators",
+    "train_network": "inference.training",
+    "load_dataset": "inference.datasets",
     "run": "sweep.api",
 }
 __all__ = list(_HOMES)

@@ -87,6 +87,14 @@ class Table:
         self._refuse(columns, ~np.isfinite(values) | (np.strings.find(cells, "_") >= 0), "is not a finite number")
         return values
 
+    def numbers_or_labels(self, column: int) -> np.ndarray:
+        """A column of text, unless most of it is numbers."""
+        cells = self.cells[:, [column]]
+        if np.mean([bool(_NUMBER.fullmatch(cell)) for cell in cells[:, 0]]) > 0.5:
+            return self.numbers([column])[:, 0]
+        self._refuse([column], cells == "", "")
+        return np.array(cells[:, 0].tolist())
+
     def _refuse(self, columns: list[int] | slice, bad: np.ndarray, problem: str) -> None:
         for row, position in np.argwhere(bad)[:1]:
             column = int(np.arange(self.cells.shape[1])[columns][position])
@@ -166,7 +174,7 @@ def _is_header(row: list[str]) -> bool:
     if row[0] == "" and row[1:] == numbered:
         return True
     named = [cell for cell in row if not _NOT_A_NAME.fullmatch(cell) and not cell.startswith("#")]
-    return bool(named) and not any(_NUMBER.match(cell.replace("−", "-")) and _NUMBER.fullmatch(cell) for cell in row)
+    return bool(named) and not any(_NUMBER.fullmatch(cell.replace("−", "-")) for cell in row)
 
 
 def _refuse_numbered_header(path: Path, cells: np.ndarray) -> None:

@@ -27,6 +27,10 @@ class Activation:
     odd: bool = False
     #: E φ(y + √q G)² as a function of (y, q), where quadrature would not do.
     smoothed_square: Callable[[np.ndarray, np.ndarray], np.ndarray] | None = None
+    #: E φ(u)φ(v) for Gaussians, from their correlation and variances, where a closed form is known.
+    product: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None
+    #: Whether φ is known to be smooth away from zero.
+    smooth: bool = True
 
     @property
     def homogeneous(self) -> bool:
@@ -85,6 +89,25 @@ def _smoothed_sin_square(y: np.ndarray, q: np.ndarray) -> np.ndarray:
     return np.sin(y) ** 2 - np.cos(2 * y) * np.expm1(-2 * q) / 2
 
 
+def _erf_product(c: Tensor, p: Tensor, q: Tensor) -> Tensor:
+    return (c * (p / (p + 0.5)).sqrt() * (q / (q + 0.5)).sqrt()).asin() * (2 / math.pi)
+
+
+def _sin_product(c: Tensor, p: Tensor, q: Tensor) -> Tensor:
+    """exp(−(p + q)/2) sinh(cov), arranged so that nothing overflows."""
+    root, gap = p.sqrt() * q.sqrt(), (p.sqrt() - q.sqrt()) ** 2
+    return -c.sign() * (-gap / 2 - root * (1 - c.abs())).exp() * (-2 * root * c.abs()).expm1() / 2
+
+
+def _gelu_product(c: Tensor, p: Tensor, q: Tensor) -> Tensor:
+    """In terms of the shares p/(1 + p) and q/(1 + q)."""
+    a, b = p / (1 + p), q / (1 + q)
+    shrunk = c * (a * b).sqrt()
+    cosine = (1 - shrunk * shrunk).clamp(min=1e-300).sqrt()
+    even = ((a * b).sqrt() * (1 + c * c * (1 - a - b)) / cosine + c * shrunk.asin()) / (2 * math.pi)
+    return p.sqrt() * q.sqrt() * (c / 4 + even)
+
+
 _PLAIN = {
     record.name: record
     for record in (
@@ -95,10 +118,12 @@ _PLAIN = {
         Activation("sign", lambda z: z.sign(), growth=0, sides=(-1, 1), odd=True),
         Activation("square", lambda z: z * z, growth=2, sides=(1, 1)),
         Activation("tanh", lambda z: z.tanh(), growth=0, odd=True),
-        Activation("erf", lambda z: z.erf(), growth=0, odd=True),
-        Activation("sin", lambda z: z.sin(), growth=0, odd=True, smoothed_square=_smoothed_sin_square),
+        Activation("erf", lambda z: z.erf(), growth=0, odd=True, product=_erf_product),
+        Activation(
+            "sin", lambda z: z.sin(), growth=0, odd=True, smoothed_square=_smoothed_sin_square, product=_sin_product
+        ),
         Activation("sigmoid", _sigmoid, growth=0),
-        Activation("gelu", _gelu),
+        Activation("gelu", _gelu, product=_gelu_product),
         Activation("silu", lambda z: z * _sigmoid(z)),
         Activation("elu", _elu),
         Activation("softplus", _softplus),
@@ -109,5 +134,18 @@ NAMES = (*_PLAIN, "leaky_relu(0.25)")
 
 @cache
 def activation(text: str) -> Activation:
+    if ":" in text:
+        from gmdist.network.own import own_activation
+
+        return own_activation(text)
     name, parameter = parse_name("activation", text, NAMES)
     return _PLAIN[name] if parameter is None else _leaky_relu(parameter)
+
+
+def activation_name(value: object) -> str:
+    """The one spelling of a built-in name, a "module:function", or a callable."""
+    if callable(value):
+        from gmdist.network.own import register
+
+        return register(value)
+    return activation(value if isinstance(value, str) else repr(value)).name

@@ -1,4 +1,4 @@
-"""The edge of chaos (arXiv:1611.01232): where σw² E φ′(z)² = 1 at the fixed point of the variance."""
+"""The edge of chaos: where σw² E φ′(z)² = 1 at the fixed point of the variance."""
 
 from collections.abc import Callable
 from functools import cache
@@ -22,7 +22,7 @@ def critical_weight_variance(activation: Activation, bias: Law, bias_variance: f
         return torch.func.grad(lambda z: activation.function(z).sum())(z) ** 2
 
     def mean(function: Callable[[torch.Tensor], torch.Tensor], *variances: float) -> np.ndarray:
-        return unit_mean(function, np.array(variances), bias, bias_variance)
+        return unit_mean(function, np.array(variances), bias, bias_variance, activation.smooth)
 
     def excess(*variances: float) -> np.ndarray:
         """The relative growth in a layer of the weights' share of the variance, when σw² E φ′² = 1."""

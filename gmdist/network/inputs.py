@@ -30,28 +30,33 @@ class Inputs:
         return REDRAWN if self.rows is None else self.rows.tolist()
 
 
-def as_inputs(value: Any) -> Inputs:
-    if isinstance(value, Inputs):
-        return value
-    if isinstance(value, str) and value == REDRAWN:
-        return Inputs(None)
-    expected = f"must be rows of numbers of equal length, such as [[1.0, 0.5]], or {REDRAWN!r}"
+def as_rows(field: str, value: Any, most_values: float = float("inf")) -> np.ndarray:
+    """Finite float64 numbers over (row, feature)."""
+    expected = "must be rows of numbers of equal length, such as [[1.0, 0.5]]"
     try:
         rows = np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
         if rows.dtype.kind not in "biuf":
             raise TypeError
     except (TypeError, ValueError):
-        raise GmdistError(f"inputs: {expected}") from None
+        raise GmdistError(f"{field}: {expected}") from None
     if rows.size == 1:
         rows = rows.reshape(1, 1)
     if rows.ndim != 2 or not rows.size:
-        raise GmdistError(f"inputs: {expected}; got shape {rows.shape}")
-    if len(rows) > MAX_INPUTS or rows.size > MAX_INPUT_VALUES:
-        raise GmdistError(
-            f"inputs: shape {rows.shape} is past the limit of {MAX_INPUTS} rows and {MAX_INPUT_VALUES:,} numbers; "
-            "use fewer rows"
-        )
+        raise GmdistError(f"{field}: {expected}; got shape {rows.shape}")
+    if rows.size > most_values:
+        raise GmdistError(f"{field}: shape {rows.shape} is past the limit of {most_values:,} numbers; use fewer rows")
     if not np.isfinite(rows).all():
         row, column = np.argwhere(~np.isfinite(rows))[0]
-        raise GmdistError(f"inputs: row {row + 1}, column {column + 1} is {rows[row, column]}; use finite numbers")
-    return Inputs(np.ascontiguousarray(rows, dtype=np.float64) + 0.0)  # + 0.0 turns −0.0 into 0.0
+        raise GmdistError(f"{field}: row {row + 1}, column {column + 1} is {rows[row, column]}; use finite numbers")
+    return np.ascontiguousarray(rows, dtype=np.float64)
+
+
+def as_inputs(value: Any) -> Inputs:
+    if isinstance(value, Inputs):
+        return value
+    if isinstance(value, str) and value == REDRAWN:
+        return Inputs(None)
+    rows = as_rows("inputs", value, MAX_INPUT_VALUES)
+    if len(rows) > MAX_INPUTS:
+        raise GmdistError(f"inputs: {len(rows):,} rows is past the limit of {MAX_INPUTS}; use fewer")
+    return Inputs(rows + 0.0)  # which turns −0.0 into 0.0

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -52,6 +52,7 @@ class Network:
     A layer is `z = W h + b`, with `Var W = weight_variance / fan_in` and `Var b = bias_variance`
     (over fan_in too when `bias_scaling="fan_in"`). Give the hidden `widths`, or a `width` and a `depth`;
     a `depth` alone means infinite width. An `init` fills in the fields that are not given.
+    The `activation` is a name, a "module:function", or any elementwise callable.
     """
 
     widths: tuple[float, ...]
@@ -68,7 +69,7 @@ class Network:
         *,
         width: float | None = None,
         depth: int | None = None,
-        activation: str = "relu",
+        activation: str | Callable[[Any], Any] = "relu",
         init: str | None = None,
         weights: str | None = None,
         biases: str | None = None,
@@ -88,7 +89,7 @@ class Network:
         fields = _DEFAULTS | _INITS.get(init or "", {}) | {k: v for k, v in given.items() if v is not None}
         fields |= {
             "widths": _hidden_widths(widths, width, depth),
-            "activation": activations.activation(str(activation)).name,
+            "activation": activations.activation_name(activation),
             "weights": laws.law(str(fields["weights"])).name,
             "biases": laws.law(str(fields["biases"]), "biases").name,
             "weight_variance": finite_number("weight_variance", fields["weight_variance"]),

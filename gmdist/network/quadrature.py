@@ -18,7 +18,7 @@ _GAUSSIAN_REACH = 10.0
 
 
 @cache
-def _unit_rule(step: float) -> tuple[np.ndarray, np.ndarray]:
+def unit_rule(step: float) -> tuple[np.ndarray, np.ndarray]:
     """Tanh-sinh nodes on (0, 1). They crowd at both ends, where kinks and tails are put."""
     u = np.arange(-3.3, 3.3 + step / 2, step)
     stretched = math.pi * np.sinh(u)
@@ -31,7 +31,7 @@ def law_rule(law: Law, step: float = 0.1) -> tuple[np.ndarray, np.ndarray]:
     """Nodes and weights for E f(X), with X from `law`."""
     if law.lattice:
         return np.array([-1.0, 1.0]), np.array([0.5, 0.5])
-    nodes, weights = _unit_rule(step)
+    nodes, weights = unit_rule(step)
     upper = law.upper_quantile(nodes / 2)
     return np.r_[-upper, upper], np.r_[weights, weights] / 2
 
@@ -52,12 +52,14 @@ def bias_rule(law: Law, variance: float) -> tuple[np.ndarray, np.ndarray, float]
     return nodes * math.sqrt(variance), weights, 0.0
 
 
-def gaussian_mean(function: Callable[[Tensor], Tensor], shift: np.ndarray, variance: np.ndarray) -> np.ndarray:
-    """E function(shift + √variance G), elementwise, for a function that is smooth away from zero."""
+def _gaussian_mean(
+    function: Callable[[Tensor], Tensor], shift: np.ndarray, variance: np.ndarray, smooth: bool
+) -> np.ndarray:
+    """E function(shift + √variance G), elementwise. A `smooth` function has a kink at zero at most."""
     import torch
 
     shift, std = shift[..., None], np.sqrt(variance)[..., None]
-    nodes, weights = _unit_rule(0.025)
+    nodes, weights = unit_rule(0.025 if smooth else 0.001)
     kink = np.clip(-shift / std, -_GAUSSIAN_REACH, _GAUSSIAN_REACH)
     total = np.zeros(kink.shape[:-1])
     for end in (-_GAUSSIAN_REACH, _GAUSSIAN_REACH):
@@ -68,9 +70,9 @@ def gaussian_mean(function: Callable[[Tensor], Tensor], shift: np.ndarray, varia
 
 
 def unit_mean(
-    function: Callable[[Tensor], Tensor], variance: np.ndarray, bias: Law, bias_variance: float
+    function: Callable[[Tensor], Tensor], variance: np.ndarray, bias: Law, bias_variance: float, smooth: bool = True
 ) -> np.ndarray:
     """E function(√variance G + b), for each variance."""
     shifts, weights, extra = bias_rule(bias, bias_variance)
     spread = np.maximum(variance + extra, 1e-300)
-    return weights @ np.array([gaussian_mean(function, shift, spread) for shift in shifts[:, None]])
+    return weights @ np.array([_gaussian_mean(function, shift, spread, smooth) for shift in shifts[:, None]])

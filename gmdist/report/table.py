@@ -80,6 +80,8 @@ def _cell(value: float, se: float, resolved: bool, reliable: bool) -> str:
         return f"{value:,}"
     if math.isnan(value):
         return "NaN"
+    if 0 < value < 1e-300 and math.isnan(se):
+        return "< 1e-300"
     if not reliable:
         return f"{value:.3g} !"
     return with_error(value, se) + " ~" * (not resolved)

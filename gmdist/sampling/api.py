@@ -5,13 +5,12 @@ import math
 from typing import Any
 
 import numpy as np
-import psutil
 import xarray as xr
 
+from gmdist.compute import default_threads, require_memory
 from gmdist.errors import GmdistError, whole_number
 from gmdist.network import Network
 from gmdist.network.inputs import as_inputs
-from gmdist.sampling.devices import default_threads
 from gmdist.sampling.draw import draw
 from gmdist.sampling.ensemble import LONG_NAMES, MAX_SAMPLES, MAX_SEED, Ensemble
 
@@ -35,8 +34,7 @@ def sample(
     n = whole_number("n", n, 1, MAX_SAMPLES)
     ensemble = Ensemble(network, as_inputs(inputs), whole_number("seed", seed, 0, MAX_SEED), by_layer)
     size = 8 * sum(math.prod(ensemble.shape(name, n)) for name in ensemble.variables)
-    if size > 2**28 and size > psutil.virtual_memory().available:
-        raise GmdistError(f"n: {n:,} draws need {size / 1e9:,.1f} GB of memory; draw fewer, or run a sweep")
+    require_memory("n", size, f"a sample of {n:,}", "draw fewer, or run a sweep")
     values = draw(ensemble, range(n), str(device), default_threads())
     if lost := int(np.isnan(values["output"]).any(axis=1).sum()):
         raise GmdistError(

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from gmdist.compute import resolve_device
 from gmdist.errors import GmdistError
-from gmdist.sampling.devices import resolve_device
 from gmdist.summary.variables import CellResult
 from gmdist.sweep.chunks import Chunks
 from gmdist.sweep.experiment import Cell, Experiment

@@ -32,7 +32,9 @@ def _at_one_input(network: Network, row: np.ndarray) -> float:
     first, *middle, readout = network.layers(len(row))
 
     def powers(layer: Layer, spread: np.ndarray, order: int) -> np.ndarray:
-        return unit_mean(lambda z: function(z) ** order, spread, network.bias_law, layer.bias_variance)
+        return unit_mean(
+            lambda z: function(z) ** order, spread, network.bias_law, layer.bias_variance, network.nonlinearity.smooth
+        )
 
     if network.weight_law.rotation_invariant:
         spread = np.array([first.weight_variance * row @ row])

@@ -24,7 +24,8 @@ def has_exact_mixing(network: Network) -> bool:
 
 
 def needs_fourth_powers(network: Network) -> bool:
-    return network.nonlinearity.growth == 2 and not network.weight_law.rotation_invariant
+    activation = network.nonlinearity
+    return activation.sides is not None and activation.growth == 2 and not network.weight_law.rotation_invariant
 
 
 def unit_power(network: Network, layer: Layer, spread: np.ndarray, fourth: np.ndarray | None) -> np.ndarray:
@@ -50,11 +51,14 @@ class PowerCurve:
         def power(spread: np.ndarray) -> np.ndarray:
             if activation.smoothed_square is not None:
                 return activation.smoothed_square(shifts, spread[:, None] + extra) @ weights
-            return unit_mean(lambda z: activation.function(z) ** 2, spread, bias, bias_variance)
+            return unit_mean(lambda z: activation.function(z) ** 2, spread, bias, bias_variance, activation.smooth)
 
         self._step = 1 / 16 if len(shifts) <= 2 else 1 / 4
         knots = np.arange(_LOG_LOW, _LOG_HIGH + self._step / 2, self._step)
-        spline = CubicSpline(knots, np.log(power(np.exp(knots))))
+        values = power(np.exp(knots))
+        if not activation.smooth:  # a user's function may vanish near zero, or overflow far out
+            values = np.fmin(values, 1e300) + 1e-14 * np.minimum(np.exp(knots), 1)
+        spline = CubicSpline(knots, np.log(values))
         self._pieces = np.ascontiguousarray(spline.c.T)
         self._ends = np.round(spline(knots[[0, -1]], 1))
         at_zero = float(power(np.zeros(1))[0])

@@ -1,0 +1,54 @@
+"""The NNGP beside neural-tangents, whose own interpreter is named by $NEURAL_TANGENTS_PYTHON."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+import gmdist
+from benchmarks.timing import duration, header, ratio, row
+from gmdist.inference.datasets import standardise_rows
+
+
+def measure(side, n, settings, *, fit=False, warm=None, standardise=True):
+    data = gmdist.load_dataset("mnist")
+    scale = standardise_rows if standardise else lambda x: x / 255
+    names = ("depth", "activation", "weight_variance", "bias_variance")
+    case = dict(zip(names, settings, strict=True)) | {"fit": fit, "warm": warm}
+    python = sys.executable if side == "ours" else os.environ["NEURAL_TANGENTS_PYTHON"]
+    with tempfile.NamedTemporaryFile(suffix=".npz") as file:
+        np.savez(file, x=scale(data.x_train[:n]), y=data.y_train[:n], test=scale(data.x_test), labels=data.y_test)
+        file.flush()
+        command = [python, Path(__file__).with_name("one_inference.py"), side, json.dumps(case), file.name]
+        return json.loads(subprocess.check_output(command, stderr=subprocess.DEVNULL))
+
+
+def kernels():
+    header("Work, in CPU time", "gmdist", "neural-tangents", "Ratio", "Peak memory, GB", "An entry, or the accuracy")
+    for name, n, settings, options in (
+        ("ReLU kernel, depth 20", 4000, (20, "relu", 1.45, 0.28), {}),
+        ("ReLU kernel, depth 3", 4000, (3, "relu", 1.45, 0.28), {}),
+        ("ReLU kernel, depth 20, unequal norms", 4000, (20, "relu", 1.45, 0.28), {"standardise": False}),
+        ("tanh kernel, depth 1", 4000, (1, "tanh", 1.96, 0.62), {"warm": 500}),
+        ("tanh kernel, depth 3, unequal norms", 1000, (3, "tanh", 1.96, 0.62), {"warm": 200, "standardise": False}),
+        ("Fit and predict 10,000, depth 7", 10_000, (7, "relu", 0.61, 0.07), {"fit": True}),
+    ):
+        ours, theirs = (measure(side, n, settings, **options) for side in ("ours", "theirs"))
+        row(
+            f"{name}, {n:,} images",
+            duration(ours["cpu"]),
+            duration(theirs["cpu"]),
+            ratio(theirs["cpu"] / ours["cpu"]),
+            f"{ours['memory'] / 1e9:.1f} and {theirs['memory'] / 1e9:.1f}",
+            f"{ours['check']:.6g} and {theirs['check']:.6g}",
+        )
+
+
+def mnist_50k():
+    result = measure("ours", 50_000, (1, "relu", 0.10, 0.48), fit=True, warm=100)
+    header("Work", "Wall time", "Peak memory", "Test accuracy")
+    row("The first 50,000 MNIST images", duration(result["wall"]), f"{result['memory'] / 1e9:.1f} GB", result["check"])

@@ -1,0 +1,1 @@
+"""Bayesian inference with the NNGP kernel, trained finite networks, and data sets."""

@@ -1,0 +1,178 @@
+"""Data sets: MNIST and CIFAR-10 in their original formats, scikit-learn's digits, and users' own files."""
+
+import gzip
+import math
+import os
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from gmdist.errors import GmdistError, suggest
+from gmdist.network.inputs import as_rows
+from gmdist.tables import read_csv, reading
+
+IMAGES = ("mnist", "cifar10", "digits")
+SOURCES = {
+    "mnist": (
+        "https://ossci-datasets.s3.amazonaws.com/mnist/",
+        {
+            "train-images-idx3-ubyte.gz": "md5:f68b3c2dcbeaaa9fbdd348bbdeb94873",
+            "train-labels-idx1-ubyte.gz": "md5:d53e105ee54ea40749a09fcbcd1e9432",
+            "t10k-images-idx3-ubyte.gz": "md5:9fb629c4189551a2d022fa330f9573f3",
+            "t10k-labels-idx1-ubyte.gz": "md5:ec29112dd5afa0611ce80d1b7f02629c",
+        },
+    ),
+    "cifar10": (
+        "https://www.cs.toronto.edu/~kriz/",
+        {"cifar-10-binary.tar.gz": "md5:c32a1d4ab5d03f1284b67883e8d87530"},
+    ),
+}
+_CIFAR_RECORD = 1 + 3 * 32 * 32
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """Rows of features, as stored, with their targets. The test part is empty if the source names none."""
+
+    x_train: np.ndarray
+    y_train: np.ndarray
+    x_test: np.ndarray
+    y_test: np.ndarray
+
+
+def class_targets(labels: np.ndarray, classes: int) -> np.ndarray:
+    """0.9 for the right class, and −0.1 for the others."""
+    return (labels[:, None] == np.arange(classes)) - 0.1
+
+
+def standardise_rows(x: np.ndarray) -> np.ndarray:
+    """Each image to mean 0 and variance 1, as in arXiv:1711.00165."""
+    x = x.astype(np.float64)
+    x -= x.mean(axis=1, keepdims=True)
+    x /= np.maximum(np.sqrt(np.einsum("ij,ij->i", x, x) / x.shape[1]), 1e-300)[:, None]
+    return x
+
+
+def load_dataset(name: str | Path, folder: str | Path | None = None, *, target: str | None = None) -> Dataset:
+    """ "mnist", "cifar10", "digits", or a .npz or .csv file, whose `target` column is the last by default.
+
+    MNIST and CIFAR-10 are read from `folder`, or from $GMDIST_DATA/NAME, or else downloaded once and checked.
+    """
+    if name == "digits":
+        from sklearn.datasets import load_digits
+
+        return _without_test(*load_digits(return_X_y=True))
+    if name in SOURCES:
+        return (_mnist if name == "mnist" else _cifar10)(data_folder(str(name), folder))
+    path = Path(name)
+    if not path.suffix and not path.exists():
+        raise GmdistError(f"data: {path.name!r} is neither a file nor a known data set; {suggest(path.name, IMAGES)}")
+    return _npz(path) if path.suffix.lower() == ".npz" else _csv(path, target)
+
+
+def data_folder(name: str, folder: str | Path | None) -> Path:
+    if folder is None and (root := os.environ.get("GMDIST_DATA")):
+        folder = Path(root, name)
+    return _download(name) if folder is None else Path(folder).expanduser().absolute()
+
+
+def _download(name: str) -> Path:
+    import pooch
+
+    (url, files), folder = SOURCES[name], Path(pooch.os_cache("gmdist"), name)
+    for file, checksum in files.items():
+        try:
+            unpack = pooch.Untar(extract_dir=".") if file.endswith(".tar.gz") else None
+            pooch.retrieve(url + file, checksum, file, folder, unpack)
+        except (OSError, ValueError) as error:
+            cause = "its checksum is wrong" if "hash" in str(error) else type(error).__name__
+            raise GmdistError(
+                f"data: cannot download {url}{file} ({cause}); put the files in a folder and name it"
+            ) from None
+    return folder
+
+
+def _without_test(x: np.ndarray, y: np.ndarray) -> Dataset:
+    return Dataset(x, y, x[:0], y[:0])
+
+
+def _idx(folder: Path, name: str, dimensions: int) -> np.ndarray:
+    path = folder / name if (folder / name).is_file() else folder / f"{name}.gz"
+    with reading(path):
+        try:
+            data = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
+        except zlib.error as error:
+            raise ValueError(error) from None
+    header = 4 + 4 * dimensions
+    if data[:4] != bytes([0, 0, 8, dimensions]) or len(data) < header:
+        raise GmdistError(f"{path}: is not an idx file of {'images' if dimensions > 1 else 'labels'}; fetch it again")
+    shape = np.frombuffer(data, ">u4", dimensions, 4).tolist()
+    if len(data) - header != math.prod(shape) or not shape[0]:
+        raise GmdistError(f"{path}: has {len(data) - header:,} bytes of data, not {math.prod(shape):,}; fetch it again")
+    return np.frombuffer(data, np.uint8, offset=header).reshape(shape)
+
+
+def _mnist(folder: Path) -> Dataset:
+    parts = []
+    for part in ("train", "t10k"):
+        x, y = _idx(folder, f"{part}-images-idx3-ubyte", 3), _idx(folder, f"{part}-labels-idx1-ubyte", 1)
+        if len(x) != len(y):
+            raise GmdistError(f"{folder / part}-labels-idx1-ubyte: has {len(y):,} labels for {len(x):,} images")
+        parts += [x.reshape(len(x), -1), y]
+    return Dataset(*parts)
+
+
+def _cifar10(folder: Path) -> Dataset:
+    folder = folder / "cifar-10-batches-bin" if (folder / "cifar-10-batches-bin").is_dir() else folder
+
+    def batch(path: Path) -> np.ndarray:
+        with reading(path):
+            data = np.fromfile(path, np.uint8)
+        if not len(data) or len(data) % _CIFAR_RECORD or data[::_CIFAR_RECORD].max() > 9:
+            raise GmdistError(f"{path}: is cut short, or is not a batch of CIFAR-10's binary version; fetch it again")
+        return data.reshape(-1, _CIFAR_RECORD)
+
+    count = max(len(list(folder.glob("data_batch_?.bin"))), 1)
+    train = np.vstack([batch(folder / f"data_batch_{i + 1}.bin") for i in range(count)])
+    test = batch(folder / "test_batch.bin")
+    return Dataset(train[:, 1:], train[:, 0], test[:, 1:], test[:, 0])
+
+
+def _npz(path: Path) -> Dataset:
+    with reading(path), np.lib.npyio.NpzFile(path) as file:
+        arrays = {name.lower(): file[name] for name in file.files}
+    names = ("x", "y") if "x" in arrays else ("x_train", "y_train", "x_test", "y_test")
+    if not set(names) <= set(arrays):
+        raise GmdistError(
+            f"{path}: has arrays {', '.join(arrays)}; it needs x and y, or x_train, y_train, x_test and y_test"
+        )
+    parts = []
+    for x_name, y_name in zip(names[::2], names[1::2], strict=True):
+        x, y = np.atleast_1d(arrays[x_name]), arrays[y_name]
+        if (
+            y.size != len(x)
+            or y.shape[:1] != x.shape[:1]
+            or not y.size
+            or (y.dtype.kind == "f" and not np.isfinite(y).all())
+        ):
+            raise GmdistError(
+                f"{path}: {y_name} must hold one finite target for each of the {len(x):,} rows of {x_name}"
+            )
+        parts += [as_rows(f"{path}: {x_name}", x.reshape(len(x), -1)), y.ravel()]
+    if len(parts) > 2 and parts[0].shape[1] != parts[2].shape[1]:
+        raise GmdistError(f"{path}: x_train and x_test have different numbers of features")
+    return Dataset(*parts) if len(parts) > 2 else _without_test(*parts)
+
+
+def _csv(path: Path, target: str | None) -> Dataset:
+    table = read_csv(path)
+    columns = list(range(table.cells.shape[1]))
+    if target is not None and target not in (table.names or []):
+        fix = suggest(target, table.names) if table.names else "add a header line"
+        raise GmdistError(f"{path}: has no column {target!r}; {fix}")
+    if len(columns) < 2:
+        raise GmdistError(f"{path}: has one column; it needs features and a target")
+    last = columns.pop(-1 if target is None or table.names is None else table.names.index(target))
+    return _without_test(table.numbers(columns), table.numbers_or_labels(last))

@@ -1,0 +1,106 @@
+"""Users' own activations. What the built-in records state is found here by evaluating the function."""
+
+import copy
+import hashlib
+import math
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gmdist.errors import GmdistError
+from gmdist.imports import resolve
+from gmdist.network.activations import Activation
+
+_REGISTERED: dict[str, Activation] = {}
+_CALLABLE = "callable:"
+
+
+class _Name(str):
+    """A callable's name. It is plain text in JSON, and brings the callable along in a pickle."""
+
+    function: Callable[[Any], Any]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return register, (self.function, str(self))
+
+
+def register(function: Callable[[Any], Any], known_as: str | None = None) -> str:
+    """A name that depends on what the function computes, so that it keys the same draws in every process."""
+    if known_as not in _REGISTERED:
+        label = getattr(function, "__name__", type(function).__name__)
+        on_tensors = _on_tensors(label, function)
+        values = on_tensors(torch.from_numpy(np.sinh(np.linspace(-6, 6.1, 999)))).numpy().astype(np.float32)
+        name = _Name(known_as or f"{_CALLABLE}{label}-{hashlib.sha256(values.tobytes()).hexdigest()[:8]}")
+        name.function = function
+        _REGISTERED[known_as := name] = _describe(name, on_tensors)
+    return _REGISTERED[known_as].name
+
+
+def is_loaded(name: str) -> bool:
+    return name in _REGISTERED
+
+
+def own_activation(name: str) -> Activation:
+    if name not in _REGISTERED:
+        if name.startswith(_CALLABLE):
+            raise GmdistError(f"activation: {name!r} names a function of another process; pass the function itself")
+        _REGISTERED[name] = _describe(name, _on_tensors(name, resolve("activation", name)))
+    return _REGISTERED[name]
+
+
+def _on_tensors(name: str, function: Callable[[Any], Any]) -> Callable[[Tensor], Tensor]:
+    """The function on tensors of any float type and device, differentiable, and leaving its argument alone."""
+    if isinstance(function, type):
+        function = function()
+
+    @cache
+    def placed(dtype: torch.dtype, device: torch.device) -> Callable[[Tensor], Tensor]:
+        if not isinstance(function, torch.nn.Module):
+            return function
+        with torch.inference_mode(False):
+            return copy.deepcopy(function).to(device, dtype).eval().requires_grad_(False)
+
+    def with_torch(z: Tensor) -> Tensor:
+        return placed(z.dtype, z.device)(z.clone()).to(z.dtype)
+
+    def with_numpy(z: Tensor) -> Tensor:
+        def at(points: Tensor) -> Tensor:
+            with np.errstate(all="ignore"):
+                return torch.as_tensor(function(points.detach().cpu().numpy().copy())).to(z)
+
+        if not z.requires_grad:
+            return at(z)
+        slope = (at(z.double() + 1e-3) - at(z.double() - 1e-3)) / 2e-3
+        return at(z) + slope * (z - z.detach())
+
+    probe, failure = torch.linspace(-4, 4.1, 24, dtype=torch.float64).reshape(2, 3, 4), None
+    for wrapped in (with_torch, with_numpy):
+        try:
+            values = wrapped(probe.clone().requires_grad_()).detach()
+            one_by_one = torch.cat([wrapped(each[None]) for each in probe.ravel()]).reshape(probe.shape)
+        except Exception as error:
+            failure = failure or error
+            continue
+        if values.shape != probe.shape or not values.isfinite().all() or not torch.allclose(values, one_by_one):
+            raise GmdistError(
+                f"activation: {name} must give one finite number for each element, from that element alone"
+            )
+        return wrapped
+    raise GmdistError(f"activation: {name} must take a torch tensor or a NumPy array, but raised {failure!r:.200}")
+
+
+def _describe(name: str, function: Callable[[Tensor], Tensor]) -> Activation:
+    sizes = torch.cat([torch.logspace(-12, 12, 2401, dtype=torch.float64), torch.ones(1, dtype=torch.float64)])
+    left, right = function(-sizes), function(sizes)
+    odd = torch.allclose(left, -right, rtol=1e-13, atol=0)
+    if all(torch.allclose(side, side[-1] * sizes, rtol=1e-13, atol=0) for side in (left, right)) and (
+        left[-1] or right[-1]
+    ):
+        return Activation(name, function, sides=(float(left[-1]), float(right[-1])), odd=odd)
+    reach = torch.maximum(left.abs(), right.abs()).nan_to_num(1e300, 1e300) + 1e-150
+    power = math.log10(float(reach[2000:2400].max()) / float(reach[1200:1600].max())) / 8
+    return Activation(name, function, growth=min(max(math.ceil(power - 0.05), 0), 16), odd=odd, smooth=False)

@@ -1,0 +1,106 @@
+"""E φ(u)φ(v) for any activation, by Mehler's formula: Σₖ aₖ(p) aₖ(q) cᵏ, with aₖ the Hermite coefficients of φ.
+
+Where the series has not converged, which takes a large variance and c near ±1, a double integral takes over.
+"""
+
+import math
+from functools import lru_cache
+
+import numpy as np
+import torch
+from scipy.interpolate import make_interp_spline
+from torch import Tensor
+
+from gmdist.network import Activation
+from gmdist.network.quadrature import unit_rule
+
+MAX_TERMS = 512
+#: The share of E φ² that a series may leave out.
+_NEGLIGIBLE = 1e-10
+#: An entry whose error could exceed this share is integrated instead.
+TOLERANCE = 2e-8
+_LOG_VARIANCES = np.arange(-40, 40.01, 0.125)
+
+
+def _half_line(smooth: bool) -> tuple[np.ndarray, np.ndarray]:
+    """Gauss-Legendre panels for ∫ f(g) N(g) dg over g > 0: graded towards zero, then a wavelength of the last term."""
+    step = 0.25 if smooth else 0.02
+    edges = np.r_[0, np.geomspace(1e-10, step, 32 if smooth else 200)[:-1], np.arange(step, 13, step)]
+    nodes, weights = np.polynomial.legendre.leggauss(16)
+    halves = np.diff(edges)[:, None] / 2
+    g = (edges[:-1, None] + halves * (1 + nodes)).ravel()
+    return g, (halves * weights).ravel() * np.exp(-g * g / 2) / math.sqrt(2 * math.pi)
+
+
+class HermiteTable:
+    """The coefficients of φ(√q g), over √(E φ²), interpolated in log q."""
+
+    def __init__(self, activation: Activation) -> None:
+        g, weights = _half_line(activation.smooth)
+        basis = np.ones((MAX_TERMS, len(g)))
+        basis[1] = g
+        for k in range(2, MAX_TERMS):
+            basis[k] = (g * basis[k - 1] - math.sqrt(k - 1) * basis[k - 2]) / math.sqrt(k)
+        z = torch.from_numpy(np.exp(_LOG_VARIANCES / 2)[:, None] * g)
+        right, left = (activation.function(side).nan_to_num().clamp(-1e140, 1e140).numpy() for side in (z, -z))
+        parts = [(right + left) / 2, (right - left) / 2]
+        powers = np.stack([2 * part**2 @ weights for part in parts], axis=1)
+        # A user's function may vanish near zero.
+        total = (
+            powers.sum(axis=1, keepdims=True)
+            + 1e-14 * (not activation.smooth) * np.exp(_LOG_VARIANCES.clip(max=0))[:, None]
+        )
+        coefficients = np.empty((len(z), MAX_TERMS))
+        for parity, part in enumerate(parts):
+            coefficients[:, parity::2] = 2 * (part * weights) @ basis[parity::2].T / np.sqrt(total)
+        left_out = powers.sum(axis=1, keepdims=True) / total - np.cumsum(coefficients**2, axis=1)
+        self._terms = np.minimum((left_out > _NEGLIGIBLE).sum(axis=1) // 2 * 2 + 2, MAX_TERMS)
+        self._series = make_interp_spline(_LOG_VARIANCES, np.hstack([powers / total, coefficients]), k=7)
+        self._log_power = make_interp_spline(_LOG_VARIANCES, np.log(total[:, 0]), k=7)
+        self._end_slopes = np.round(self._log_power(_LOG_VARIANCES[[0, -1]], 1))
+        self._at_zero = float(activation.function(torch.zeros(1, dtype=torch.float64))) ** 2
+
+    @staticmethod
+    def _logs(variances: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        logs = np.log(np.maximum(variances, math.ulp(0)))
+        return logs, logs.clip(_LOG_VARIANCES[0], _LOG_VARIANCES[-1])
+
+    def power(self, variances: np.ndarray) -> np.ndarray:
+        """E φ², continued as a power law beyond the table."""
+        logs, inside = self._logs(variances)
+        value = np.exp(self._log_power(inside) + (logs - inside) * self._end_slopes.take(logs > inside))
+        return np.where(variances > 0, value, self._at_zero)
+
+    def terms(self, *variances: np.ndarray) -> int:
+        knots = np.searchsorted(_LOG_VARIANCES, self._logs(np.concatenate(variances))[1])
+        return int(self._terms[max(knots.min() - 1, 0) : knots.max() + 1].max())
+
+    def coefficients(self, variances: np.ndarray, terms: int) -> np.ndarray:
+        """Over (terms + 2, point). The last two hold all that is left of each parity, so that c = ±1 is exact."""
+        series = self._series
+        values = type(series)(series.t, series.c[:, : terms + 2], series.k)(self._logs(variances)[1]).T
+        left = [
+            np.sqrt(np.maximum(values[parity] - (values[2 + parity :: 2] ** 2).sum(axis=0), 0)) for parity in (0, 1)
+        ]
+        return np.vstack([values[2:], *left])
+
+
+hermite_table = lru_cache(maxsize=32)(HermiteTable)
+
+
+def integrate(activation: Activation, c: Tensor, p: Tensor, q: Tensor) -> Tensor:
+    """E φ(u)φ(v) for vectors of entries, in polar coordinates, with the kinks at the ends of the arcs."""
+    nodes, weights = (torch.from_numpy(each).to(c.device) for each in unit_rule(0.1 if activation.smooth else 0.05))
+    radius = 8.5 * nodes
+    radial = 8.5 * weights * radius * (-radius * radius / 2).exp() / (2 * math.pi)
+    results = []
+    for angle, left, right in zip(*(each.split(16) for each in (c.acos(), p.sqrt(), q.sqrt())), strict=True):
+        total = torch.zeros_like(angle)
+        for arc, sign in ((angle, -1), (math.pi - angle, 1)):  # where u and v differ in sign, and where they agree
+            u = (left[:, None] * (arc[:, None] * nodes).sin())[..., None] * radius
+            v = (sign * right[:, None] * (arc[:, None] * nodes.flip(0)).sin())[..., None] * radius
+            both = activation.function(u) * activation.function(v)
+            both = 2 * both if activation.odd else both + activation.function(-u) * activation.function(-v)
+            total += arc * (both @ radial @ weights)
+        results.append(total)
+    return torch.cat(results)

@@ -1,0 +1,191 @@
+"""The NNGP kernel of arXiv:1711.00165: K⁰ = σb² + σw² x·x′/d, and Kˡ = σb² + σw² E[φ(u)φ(v)] under Kˡ⁻¹."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from gmdist.compute import default_threads, in_threads, require_memory, resolve_device
+from gmdist.errors import GmdistError
+from gmdist.network import Network
+from gmdist.network.inputs import as_rows
+from gmdist.theory import kernel_loops
+from gmdist.theory.correlation import Scales, mean_square, propagate
+
+_ROWS_AT_ONCE = 256
+#: Inputs of equal norm need the layers only at a table of angles, which pays from this many entries.
+_TABLE_FROM = 200_000
+_TABLE_ERROR = 1e-11
+
+
+def why_no_kernel(network: Network) -> str | None:
+    """The formula takes every pre-activation to be Gaussian. No width makes the first layer's so, nor a bias."""
+    gaussian = network.weight_law.rotation_invariant and network.bias_law.rotation_invariant
+    return (
+        None
+        if gaussian
+        else "the NNGP kernel is the wide limit only for normal or orthogonal weights and normal biases"
+    )
+
+
+def require_kernel(network: Network) -> None:
+    if not isinstance(network, Network):
+        raise GmdistError(f"network: must be a gmdist.Network, not {type(network).__name__}")
+    if reason := why_no_kernel(network):
+        raise GmdistError(f"weights: {reason}; set weights='normal' and biases='normal' for that of the same variances")
+
+
+@dataclass(frozen=True)
+class Points:
+    """Inputs as the kernel reads them: directions, and what depends on each one's norm."""
+
+    network: Network
+    directions: np.ndarray
+    scales: Scales
+    #: The output correlation by the angle, if every input has the same norm.
+    table: np.ndarray | None = None
+
+    def __len__(self) -> int:
+        return len(self.directions)
+
+    def __getitem__(self, rows: slice) -> Points:
+        return Points(self.network, self.directions[rows], self.scales[rows], self.table)
+
+    @property
+    def variance(self) -> np.ndarray:
+        return self.scales.variances[-1]
+
+    def has_one_norm_with(self, other: Points) -> bool:
+        first = np.r_[self.scales.variances[0], other.scales.variances[0]]
+        return bool(np.ptp(first) <= 1e-13 * first[0] and first[0] > 0)
+
+
+def prepare(network: Network, x: np.ndarray, partners: int = 0) -> Points:
+    """`partners` is how many other inputs each will be paired with."""
+    peak = np.maximum(np.maximum(x.max(axis=1), -x.min(axis=1)), 1e-300)
+    directions = x / peak[:, None]
+    norm = np.sqrt(np.einsum("ij,ij->i", directions, directions))
+    directions /= np.maximum(norm, 1e-300)[:, None]
+    with np.errstate(over="ignore", invalid="ignore"):
+        scales = _scales(network, (norm * peak) ** 2 / x.shape[1], norm > 0, x.shape[1])
+    points = Points(network, directions, scales)
+    if len(x) * partners >= _TABLE_FROM and points.has_one_norm_with(points):
+        return Points(network, directions, scales, _angle_table(points))
+    return points
+
+
+def _scales(network: Network, power: np.ndarray, nonzero: np.ndarray, features: int) -> Scales:
+    variances, powers, shares = [], [], []
+    for layer in range(network.depth + 1):
+        bias = network.limit_bias_variance or (0.0 if layer else network.bias_variance / features)
+        variance = network.weight_variance * power + bias
+        if not np.isfinite(variance).all() or (nonzero & (variance < 1e-300) & network.nonlinearity.smooth).any():
+            raise GmdistError(
+                f"network: the variance leaves float64's range at layer {layer + 1}; "
+                "rescale the inputs, lower the depth, or move weight_variance towards its critical value"
+            )
+        shares.append(
+            np.sqrt(
+                np.stack([network.weight_variance * power, np.full_like(power, bias)]) / np.maximum(variance, 1e-300)
+            )
+        )
+        variances.append(variance)
+        if layer < network.depth:
+            powers.append(power := mean_square(network.nonlinearity, variance))
+    return Scales(np.array(variances), np.array(powers), np.array(shares))
+
+
+def _at_cosines(points: Points, cosines: np.ndarray) -> np.ndarray:
+    """The output correlation between the first point and others of its norm."""
+    values = np.array_split(cosines.ravel().copy(), 1 + cosines.size // 4096)
+    for part in values:
+        scales = points.scales[np.zeros(len(part), int)]
+        propagate(points.network.nonlinearity, torch.from_numpy(part[None]), scales[:1], scales, fused=True)
+    return np.concatenate(values).reshape(cosines.shape)
+
+
+def _angle_table(points: Points) -> np.ndarray:
+    """A cubic through four points of each interval. One that misses a fifth is NaN, and is not used."""
+    x, intervals = np.array([0, 0.25, 0.75, 1, 0.5]), kernel_loops.TABLE_INTERVALS
+    sizes = 1 - ((np.arange(intervals)[:, None] + x) / intervals) ** 2
+    values = _at_cosines(points, np.r_[sizes, -sizes])
+    powers = np.vander(x, 4, increasing=True)
+    table = np.ascontiguousarray(np.linalg.solve(powers[:4], values[:, :4].T).T)
+    table[np.abs(table @ powers[4] - values[:, 4]) > _TABLE_ERROR] = np.nan
+    return table
+
+
+def kernel_tile(rows: Points, columns: Points | None, device: str, threads: int = 1) -> Any:
+    """A NumPy array on the CPU, a tensor elsewhere. With no `columns`: of `rows` with themselves."""
+    symmetric, columns = columns is None, columns or rows
+    if device != "cpu":
+        return kernel_tile_in_torch(rows, columns, device)
+    out, std, others_std = np.empty((len(rows), len(columns))), np.sqrt(rows.variance), np.sqrt(columns.variance)
+    table = next((each.table for each in (rows, columns) if each.table is not None), None)
+    by_table = table is not None and rows.has_one_norm_with(columns)
+
+    def fill(start: int) -> None:
+        stop = min(start + _ROWS_AT_ONCE, len(rows))
+        end = stop if symmetric else len(columns)
+        c = rows.directions[start:stop] @ columns.directions[:end].T
+        if not by_table:
+            propagate(
+                rows.network.nonlinearity,
+                torch.from_numpy(c),
+                rows.scales[start:stop],
+                columns.scales[:end],
+                fused=True,
+            )
+        elif kernel_loops.look_up(c, table):
+            c[c > 2] = _at_cosines(rows, c[c > 2] - 4)
+        c *= std[start:stop, None]
+        np.multiply(c, others_std[:end], out=out[start:stop, :end])
+        if symmetric:
+            out[:start, start:stop] = out[start:stop, :start].T
+            lower = np.tril(out[start:stop, start:stop], -1)
+            out[start:stop, start:stop] = lower + lower.T + np.diag(rows.variance[start:stop])
+
+    in_threads(fill, range(0, len(rows), _ROWS_AT_ONCE)[::-1], threads)
+    return out
+
+
+def kernel_tile_in_torch(rows: Points, columns: Points, device: str) -> torch.Tensor:
+    left, right, std, others_std = (
+        torch.from_numpy(each).to(device)
+        for each in (rows.directions, columns.directions, rows.variance**0.5, columns.variance**0.5)
+    )
+    c = left @ right.T
+    propagate(rows.network.nonlinearity, c, rows.scales, columns.scales, fused=False)
+    return c.mul_(std[:, None]).mul_(others_std)
+
+
+def nngp_kernel(
+    network: Network, x1: Any, x2: Any = None, *, diagonal: bool = False, device: object = "cpu"
+) -> np.ndarray:
+    """The covariance of the outputs at rows `x1` and `x2` as every hidden layer grows, in float64.
+
+    The network's own widths are not used. `diagonal=True` gives only the variance at each row of `x1`.
+    """
+    require_kernel(network)
+    x1, x2, device = as_rows("x1", x1), None if x2 is None else as_rows("x2", x2), resolve_device(device)
+    if diagonal:
+        if x2 is not None:
+            raise GmdistError("x2: cannot be given with diagonal=True; leave it out")
+        return prepare(network, x1).variance
+    if x2 is not None and x2.shape[1] != x1.shape[1]:
+        raise GmdistError(f"x2: has {x2.shape[1]} features, but x1 has {x1.shape[1]}; they must agree")
+    partners = len(x1 if x2 is None else x2)
+    require_memory(
+        "x1", 8 * len(x1) * partners, "the kernel", "use fewer rows, or NNGPRegressor, which keeps half of it"
+    )
+    rows, columns = prepare(network, x1, partners), None if x2 is None else prepare(network, x2)
+    if device == "cpu":
+        return np.asarray(kernel_tile(rows, columns, device, default_threads()))
+    step = max(1, 2**27 // partners)
+    out = np.empty((len(x1), partners))
+    for start in range(0, len(x1), step):
+        out[start : start + step] = kernel_tile(rows[start : start + step], columns or rows, device).cpu().numpy()
+    return out
