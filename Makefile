@@ -3,7 +3,7 @@ VENV ?= .venv
 SPEC ?= paper
 BIN = $(VENV)/bin
 
-.PHONY: run test test-cluster lint bench
+.PHONY: run test test-cluster test-gpu lint bench
 
 run: $(VENV)/.installed
 	$(BIN)/gmdist run $(SPEC)
@@ -13,6 +13,11 @@ test: $(VENV)/.installed-dev
 
 test-cluster: $(VENV)/.installed-dev
 	$(BIN)/pytest -q -m cluster
+
+test-gpu: $(VENV)/.installed-dev
+	$(BIN)/python -c "import torch; print(torch.cuda.get_device_name())"
+	$(BIN)/pytest -q -m gpu
+	$(BIN)/python -m benchmarks gpu
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -5,8 +5,14 @@ from importlib import import_module
 
 from benchmarks.timing import hardware
 
-BENCHMARKS = {"sampler": "headline", "mmd": "headline", "paper": "headline"}
-BENCHMARKS |= {"kernels": "inference", "mnist_50k": "inference"}
+MODULES = {
+    "headline": ["sampler", "mmd", "paper"],
+    "matrix": ["matrix", "others", "limits", "gpu"],
+    "sweeps": ["scaling", "sizes", "million", "start_up"],
+    "inference": ["kernels", "mnist_50k"],
+    "two_sample": ["two_sample"],
+}
+BENCHMARKS = {name: module for module, names in MODULES.items() for name in names}
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument(

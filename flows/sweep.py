@@ -59,7 +59,7 @@ def sweep(
     if ready is None:
         plan_for(request)
     with connect(options) if ready is None else nullcontext(ready) as runner:
-        outcome = execute(request, runner, options.worker_device, progress=progress, stage=_as_task)
+        outcome = execute(request, runner, progress=progress, stage=_as_task)
     _publish_artifacts(outcome)
     return outcome
 

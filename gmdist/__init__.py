@@ -11,9 +11,11 @@ if TYPE_CHECKING:
     from gmdist.inference.training import train_network as train_network
     from gmdist.network import Network as Network
     from gmdist.sampling.api import sample as sample
+    from gmdist.sampling.modules import sample_module as sample_module
     from gmdist.stats.mmd import mmd_to_gaussian as mmd_to_gaussian
     from gmdist.stats.rates import fit_rate as fit_rate
     from gmdist.stats.rates import width_needed as width_needed
+    from gmdist.stats.two_sample import mmd as mmd
     from gmdist.summary.api import limit_mixture as limit_mixture
     from gmdist.summary.api import summarize as summarize
     from gmdist.sweep.api import run as run
@@ -36,6 +38,8 @@ _HOMES = {
     "NNGPClassifier": "inference.estimators",
     "train_network": "inference.training",
     "load_dataset": "inference.datasets",
+    "mmd": "stats.two_sample",
+    "sample_module": "sampling.modules",
     "run": "sweep.api",
 }
 __all__ = list(_HOMES)

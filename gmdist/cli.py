@@ -31,6 +31,9 @@ def run(
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="State tasks, disk and rough time; write nothing.")
     ] = False,
+    shard: Annotated[
+        str | None, typer.Option(metavar="I/N", help="Only draw share I of N, here, with no cluster.")
+    ] = None,
 ) -> None:
     """Run a sweep: draw what the store lacks, reduce it, and write the report."""
     from gmdist.sweep.options import Options
@@ -45,6 +48,15 @@ def run(
 
         show_plan(plan, options)
         return
+    if shard is not None:
+        from gmdist.sweep.shards import parse_shard, run_shard
+        from gmdist.terminal import progress_bar
+
+        if cluster != "local" or workers is not None:
+            raise GmdistError("shard: it runs in this process alone; leave out --cluster and --workers")
+        drawn = run_shard(request, parse_shard(shard), options.worker_device, progress_bar)
+        print(f"drawn: {drawn:,} chunks. Once every shard has ended, run without --shard to reduce.")
+        return
     from gmdist.flows.server import embedded_server
 
     with embedded_server() if prefect else nullcontext() as server:
@@ -58,7 +70,7 @@ def run(
 
                 outcome = run_flow(spec, request, options, runner, terminal.progress_bar, server)
             else:
-                outcome = execute(request, runner, options.worker_device, progress=terminal.progress_bar)
+                outcome = execute(request, runner, progress=terminal.progress_bar)
             terminal.show_outcome(outcome)
 
 
@@ -85,6 +97,36 @@ def report(
 
     location = locate(store)
     print(write_report(Store(location).require_statistics(), out or report_folder(location)).page)
+
+
+@app.command()
+def export(
+    store: StoreArgument,
+    file: Annotated[Path, typer.Argument(help="A .csv, .parquet or .nc file.")],
+    force: Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")] = False,
+) -> None:
+    """Write a store's statistics as CSV, Parquet or NetCDF."""
+    from gmdist.report.export import export
+    from gmdist.sweep.request import locate
+    from gmdist.sweep.store import Store
+
+    left_out = export(Store(locate(store)).require_statistics(), file, replace=force)
+    print(file, *([f"(only NetCDF has room for: {', '.join(left_out)})"] if left_out else []))
+
+
+@app.command()
+def mmd(
+    file: Annotated[Path, typer.Argument(help="Samples, one a row: .npy, .csv or a Zarr array.")],
+    other: Annotated[Path | None, typer.Argument(help="Compare with these, in place of a Gaussian.")] = None,
+    bandwidth: Annotated[
+        float | None, typer.Option(show_default="1 standard deviation; for two files, the median distance")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
+) -> None:
+    """Measure how far samples are from a Gaussian, or from other samples."""
+    from gmdist.verdict import compare_files
+
+    print(compare_files(file, other, bandwidth, as_json=as_json))
 
 
 @app.command()

@@ -1,7 +1,7 @@
 import os
 
 # Turns Prefect's telemetry off before any test imports Prefect.
-import gmdist.flows  # noqa: F401
+import gmdist.flows
 import pytest
 from hypothesis import settings
 
@@ -18,3 +18,13 @@ def client():
 
     with connect(Options(workers=2)) as runner:
         yield runner.client
+
+
+@pytest.fixture(scope="session")
+def undisturbed(client, tmp_path_factory):
+    """The store that every disturbed run of LONGER must equal."""
+    from tests.specs import LONGER
+
+    store = tmp_path_factory.mktemp("undisturbed") / "s.zarr"
+    gmdist.run(LONGER, store, client)
+    return store

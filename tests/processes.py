@@ -5,7 +5,7 @@ import socket
 import subprocess
 import sys
 import time
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 import httpx
 import psutil
@@ -68,3 +68,29 @@ def prefect_server(home):
 
         until(answers)
         yield env, api
+
+
+def python(*arguments):
+    return [sys.executable, "-m", *map(str, arguments)]
+
+
+def all_ended(processes):
+    def ended(process):
+        with suppress(psutil.NoSuchProcess):
+            return not process.is_running() or process.status() == "zombie"
+        return True
+
+    return all(map(ended, processes))
+
+
+@contextmanager
+def dask_cluster(workers, host="127.0.0.1", scheduler_prefix=(), env=None):
+    """A scheduler's address and process, and the workers' processes. `workers` holds a command prefix for each."""
+    port = free_port()
+    address, quiet = f"tcp://{host}:{port}", {"stderr": subprocess.DEVNULL, "env": env}
+    no_dashboard = ["--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
+    with ExitStack() as stack:
+        command = python("dask", "scheduler", "--host", host, "--port", port, *no_dashboard)
+        scheduler = stack.enter_context(started(*scheduler_prefix, *command, **quiet))
+        command = python("dask", "worker", address, "--nthreads", 1, "--no-nanny", *no_dashboard)
+        yield address, scheduler, [stack.enter_context(started(*prefix, *command, **quiet)) for prefix in workers]

@@ -47,3 +47,11 @@ def chunk_times(store):
 def assert_same_store(store, expected):
     xr.testing.assert_equal(xr.open_zarr(store).load(), xr.open_zarr(expected).load())
     xr.testing.assert_equal(draws_of(store), draws_of(expected))
+
+
+#: A few seconds of work in many tasks, so that there is a midway.
+LONGER = {"samples": 20_000, "network": {"depth": 2, "weights": "uniform"}, "grid": {"width": [9, *range(500, 516)]}}
+
+
+def has_chunks(store):
+    return any(store.glob("samples/output/c.*"))

@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 import gmdist
-from tests.processes import free_port, prefect_server, started, until
+from tests.processes import all_ended, free_port, prefect_server, started, until
 from tests.specs import SMALL, assert_same_store, cli, write_spec
 
 pytestmark = pytest.mark.cluster
@@ -82,4 +82,4 @@ def test_with_nothing_configured_all_is_on_loopback_and_nothing_is_left(tmp_path
     assert [line.split()[0] for line in errors.splitlines()] == ["sampling", "reducing"]
     assert addresses == {"127.0.0.1"}
     assert (settings["DO_NOT_TRACK"], settings["PREFECT_SERVER_ANALYTICS_ENABLED"]) == ("1", "false")
-    until(lambda: not any(each.is_running() and each.status() != "zombie" for each in family), 10)
+    until(lambda: all_ended(family), 10)

@@ -141,7 +141,7 @@ def _cifar10(folder: Path) -> Dataset:
 
 
 def _npz(path: Path) -> Dataset:
-    with reading(path), np.lib.npyio.NpzFile(path) as file:
+    with reading(path), path.open("rb") as stream, np.lib.npyio.NpzFile(stream) as file:
         arrays = {name.lower(): file[name] for name in file.files}
     names = ("x", "y") if "x" in arrays else ("x_train", "y_train", "x_test", "y_test")
     if not set(names) <= set(arrays):

@@ -75,7 +75,7 @@ class _NNGP(BaseEstimator):
 
         network(self.weight_variance, self.bias_variance)
         settings = self.weight_variance, self.bias_variance, finite_number("noise", self.noise, allow_zero=True)
-        vars(self).pop("posterior_", None)  # an old factor must not sit beside the new one
+        self.__dict__.pop("posterior_", None)  # an old factor must not sit beside the new one
         if self.optimize:
             settings = _most_likely(posterior, settings, float(np.mean(targets**2)) or 1.0)
         self.posterior_, self.network_ = posterior(*settings), network(*settings[:2])
@@ -122,7 +122,7 @@ class NNGPRegressor(MultiOutputMixin, RegressorMixin, _NNGP):
         return self._fit(x, np.asarray(y, np.float64).reshape(len(y), -1))
 
     def predict(self, X: Any, return_std: bool = False, return_cov: bool = False) -> Any:
-        """The posterior mean, and on request the standard deviation or covariance of the function, without the noise."""
+        """The posterior mean, and on request the function's standard deviation or covariance, without noise."""
         if return_std and return_cov:
             raise GmdistError("return_cov: cannot be given with return_std; ask for one of them")
         x = self._test_points(X)

@@ -45,7 +45,7 @@ class Posterior:
         on_gpu = device != "cpu" and isinstance(place, InProcess)
         require_memory(
             "X",
-            factor_bytes(*x.shape, tile),
+            factor_bytes(n, x.shape[1], tile),
             f"the kernel of {n:,} training points",
             "use fewer, or give a Dask client whose workers have that much between them",
             torch.cuda.mem_get_info(device)[0] if on_gpu else place.memory,

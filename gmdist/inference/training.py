@@ -69,7 +69,7 @@ def train_network(
     batch_size: int = 64,
     device: object = "cpu",
 ) -> TrainedNetwork:
-    """Train on numeric targets, of shape (n,) or (n, outputs). Validation error picks the learning rate and the epoch."""
+    """Targets are numbers, of shape (n,) or (n, outputs). Validation error picks the rate and the epoch."""
     device, seed = resolve_device(device), whole_number("seed", seed, 0, 2**32 - 1)
     max_epochs, batch_size = (
         whole_number("max_epochs", max_epochs, 1, 10**6),

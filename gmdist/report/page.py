@@ -26,11 +26,14 @@ class Report:
 
 
 def _plots(stats: xr.Dataset) -> list[Plot]:
+    from gmdist.report.inference import inference_plots
     from gmdist.report.paper import paper_plots
     from gmdist.report.prior import prior_plots
 
     single = [dim for dim in stats["n_samples"].dims if stats.sizes[dim] == 1]
     first = stats.isel(dict.fromkeys([*single, "input", "input2", "unit"], 0), missing_dims="ignore")
+    if "test_error" in stats:
+        return list(inference_plots(first))
     return [*prior_plots(first), *paper_plots(first)]
 
 

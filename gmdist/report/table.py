@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import xarray as xr
 
-_BRIEF = ("excess_kurtosis", "mmd2", "mmd2_mixture", "validation_accuracy", "test_accuracy", "test_error")
+_BRIEF = ("excess_kurtosis", "mmd2", "mmd2_mixture", "mmd2_joint", "validation_accuracy", "test_accuracy", "test_error")
 _FULL = (
     *(
         "n_samples",
@@ -52,7 +52,11 @@ def summary_table(stats: xr.Dataset, most_rows: int, *, brief: bool = False) -> 
     """Evenly spaced rows, when there are more than `most_rows`."""
     names = [name for name in (_BRIEF if brief else _FULL) if name in stats]
     widest = max((stats[name] for name in names), key=lambda array: array.ndim, default=stats["n_samples"])
-    picked = np.unique(np.linspace(0, widest.size - 1, min(widest.size, most_rows)).round().astype(int))
+    # Of an inference sweep that does not fit, the settings that validation chose matter most.
+    rows = (
+        np.flatnonzero(stats["selected"]) if "selected" in stats and widest.size > most_rows else np.arange(widest.size)
+    )
+    picked = rows[np.unique(np.linspace(0, len(rows) - 1, min(len(rows), most_rows)).round().astype(int))]
     index = dict(zip(widest.dims, np.unravel_index(picked, widest.shape or 1), strict=False))
 
     def column(name: object, default: object = None) -> list:
@@ -71,7 +75,8 @@ def summary_table(stats: xr.Dataset, most_rows: int, *, brief: bool = False) -> 
         )
         columns[name] = [_cell(*each) for each in zip(*parts, strict=True)]
     shown = f"{len(picked):,} of {widest.size:,} rows. " if len(picked) < widest.size else ""
-    legend = f"{shown}± one standard error; ~ within noise of zero; ! the error bar cannot be trusted."
+    marks = "; ~ within noise of zero; ! the error bar cannot be trusted" * ("mmd2" in stats)
+    legend = f"{shown}± one standard error{marks}."
     return SummaryTable(list(columns), [list(row) for row in zip(*columns.values(), strict=True)], legend)
 
 

@@ -1,6 +1,7 @@
 """The operations that a device must supply. Tensors are (unit, input, network)."""
 
 import hashlib
+from importlib.util import find_spec
 from typing import NamedTuple, Protocol
 
 import torch
@@ -78,4 +79,8 @@ class Portable:
 
 
 def backend_for(device: str) -> Backend:
+    if device.startswith("cuda") and find_spec("triton"):
+        from gmdist.sampling.triton_layer import FusedCuda
+
+        return FusedCuda(torch.device(device))
     return FusedCpu() if device == "cpu" else Portable(torch.device(device))

@@ -17,8 +17,8 @@ MAX_SAMPLES = 4 * 10**9  # a draw's index is one 32-bit word of its counter
 MAX_SEED = 2**128
 #: Of two adjacent layers with i.i.d. weights, one is held in memory, with at most this many values a network.
 MAX_HELD = 2**22
-#: Each divides the next, and 10,000, so that round counts waste nothing.
-BLOCK_SIZES = (16, 80, 400, 2000, 10_000)
+#: Each divides the next, so that round counts waste nothing. The last is for GPUs.
+BLOCK_SIZES = (16, 80, 400, 2000, 10_000, 50_000)
 
 LONG_NAMES = {
     "output": "output of the network",
@@ -164,8 +164,10 @@ class Ensemble:
         """How many networks are always drawn together. Fixed, so that no draw depends on the count."""
         in_cache = self.norm_only or (self.fuses_whole and device == "cpu")
         widest = 1 if in_cache else min(self.tile, max(layer.fan_in for layer in self.layers))
-        values, seconds = (2**19, 0.05) if device == "cpu" or self.norm_only else (2**26, 20.0)
-        fitting = min(values / (widest * self.inputs.count), seconds / self.seconds_per_network)
+        values, seconds, most = (
+            (2**19, 0.05, 10_000) if device == "cpu" or self.norm_only else (2**26, 20.0, BLOCK_SIZES[-1])
+        )
+        fitting = min(most, values / (widest * self.inputs.count), seconds / self.seconds_per_network)
         if not in_cache and any(layer.fan_in > self.tile and layer.width > self.tile for layer in self.layers):
             fitting = 0
         return max(size for size in BLOCK_SIZES if size <= max(fitting, BLOCK_SIZES[0]))

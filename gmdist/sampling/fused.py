@@ -15,7 +15,7 @@ from gmdist.sampling.lanes import LANES, convert, full, load, store
 #: One stream serves this many consecutive units of one network.
 UNITS_PER_STREAM = 64
 _LANE_INDEX = np.arange(LANES, dtype=uint32)
-_ROWS_AT_ONCE = 64
+ROWS_AT_ONCE = 64
 
 
 @inline
@@ -83,7 +83,7 @@ def many_inputs(law: Any, h: np.ndarray, scale: float, out: np.ndarray, address:
     """As `one_input`, but a cache-sized patch of weights is kept while every input uses it."""
     (fan_in, inputs, networks), width = h.shape, len(out)
     packed = aligned((inputs + 2) * fan_in * LANES, out.dtype)
-    weights = aligned(UNITS_PER_STREAM * min(fan_in, _ROWS_AT_ONCE) * LANES, out.dtype)
+    weights = aligned(UNITS_PER_STREAM * min(fan_in, ROWS_AT_ONCE) * LANES, out.dtype)
     scale *= law.unit
     for network in range(0, networks, LANES):
         for row in range(fan_in):
@@ -93,8 +93,8 @@ def many_inputs(law: Any, h: np.ndarray, scale: float, out: np.ndarray, address:
         for group in range(0, width, UNITS_PER_STREAM):
             state = start_stream(address, network, group)
             units = min(UNITS_PER_STREAM, width - group)
-            for top in range(0, fan_in, _ROWS_AT_ONCE):
-                rows = min(_ROWS_AT_ONCE, fan_in - top)
+            for top in range(0, fan_in, ROWS_AT_ONCE):
+                rows = min(ROWS_AT_ONCE, fan_in - top)
                 for pair in range((units + 1) // 2 * rows):
                     state, first, second = next_pair(law, state)
                     store(weights, 2 * pair * LANES, convert(first, out.dtype))

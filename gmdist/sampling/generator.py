@@ -71,10 +71,10 @@ _LOG = _fit(lambda x: np.log1p(x) / x, math.sqrt(0.5) - 1, math.sqrt(2) - 1, 8)
 _SINE = _fit(lambda s: np.sinc(np.sqrt(s) / 2) * math.pi / 2, 0, 1, 4)
 _COSINE = _fit(lambda s: np.cos(np.sqrt(s) * math.pi / 2) / (1 - s), 0, 1, 4)
 _EXP2M1 = _fit(lambda x: np.expm1(x * math.log(2)) / x, -0.5, 0.5, 5)
-_CUT_QUANTILE = _fit(_cut_quantile_ratio, 0, -math.log1p(-(CUT_MASS**2)), 6)
+CUT_QUANTILE = _fit(_cut_quantile_ratio, 0, -math.log1p(-(CUT_MASS**2)), 6)
 _SQRT_HALF_BITS = 0x3F3504F3
 _ONE_BITS = 0x3F800000
-_BELOW_ONE = 1 - 2.0**-24
+BELOW_ONE = 1 - 2.0**-24
 
 
 @inline
@@ -96,13 +96,13 @@ def _exp2m1(x: Any) -> Any:
 @inline
 def _unit(word: Any) -> Any:
     """Uniform on (0, 1), from the top 31 bits."""
-    return (convert(word >> 1, float32) + 0.5) * (2.0**-31 * _BELOW_ONE)
+    return (convert(word >> 1, float32) + 0.5) * (2.0**-31 * BELOW_ONE)
 
 
 @inline
 def _centred(word: Any) -> Any:
     """Uniform on (−1, 1)."""
-    return convert(word | 1, float32) * (2.0**-31 * _BELOW_ONE)
+    return convert(word | 1, float32) * (2.0**-31 * BELOW_ONE)
 
 
 @inline
@@ -127,14 +127,14 @@ def _two_words(state: Any) -> Any:
 @inline
 def _cut_normal(word: Any) -> Any:
     x = _centred(word) * CUT_MASS
-    return x * _polynomial(0.0 - _log((1.0 - x) * (1.0 + x)), _CUT_QUANTILE)
+    return x * _polynomial(0.0 - _log((1.0 - x) * (1.0 + x)), CUT_QUANTILE)
 
 
 @inline
 def _student(state: Any, dof: float, low_bits: Any) -> Any:
     state, radial, angular = _two_words(state)
     # 47 bits of radius, because a polynomial tail keeps part of its variance beyond 2⁻³¹.
-    u = (convert(radial >> 1, float32) + (convert(low_bits, float32) + 0.5) * 2.0**-16) * (2.0**-31 * _BELOW_ONE)
+    u = (convert(radial >> 1, float32) + (convert(low_bits, float32) + 0.5) * 2.0**-16) * (2.0**-31 * BELOW_ONE)
     return state, sqrt(_exp2m1(_log(u) * (-2 / dof / math.log(2))) * (dof - 2)) * _sine(_centred(angular))
 
 

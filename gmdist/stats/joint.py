@@ -6,50 +6,62 @@ from typing import Any
 
 import numpy as np
 
+from gmdist.compute import default_threads
 from gmdist.errors import GmdistError
 from gmdist.stats import null
-from gmdist.stats.pairs import group_count, kernel_sums, random_groups
+from gmdist.stats.pairs import group_count, kernel_sums, random_groups, standard_error
 from gmdist.stats.samples import Samples
 
 
-def joint_mmd(samples: Samples, cov: np.ndarray | None, bandwidth: float) -> tuple[float, float, float, float]:
-    """The unbiased estimate, its standard error, the V-statistic and the p-value."""
-    n, m = samples.count, samples.dimensions
-    if not all(np.isfinite(piece).all() for piece, _ in samples.pieces()):
-        samples.raise_not_finite()
-    if cov is None:
-        to_axes, variances = _whitener(samples), np.ones(m)
-    else:
-        variances, axes = np.linalg.eigh(cov)
-        to_axes, variances = lambda rows: rows @ axes, np.maximum(variances, 0)
-    # From here on, lengths are in bandwidths and the Gaussian's covariance is diagonal.
-    spreads = variances / bandwidth**2
-    groups = group_count(n)
-    terms = np.zeros(4)  # Σ of: the mean kernel to the others, the same to the Gaussian, influence, influence²
-    statistic = 0.0
-    gaussian_pairs = math.exp(-np.log1p(2 * spreads).sum() / 2)
-    for group in random_groups(samples, groups):
-        x = to_axes(group) / bandwidth
-        ones = np.ones((len(x), 1))
-        sums = kernel_sums(x, np.hstack([ones, x]) if cov is None else ones) / (len(x) - 1)
+class JointTest:
+    """Groups of samples against N(0, cov); or, given a `whiten` that was fitted to them, against N(0, I)."""
+
+    def __init__(
+        self, cov: np.ndarray, bandwidth: float, whiten: Callable[[np.ndarray], np.ndarray] | None = None
+    ) -> None:
+        variances, self._axes = np.linalg.eigh(cov)
+        # From here on, lengths are in bandwidths and the Gaussian's covariance is diagonal.
+        self._spreads, self._bandwidth, self._whiten = np.maximum(variances, 0) / bandwidth**2, bandwidth, whiten
+        self._gaussian_pairs = math.exp(-np.log1p(2 * self._spreads).sum() / 2)
+
+    def summarise(self, group: np.ndarray, threads: int = 1) -> np.ndarray:
+        """Sums that add across groups."""
+        if len(group) < 2:
+            return np.zeros(7)
+        x = (self._whiten(group) if self._whiten else group @ self._axes) / self._bandwidth
+        n, spreads, ones = len(x), self._spreads, np.ones((len(x), 1))
+        sums = kernel_sums(x, np.hstack([ones, x]) if self._whiten else ones, threads) / (n - 1)
         others, gaussian = sums[:, 0], np.exp(-(x * x @ (1 / (1 + spreads)) + np.log1p(spreads).sum()) / 2)
         influence = 2 * (others - gaussian)
-        if cov is None:  # a sample also moves the mean and the covariance that whiten all the others
+        if self._whiten:  # a sample also moves the mean and the covariance that whiten all the others
             gradient = 2 * (sums[:, 1:] - x * others[:, None] + x * gaussian[:, None] / (1 + spreads))
-            shift, stretch = gradient.mean(axis=0), gradient.T @ x / len(x)
-            influence -= x @ shift + ((x @ stretch) * x).sum(axis=1) * bandwidth**2 / 2
-        terms += [others.sum(), gaussian.sum(), influence.sum(), influence @ influence]
-        statistic += (len(x) - 1) * others.mean() + 1 - 2 * gaussian.sum() + len(x) * gaussian_pairs
-    similarity, cross, mean_influence, mean_square = terms / n
-    unbiased = similarity - 2 * cross + gaussian_pairs
-    known = null.known_gaussian(tuple(np.sqrt(spreads)))
-    whole = null.fitted_gaussian(m, 1 / bandwidth) if cov is None else known
-    law = whole.plus(known, groups - 1)
-    # The spread of the influences counts the pairs' own noise twice; its null value is taken off once.
-    pair_noise = law.variance / n**2
-    se = math.sqrt(max((mean_square - mean_influence**2) / (n - 1) - pair_noise, pair_noise))
-    biased = unbiased + (1 - similarity) / n
-    return float(unbiased - (whole.mean - known.mean) / n), se, float(biased), law.tail(statistic)
+            shift, stretch = gradient.mean(axis=0), gradient.T @ x / n
+            influence -= x @ shift + ((x @ stretch) * x).sum(axis=1) * self._bandwidth**2 / 2
+        statistic = (n - 1) * others.mean() + 1 - 2 * gaussian.sum() + n * self._gaussian_pairs
+        return np.array([n, 1, statistic, others.sum(), gaussian.sum(), influence.sum(), influence @ influence])
+
+    def finish(self, sums: np.ndarray) -> tuple[float, float, float, float]:
+        """The unbiased estimate, its standard error, the V-statistic and the p-value."""
+        n, groups, statistic = sums[:3]
+        similarity, cross, mean_influence, mean_square = sums[3:] / n
+        unbiased = similarity - 2 * cross + self._gaussian_pairs
+        known = null.known_gaussian(tuple(np.sqrt(self._spreads)))
+        whole = null.fitted_gaussian(len(self._spreads), 1 / self._bandwidth) if self._whiten else known
+        law = whole.plus(known, int(groups) - 1)
+        se = standard_error((mean_square - mean_influence**2) / (n - 1), law.variance / n**2)
+        biased = unbiased + (1 - similarity) / n
+        return float(unbiased - (whole.mean - known.mean) / n), se, float(biased), law.tail(statistic)
+
+
+def joint_mmd(samples: Samples, cov: np.ndarray | None, bandwidth: float) -> tuple[float, float, float, float]:
+    samples.require_finite()
+    test = (
+        JointTest(np.eye(samples.dimensions), bandwidth, _whitener(samples))
+        if cov is None
+        else JointTest(cov, bandwidth)
+    )
+    groups = random_groups(samples, group_count(samples.count))
+    return test.finish(np.sum([test.summarise(group, default_threads()) for group in groups], axis=0))
 
 
 def _whitener(samples: Samples) -> Callable[[np.ndarray], np.ndarray]:

@@ -45,6 +45,15 @@ def gaussian_distance(
     return Distance(similarity - 2 * cross + bandwidth / np.hypot(math.sqrt(2) * std, bandwidth), similarity, counts)
 
 
+def pair_sums(bins: Bins, bandwidth: float) -> np.ndarray:
+    """Σ k(xᵢ, xⱼ) over all ordered pairs of each replicate, each sample with itself included."""
+    bandwidths = np.full(REPLICATES, bandwidth)
+    if max(-bins.positions[0], bins.positions[-1]) > CORE:
+        return _pair_sums(bins, bandwidths)
+    t, weights = _frequencies(bins.positions[-1] - bins.positions[0] + 1, bandwidths[:1])
+    return energy(replicates(bins.core_transform(t)), weights)
+
+
 def energy(transform: np.ndarray, weights: np.ndarray) -> np.ndarray:
     return ((transform.real**2 + transform.imag**2) * weights).sum(axis=-1)
 

@@ -1,6 +1,5 @@
 """The squared MMD between samples and a Gaussian."""
 
-import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,8 +13,8 @@ from gmdist.stats.bins import BINS_PER_BANDWIDTH, Bins
 from gmdist.stats.jackknife import BLOCKS, blocks_of, debiased, jackknife, replicates
 from gmdist.stats.line import gaussian_distance
 from gmdist.stats.moments import Extent
-from gmdist.stats.reduction import Statistic, add
-from gmdist.stats.samples import Samples
+from gmdist.stats.reduction import Statistic
+from gmdist.stats.samples import as_samples
 
 #: In standard deviations. Above it, a standardised MMD² is below rounding.
 MAX_BANDWIDTH_RATIO = 100
@@ -45,7 +44,7 @@ def mmd_to_gaussian(x: Any, cov: Any = None, bandwidth: float = 1.0) -> MMDResul
             f"bandwidth: is in standard deviations when cov is None, so it must be from {MIN_BANDWIDTH_RATIO:g} "
             f"to {MAX_BANDWIDTH_RATIO}, not {bandwidth:g}"
         )
-    samples = Samples("x", x)
+    samples = as_samples("x", x)
     cov = None if cov is None else _as_covariance(cov, samples.dimensions)
     if samples.dimensions > 1:
         from gmdist.stats.joint import joint_mmd
@@ -55,12 +54,10 @@ def mmd_to_gaussian(x: Any, cov: Any = None, bandwidth: float = 1.0) -> MMDResul
     def pieces() -> Iterator[tuple[np.ndarray, int]]:
         return ((piece[:, 0], start) for piece, start in samples.pieces())
 
-    extent = functools.reduce(add, (Extent.of(piece) for piece, _ in pieces()))
-    if not extent.finite:
-        samples.raise_not_finite()
+    extent = samples.extent()
     if cov is None:
         if not extent.std:
-            raise GmdistError("x: every sample is the same, so it cannot be standardised; give cov")
+            raise GmdistError(f"{samples.name}: every sample is the same, so it cannot be standardised; give cov")
         return standardised_mmd(extent, bandwidth).over(pieces())
     if max(-extent.low, extent.high, math.sqrt(cov[0, 0])) / bandwidth > 1e290:
         raise GmdistError(f"bandwidth: {bandwidth:g} is over 1e290 times smaller than the data; use a larger one")

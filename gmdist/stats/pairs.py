@@ -1,17 +1,19 @@
 """Double sums of the Gaussian kernel in m dimensions, in tiles, and the groups that bound their cost."""
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
-import torch
+from scipy.spatial.distance import cdist
 
+from gmdist.compute import in_threads
 from gmdist.stats.samples import Samples
 
 #: Every pair is used up to this many samples. Past it, only pairs within random groups, so the work stays level.
 ALL_PAIRS_UP_TO = 30_000
 _MIN_GROUP = 1000
 _VALUES_HELD = 2**24
-_TILE = 256
+_TILE, _PARTS, _FAR = 256, 8, 140
 
 
 def group_count(n: int) -> int:
@@ -33,27 +35,39 @@ def random_groups(samples: Samples, count: int) -> Iterator[np.ndarray]:
         yield from np.split(np.concatenate(rows)[order], np.flatnonzero(np.diff(label[order])) + 1)
 
 
-def kernel_sums(points: np.ndarray, values: np.ndarray) -> np.ndarray:
+def standard_error(influence_variance: float, pair_noise: float) -> float:
+    """The spread of the influences counts the pairs' own noise twice; its null value is taken off once."""
+    return math.sqrt(max(influence_variance - pair_noise, pair_noise))
+
+
+def kernel_sums(points: np.ndarray, values: np.ndarray, threads: int = 1) -> np.ndarray:
     """Σⱼ exp(−|xᵢ − xⱼ|²/2) valuesⱼ over j ≠ i, from the lower triangle's tiles."""
-    x, weights = torch.from_numpy(points - np.median(points, axis=0)), torch.from_numpy(values)
-    half_norms = (x * x).sum(1, keepdim=True) / 2
-    ones = torch.ones_like(half_norms)
-    left, right = torch.cat([x, -half_norms, ones], 1), torch.cat([x, ones, -half_norms], 1)
-    # Between two far points, the expanded square would cancel.
-    far = [bool(part.max() > 1e4) for part in half_norms.split(_TILE)]
-    sums = torch.zeros_like(weights)
-    for i in range(len(far)):
-        rows = slice(i * _TILE, (i + 1) * _TILE)
-        for j in range(i + 1):
-            columns = slice(j * _TILE, (j + 1) * _TILE)
-            if far[i] and far[j]:
-                tile = torch.cdist(x[rows], x[columns], compute_mode="donot_use_mm_for_euclid_dist").square_() / -2
-            else:
-                tile = left[rows] @ right[columns].T
-            tile.clamp_(-600, 0).exp_()  # subnormal numbers are slow
-            if i == j:
-                tile.fill_diagonal_(0)
-            else:
-                sums[columns].addmm_(tile.T, weights[rows])
-            sums[rows].addmm_(tile, weights[columns])
-    return sums.numpy()
+    import torch
+
+    x = points - np.median(points, axis=0)
+    half_norms = (x * x).sum(1, keepdims=True) / 2
+    ones = np.ones_like(half_norms)
+    left, right = np.hstack([x, -half_norms, ones]), np.hstack([x, ones, -half_norms])
+    blocks = [slice(start, start + _TILE) for start in range(0, len(x), _TILE)]
+    reach = [math.sqrt(2 * half_norms[block].max()) for block in blocks]
+    # A fixed number of parts, each with its own sums, so that threads change no bit.
+    sums = np.zeros((_PARTS if len(blocks) > 2 * _PARTS else 1, *values.shape))
+
+    def add_part(part: int) -> None:
+        for i in range(part, len(blocks), len(sums)):
+            for j, columns in enumerate(blocks[: i + 1]):
+                rows = blocks[i]
+                if min(reach[i], reach[j]) > _FAR:  # the expanded square would cancel
+                    tile = cdist(x[rows], x[columns], "sqeuclidean") / -2
+                else:
+                    tile = left[rows] @ right[columns].T
+                in_torch = torch.from_numpy(tile)  # whose exp is vectorised
+                (in_torch.clamp_(-600, 0) if reach[i] + reach[j] > 34 else in_torch).exp_()  # subnormals are slow
+                if i == j:
+                    np.fill_diagonal(tile, 0)
+                else:
+                    sums[part, columns] += tile.T @ values[rows]
+                sums[part, rows] += tile @ values[columns]
+
+    in_threads(add_part, range(len(sums)), threads)
+    return np.asarray(sums.sum(axis=0))

@@ -1,15 +1,17 @@
 """A statistic as data, so that one definition serves an array in memory and a store on a cluster."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 Chunk = TypeVar("Chunk")
 Result = TypeVar("Result")
 
+#: Samples whose pairs are compared. Pieces start at its multiples, so no result depends on their length.
+GROUP = 1000
 #: The most samples summarised at once.
-PIECE = 2**20
+PIECE = 10**6
 
 
 def add(left: Any, right: Any) -> Any:
@@ -33,3 +35,12 @@ class Statistic(Generic[Chunk, Result]):
 
     def over(self, chunks: Iterable[tuple[Chunk, int]]) -> Result:
         return self.finish(self.partial(chunks))
+
+
+def combined(parts: Sequence[Statistic[Any, Any]], join: Callable[[list[Any]], Result]) -> Statistic[Any, Result]:
+    """Several statistics in one pass."""
+    return Statistic(
+        lambda chunk, start: [part.summarise(chunk, start) for part in parts],
+        lambda totals: join([part.finish(total) for part, total in zip(parts, totals, strict=True)]),
+        lambda left, right: [part.merge(a, b) for part, a, b in zip(parts, left, right, strict=True)],
+    )

@@ -1,12 +1,14 @@
 """Users' samples, of any array type, read in float64 pieces."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
 import numpy as np
 
 from gmdist.errors import GmdistError
-from gmdist.stats.reduction import PIECE
+from gmdist.stats.moments import Extent
+from gmdist.stats.reduction import PIECE, add
 
 MAX_DIMENSIONS = 4096
 
@@ -57,6 +59,22 @@ class Samples:
             piece = np.require(np.asarray(self._values[start : start + step]), np.float64, ["C", "W", "A"])
             yield piece.reshape(-1, self.dimensions), start
 
+    def require_finite(self) -> None:
+        if not all(np.isfinite(piece).all() for piece, _ in self.pieces()):
+            self.raise_not_finite()
+
+    def extent(self) -> Extent:
+        """Of one-dimensional samples, which it checks."""
+        extent: Extent = functools.reduce(add, (Extent.of(piece[:, 0]) for piece, _ in self.pieces()))
+        if not extent.finite:
+            self.raise_not_finite()
+        return extent
+
+    def subsample(self, size: int) -> np.ndarray:
+        """Rows at random, but the same ones each time."""
+        rows = np.sort(np.random.default_rng(self.count).choice(self.count, min(size, self.count), replace=False))
+        return np.asarray(self._values[rows], np.float64).reshape(len(rows), -1)
+
     def raise_not_finite(self) -> NoReturn:
         for piece, start in self.pieces():
             for row, column in np.argwhere(~np.isfinite(piece))[:1]:
@@ -66,3 +84,7 @@ class Samples:
     def _refuse(self, index: tuple[int, ...], value: str) -> NoReturn:
         where = ", ".join(map(str, index))
         raise GmdistError(f"{self.name}[{where}] is {value}; every sample must be a finite number")
+
+
+def as_samples(name: str, values: Any) -> Samples:
+    return values if isinstance(values, Samples) else Samples(name, values)

@@ -3,12 +3,13 @@
 import math
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from gmdist.network import Network
 from gmdist.sampling.ensemble import Ensemble
 from gmdist.stats.bins import BINS_PER_BANDWIDTH
 from gmdist.stats.ecdf import KOLMOGOROV_FLOOR, WASSERSTEIN_FLOOR
@@ -16,11 +17,11 @@ from gmdist.stats.jackknife import Estimate, plug_in
 from gmdist.stats.line import gaussian_distance
 from gmdist.stats.mmd import standardised_mmd
 from gmdist.stats.moments import Extent, Moments, covariance, fraction
-from gmdist.stats.reduction import Statistic
+from gmdist.stats.reduction import Statistic, combined
 from gmdist.summary.marks import marked
 from gmdist.summary.mixing import Mixing
-from gmdist.summary.sums import EXTENTS, PAPER_BIN_WIDTH, Draws, Extents, summarise
-from gmdist.summary.variables import ESTIMATES, HISTOGRAM_EDGES, CellResult
+from gmdist.summary.sums import PAPER_BIN_WIDTH, Draws, Extents, summarise
+from gmdist.summary.variables import HISTOGRAM_EDGES, OF_OUTPUTS, OF_STRUCTURE, CellResult, JointSettings
 from gmdist.theory.moments import activation_tail_index, tail_index
 
 _MISSING = Estimate(math.nan, math.nan, reliable=False)
@@ -28,16 +29,21 @@ _SPREADS = ("cov_y2", "cov_z2", "mixing_cv2")
 _STANDARDISED = ("mmd2", "mmd2_mixture", "kolmogorov", "wasserstein")
 
 
-def statistics(ensemble: Ensemble, extents: Extents) -> Statistic[Draws, CellResult]:
-    """The second pass over the draws, given the result of the first, EXTENTS."""
-    return Statistic(partial(summarise, ensemble, extents), partial(_finish, ensemble, extents))
+def statistics(
+    ensemble: Ensemble | None, extents: Extents, joint: JointSettings | None = None
+) -> Statistic[Draws, CellResult]:
+    """The second pass over the draws, given the first's result. With no `ensemble`, only the outputs are used."""
+    alone: Statistic[Draws, CellResult] = Statistic(
+        partial(summarise, ensemble, extents), partial(_finish, ensemble, extents)
+    )
+    if ensemble is None or len(extents) == 1 or not all(each["output"].finite for each in extents):
+        return alone
+    from gmdist.summary.joint import against_nngp
+
+    return combined([alone, against_nngp(ensemble, joint)], CellResult.union)
 
 
-def reduce_cell(ensemble: Ensemble, chunks: Callable[[], Iterable[tuple[Draws, int]]]) -> CellResult:
-    return statistics(ensemble, EXTENTS.over(chunks())).over(chunks())
-
-
-def _finish(ensemble: Ensemble, extents: Extents, sums: dict[str, Any]) -> CellResult:
+def _finish(ensemble: Ensemble | None, extents: Extents, sums: dict[str, Any]) -> CellResult:
     n = extents[0]["output"].count
     columns = [_Column(ensemble, *each) for each in zip(extents, sums["inputs"], strict=True)]
     values = {name: np.array([column.extras[name] for column in columns]) for name in columns[0].extras}
@@ -45,7 +51,7 @@ def _finish(ensemble: Ensemble, extents: Extents, sums: dict[str, Any]) -> CellR
     values |= marked(ensemble, n, estimates, values)
     if len(columns) > 1:
         matrices = np.full((2, len(columns), len(columns)), np.nan)
-        if "products" in sums and tail_index(ensemble.network, ensemble.network.depth) > 2:
+        if "products" in sums and (ensemble is None or tail_index(ensemble.network, ensemble.network.depth) > 2):
             matrices[:] = covariance(sums["products"], [column.moments["output"] for column in columns])
         values["covariance"], values["covariance_se"] = matrices
     reasons: dict[str, dict[str, None]] = defaultdict(dict)
@@ -59,10 +65,10 @@ def _finish(ensemble: Ensemble, extents: Extents, sums: dict[str, Any]) -> CellR
 class _Column:
     """The estimates at one input. Any that does not exist is NaN, with a reason."""
 
-    def __init__(self, ensemble: Ensemble, extents: dict[str, Extent], sums: dict[str, Any]) -> None:
-        self._ensemble, self._sums, self._extent = ensemble, sums, extents["output"]
+    def __init__(self, ensemble: Ensemble | None, extents: dict[str, Extent], sums: dict[str, Any]) -> None:
+        self._sums, self._extent = sums, extents["output"]
         self.moments = {name: Moments(sums[name], extent) for name, extent in extents.items() if name in sums}
-        self._names = [name for name in ESTIMATES if not name.startswith("layer_")]
+        self._names = OF_OUTPUTS + (() if ensemble is None else OF_STRUCTURE)
         self.estimates: dict[str, Any] = dict.fromkeys(self._names, _MISSING)
         self.reasons: dict[str, str] = {}
         no_histogram = np.full(len(HISTOGRAM_EDGES) - 1, np.nan)
@@ -70,18 +76,20 @@ class _Column:
             "p_value": math.nan,
             "mmd2_paper_floor": math.nan,
             "histogram": no_histogram,
-            "histogram_mixture": no_histogram,
             "kolmogorov_floor": KOLMOGOROV_FLOOR / math.sqrt(self._extent.count),
             "wasserstein_floor": WASSERSTEIN_FLOOR / math.sqrt(self._extent.count),
         }
-        if ensemble.by_layer:
-            self._add_layers()
+        if ensemble is not None:
+            self.extras["histogram_mixture"] = no_histogram
+            if ensemble.by_layer:
+                self._add_layers(ensemble.network)
         if not self._extent.finite:
-            self._drop(self._names, "some draws leave float64's range")
+            self._drop(self._names, "some draws leave float64's range, or are NaN")
             return
         self._add_output()
-        self._add_mixing()
-        self._apply_tails()
+        if ensemble is not None:
+            self._add_mixing(ensemble)
+            self._apply_tails(ensemble.network)
 
     def _drop(self, names: Iterable[str], reason: str) -> None:
         for name in names:
@@ -116,12 +124,12 @@ class _Column:
         self.extras["p_value"] = test.p_value
         self.extras["histogram"] = bins.histogram(HISTOGRAM_EDGES * BINS_PER_BANDWIDTH) / extent.count
 
-    def _add_mixing(self) -> None:
-        network = self._ensemble.network
+    def _add_mixing(self, ensemble: Ensemble) -> None:
+        network = ensemble.network
         if "mixing_bins" not in self._sums:
             self._drop([*_SPREADS, "mmd2_mixture", "mmd2_limit"], "the mixing variance is infinite")
             return
-        mixing = Mixing(self._ensemble, self.moments, self._sums)
+        mixing = Mixing(ensemble, self.moments, self._sums)
         self.estimates |= mixing.spreads()
         for name, source in (("cov_y2", "mixing_variance"), ("cov_z2", "preactivation_variance")):
             value, se, _ = self.estimates[name]
@@ -139,9 +147,8 @@ class _Column:
         if network.weights == "normal":
             self.estimates["mmd2"] = mixing.conditional_mmd2()
 
-    def _apply_tails(self) -> None:
+    def _apply_tails(self, network: Network) -> None:
         """A statistic needs moments up to some order to exist, and up to twice that for its error bar."""
-        network = self._ensemble.network
         output = tail_index(network, network.depth)
         before_last = activation_tail_index(network, network.depth - 1)
         growth = network.nonlinearity.growth
@@ -158,8 +165,7 @@ class _Column:
             if ratio <= 1:
                 self.reasons[name] = "a moment that it needs is infinite under this law"
 
-    def _add_layers(self) -> None:
-        network = self._ensemble.network
+    def _add_layers(self, network: Network) -> None:
         rows = []
         for layer in range(network.depth):
             z, index = self.moments.get(f"layer {layer}"), tail_index(network, layer)

@@ -18,17 +18,16 @@ _NEAR_GAUSSIAN = 0.5
 
 
 def marked(
-    ensemble: Ensemble, n: int, estimates: dict[str, np.ndarray], extras: dict[str, np.ndarray]
+    ensemble: Ensemble | None, n: int, estimates: dict[str, np.ndarray], extras: dict[str, np.ndarray]
 ) -> dict[str, np.ndarray]:
     """`estimates` holds (value, se, reliable) along each array's last axis."""
-    network = ensemble.network
     values: dict[str, np.ndarray] = {}
-    exact = exact_moments(network, ensemble.inputs) if has_exact_moments(network) else {}
+    exact = exact_moments(ensemble.network, ensemble.inputs) if ensemble and has_exact_moments(ensemble.network) else {}
     theory = dict(exact)
     values |= {f"{name}_exact": value for name, value in theory.items() if name in estimates}
-    if has_first_order_kurtosis(network):
+    if ensemble and has_first_order_kurtosis(ensemble.network):
         theory["excess_kurtosis"] = values["excess_kurtosis_first_order"] = first_order_kurtosis(
-            network, ensemble.inputs
+            ensemble.network, ensemble.inputs
         )
     for name, estimate in estimates.items():
         value, se, reliable = np.moveaxis(estimate, -1, 0)
@@ -47,7 +46,7 @@ def marked(
                 needed = np.where(theory[name] == 0, np.inf, n * (RESOLVED_AT * se / theory[name]) ** 2)
                 if name.endswith("_fraction"):
                     needed = RESOLVED_AT**2 / theory[name]
-            elif name == "mmd2" and "excess_kurtosis" in theory and network.weights != "normal":
+            elif name == "mmd2" and "excess_kurtosis" in theory and ensemble and ensemble.network.weights != "normal":
                 kurtosis = np.where(
                     np.abs(theory["excess_kurtosis"]) < _NEAR_GAUSSIAN, theory["excess_kurtosis"], math.nan
                 )

@@ -40,7 +40,7 @@ def _extents(draws: Draws, start: int) -> Extents:
 EXTENTS: Statistic[Draws, Extents] = Statistic(_extents, lambda total: total)
 
 
-def summarise(ensemble: Ensemble, extents: Extents, draws: Draws, start: int) -> dict[str, Any]:
+def summarise(ensemble: Ensemble | None, extents: Extents, draws: Draws, start: int) -> dict[str, Any]:
     blocks = blocks_of(start, len(draws["output"]))
     sums: dict[str, Any] = {
         "inputs": [_one_input(ensemble, each, _columns(draws, index), start) for index, each in enumerate(extents)]
@@ -50,7 +50,7 @@ def summarise(ensemble: Ensemble, extents: Extents, draws: Draws, start: int) ->
     return sums
 
 
-def _one_input(ensemble: Ensemble, extents: dict[str, Extent], columns: Draws, start: int) -> dict[str, Any]:
+def _one_input(ensemble: Ensemble | None, extents: dict[str, Extent], columns: Draws, start: int) -> dict[str, Any]:
     output, extent = columns["output"], extents["output"]
     if not extent.finite:
         return {}
@@ -63,6 +63,8 @@ def _one_input(ensemble: Ensemble, extents: dict[str, Extent], columns: Draws, s
         sums["bins"] = standardised_mmd(extent, 1.0).summarise(output, start)
     if extent.std < _PAPER_MAX_STD or extent.count <= _PAPER_MAX_SPREAD_SAMPLES:
         sums["paper_bins"] = Bins.of(output, 0.0, PAPER_BIN_WIDTH, blocks)
+    if ensemble is None:
+        return sums
     if ensemble.by_layer:
         sums["dead"] = np.array([_dead(ensemble, columns[f"layer {layer}"]) for layer in range(ensemble.network.depth)])
     mixing, mixing_extent = columns["mixing_variance"], extents["mixing_variance"]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -25,16 +25,20 @@ ESTIMATES = {
     "cov_y2": "Cov(Y₁², Y₂²)",
     "cov_z2": "Cov(z₁², z₂²) in the last hidden layer",
     "mixing_cv2": "Cov(Y₁², Y₂²) / E[Y²]²",
+    "mmd2_joint": "MMD² of the outputs at all inputs to the NNGP",
     "layer_variance": "variance of a pre-activation",
     "layer_excess_kurtosis": "excess kurtosis of a pre-activation",
     "layer_dead_fraction": "fraction of units whose activation is exactly zero",
 }
+OF_OUTPUTS = ("variance", "excess_kurtosis", "zero_fraction", "mmd2", "mmd2_paper", "kolmogorov", "wasserstein")
+OF_STRUCTURE = ("mmd2_mixture", "mmd2_limit", "cov_y2", "cov_z2", "mixing_cv2")
 _OTHERS = {
+    "mmd2_joint_bandwidth": "bandwidth of mmd2_joint",
     "p_value": "p-value of the Epps-Pulley test that the output is Gaussian",
     "covariance": "covariance of the outputs at two inputs",
     "histogram": "fraction of standardised outputs in each bin",
     "histogram_mixture": "probability of each bin under the standardised limit mixture",
-    "n_samples": "number of networks that the statistics use",
+    "n_samples": "number of samples that the statistics use",
     "note": "why any statistic of this cell is NaN",
 }
 _COMPANIONS = {
@@ -63,6 +67,21 @@ class CellResult:
     values: dict[str, np.ndarray] = field(default_factory=dict)
     note: str = ""
 
+    @staticmethod
+    def union(results: list[CellResult]) -> CellResult:
+        values = {name: value for result in results for name, value in result.values.items()}
+        return CellResult(
+            results[0].n_samples, values, "; ".join(dict.fromkeys(each.note for each in results if each.note))
+        )
+
+
+@dataclass(frozen=True)
+class JointSettings:
+    """For `mmd2_joint`: the bandwidth, by default √trace K, and the variance of noise added to both sides."""
+
+    bandwidth: float | None = None
+    noise: float = 0.0
+
 
 def long_name(name: str) -> str:
     known = ESTIMATES | _OTHERS
@@ -75,15 +94,27 @@ def long_name(name: str) -> str:
     )
 
 
-def _own_dims(name: str) -> tuple[str, ...]:
-    for prefix, dim in (("layer_", "layer"), ("histogram", "bin"), ("covariance", "input2")):
-        if name.startswith(prefix):
-            return ("input", dim)
-    return ("input",)
+def _own_dims(name: str, units: bool) -> tuple[str, ...]:
+    if name.startswith("mmd2_joint"):
+        return ()
+    last = [
+        dim
+        for prefix, dim in (("layer_", "layer"), ("histogram", "bin"), ("covariance", "input2"))
+        if name.startswith(prefix)
+    ]
+    return ("input", *["unit"] * units, *last)
 
 
-def assemble(results: Sequence[CellResult], grid: Mapping[str, Any], inputs: int) -> xr.Dataset:
-    """Results in C order over the grid. What a cell lacks is NaN, or False."""
+def assemble(results: Sequence[CellResult], grid: Mapping[str, Any], *, units: bool = False) -> xr.Dataset:
+    """The statistics of networks. A single input, or a single unit, is no dimension."""
+    stats = gather(results, grid, lambda name: (_own_dims(name, units), long_name(name)))
+    return _with_coordinates(stats.isel({dim: 0 for dim in ("input", "unit") if stats.sizes.get(dim) == 1}))
+
+
+def gather(
+    results: Sequence[CellResult], grid: Mapping[str, Any], describe: Callable[[str], tuple[tuple[str, ...], str]]
+) -> xr.Dataset:
+    """Results in C order over the grid, with each variable's own dimensions and long name. Gaps are NaN, or False."""
     import xarray as xr
 
     shape = tuple(len(values) for values in grid.values())
@@ -95,16 +126,16 @@ def assemble(results: Sequence[CellResult], grid: Mapping[str, Any], inputs: int
     data: dict[str, Any] = {}
     for name, example in sorted(examples.items()):
         array = np.full((len(results), *example.shape), False if example.dtype == bool else np.nan)
-        for row, result in zip(array, results, strict=True):
+        for row, result in enumerate(results):
             if name in result.values:
-                row[..., : result.values[name].shape[-1]] = result.values[name]
-        data[name] = ((*grid, *_own_dims(name)), array.reshape(*shape, *example.shape))
-    data["n_samples"] = (tuple(grid), np.reshape([result.n_samples for result in results], shape))
-    data["note"] = (tuple(grid), np.array([result.note for result in results], dtype=object).reshape(shape))
-    stats = xr.Dataset(data, dict(grid))
-    for name in data:
-        stats[name].attrs["long_name"] = long_name(name)
-    return _with_coordinates(stats.isel(input=0, missing_dims="ignore") if inputs == 1 else stats)
+                region: Any = (row, *map(slice, result.values[name].shape))
+                array[region] = result.values[name]
+        dims, text = describe(name)
+        data[name] = ((*grid, *dims), array.reshape((*shape, *example.shape)), {"long_name": text})
+    for name, dtype in (("n_samples", np.int64), ("note", object)):
+        array = np.array([getattr(result, name) for result in results], dtype).reshape(shape)
+        data[name] = (tuple(grid), array, {"long_name": long_name(name)})
+    return xr.Dataset(data, dict(grid))
 
 
 def _with_coordinates(stats: xr.Dataset) -> xr.Dataset:
@@ -112,6 +143,7 @@ def _with_coordinates(stats: xr.Dataset) -> xr.Dataset:
     coords = {
         "input": ("input", np.arange(stats.sizes.get("input", 0)), "row of the inputs"),
         "input2": ("input2", np.arange(stats.sizes.get("input2", 0)), "row of the inputs"),
+        "unit": ("unit", np.arange(stats.sizes.get("unit", 0)), "output unit"),
         "layer": ("layer", np.arange(stats.sizes.get("layer", 0)) + 1, "hidden layer"),
         "bin": ("bin", (low + high) / 2, "centre of the bin, in standard deviations"),
         "bin_width": ("bin", high - low, "width of the bin, in standard deviations"),

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import xarray as xr
 
-from gmdist.report.page import Report, write_report
+from gmdist.report.page import Report, check_folder, write_report
 from gmdist.sweep import stages, tasks
 from gmdist.sweep.chunks import chunks_present
 from gmdist.sweep.clusters import connect
@@ -45,13 +45,14 @@ def no_progress(stage: str, seconds: float) -> Iterator[stages.Advance]:
 def execute(
     request: Request,
     runner: Runner,
-    device: str,
     *,
     report: bool = True,
     progress: stages.Progress = no_progress,
     stage: Stage = lambda name, work: work(),
 ) -> Outcome:
     store = Store(request.location)
+    if report:
+        check_folder(report_folder(request.location))
     store.read_layout()  # a folder that is not ours must not get even the lock
     with store.objects.locked():
         if report:  # workers are idle while the store is prepared
@@ -60,7 +61,7 @@ def execute(
         at_start, drawn = plan.layout.n_samples[plan.cells], 0
 
         def one_round(plan: Plan) -> xr.Dataset:
-            job = stages.prepare(plan, store, device)
+            job = stages.prepare(plan, store, runner.device)
             stage("sample", lambda: stages.sample(plan, job, runner, progress))
             return stage("reduce", lambda: stages.reduce(plan, job, store, runner, progress))
 
@@ -87,18 +88,17 @@ def run(
     store: str | Path | None = None,
     client: Client | None = None,
     *,
+    cluster: str = "local",
     workers: int | None = None,
     device: str | None = None,
     report: bool = False,
 ) -> xr.Dataset:
     """Run a sweep on Dask, without Prefect, and return its statistics. Only what the store lacks is drawn.
 
-    `spec` is a TOML file, a preset's name or a dict. Without a `client`, a local cluster lasts for the call.
+    `spec` is a TOML file, a preset's name or a dict. Without a `client`, a `cluster` lasts for the call.
     """
     request = make_request(spec, store)
-    options = Options(workers=workers, device=device)
+    options = Options(cluster, workers, device) if client is None else Options()
     plan_for(request)
-    with connect(options) if client is None else nullcontext(Runner(client)) as runner:
-        return execute(
-            request, runner, options.worker_device if client is None else device or "auto", report=report
-        ).stats
+    with connect(options) if client is None else nullcontext(Runner(client, device or "auto")) as runner:
+        return execute(request, runner, report=report).stats

@@ -51,7 +51,9 @@ def chunks_present(objects: Objects, layout: Layout) -> dict[int, np.ndarray]:
     strides = [int(stride) for stride in np.cumprod((1, *geometry.shape[::-1]))[-2::-1]]
     found: dict[int, bytearray] = {}
     for name, spec in geometry.arrays.items():
-        key = re.compile(rf"samples/{name}/c((?:\.\d+){{{len(strides)}}})\.(\d+)(?:\.0){{{len(spec.shape)}}}")
+        key = re.compile(
+            rf"samples/{re.escape(name)}/c((?:\.\d+){{{len(strides)}}})\.(\d+)(?:\.0){{{len(spec.shape)}}}"
+        )
         size, has, cells = geometry.chunk_bytes(name), layout.has(name), dict[str, int]()
         for path, length in objects.sizes(f"samples/{name}"):
             if length != size or not (match := key.fullmatch(path)):

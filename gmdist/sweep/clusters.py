@@ -18,13 +18,14 @@ from gmdist.sweep.runner import Runner
 _LOOPBACK: dict[str, Any] = {
     "host": "127.0.0.1",
     "dashboard_address": "127.0.0.1:0",  # the default opens it on every interface, whatever `host` is
+    "scheduler_kwargs": {"dashboard": False},
     "silence_logs": logging.ERROR,
     "preload": ["gmdist.sweep.warm_up"],
 }
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
 # Freed blocks of a few megabytes are reused at once; handing them back to the system costs a third of the run.
 _KEEP_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(2**28), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
-WORKER_CONFIG = {
+_WORKER_CONFIG = {
     "distributed.nanny.pre-spawn-environ": _ONE_THREAD | _KEEP_MEMORY,
     "distributed.worker.profile.enabled": False,
     "distributed.admin.system-monitor.gil.enabled": False,
@@ -34,30 +35,37 @@ WORKER_CONFIG = {
 @contextmanager
 def connect(options: Options) -> Iterator[Runner]:
     with ExitStack() as stack:
-        target: Any
-        if options.cluster == "local":
-            target = stack.enter_context(_local(options.workers or CPU_COUNT))
-        else:
-            target = options.cluster
+        target: Any = options.cluster
+        tending: dict[str, Any] = {}
+        device = options.worker_device
+        if options.cluster == "slurm":
+            from gmdist.sweep.slurm import asks_for_gpus, slurm_jobs
+
+            device = options.device or ("cuda" if asks_for_gpus() else "cpu")
+            jobs = stack.enter_context(slurm_jobs(options.workers or 1, device, _ONE_THREAD | _KEEP_MEMORY))
+            # A queue can be slow, and jobs that fail are noticed in other ways.
+            target, tending = jobs.cluster, {"patience": "7 days", "tend": jobs.tend}
+        elif options.cluster in ("local", "cuda"):
+            stack.enter_context(dask.config.set(_WORKER_CONFIG))
+            stack.enter_context(_main_not_rerun())
+            target = stack.enter_context(_on_this_machine(options))
         try:
             client = stack.enter_context(Client(target, set_as_default=False))
         except (OSError, ValueError, RuntimeError) as error:
             raise GmdistError(
                 f"cluster: no Dask scheduler answers at {options.cluster} ({error}); check the address"
             ) from None
-        yield Runner(client)
+        yield Runner(client, device, **tending)
 
 
-@contextmanager
-def _local(workers: int) -> Iterator[LocalCluster]:
-    with (
-        dask.config.set(WORKER_CONFIG),
-        _main_not_rerun(),
-        LocalCluster(
-            n_workers=workers, threads_per_worker=1, scheduler_kwargs={"dashboard": False}, **_LOOPBACK
-        ) as cluster,
-    ):
-        yield cluster
+def _on_this_machine(options: Options) -> Any:
+    if options.cluster == "local":
+        return LocalCluster(n_workers=options.workers or CPU_COUNT, threads_per_worker=1, **_LOOPBACK)
+    try:
+        from dask_cuda import LocalCUDACluster
+    except ImportError:
+        raise GmdistError("cluster: cuda needs dask-cuda; install gmdist with its [cuda] extra") from None
+    return LocalCUDACluster(n_workers=options.workers, **_LOOPBACK)
 
 
 @contextmanager

@@ -51,7 +51,9 @@ class Experiment(Protocol):
     identity: dict[str, Any]
     #: Names that an axis cannot take, and the estimates whose precision can be asked for.
     reserved: frozenset[str]
-    estimates: tuple[str, ...]
+
+    @property
+    def estimates(self) -> tuple[str, ...]: ...
 
     def cell(self, point: Point) -> Cell: ...
 

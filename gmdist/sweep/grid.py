@@ -40,8 +40,8 @@ def check_size(axes: Mapping[str, Any]) -> None:
 def distinct(axes: Axes) -> Axes:
     """The same axes, once each is known to make a coordinate."""
     for name, values in axes.items():
-        kinds = {Real if isinstance(value, Real) and not isinstance(value, bool) else type(value) for value in values}
-        if len(kinds) > 1 or not kinds <= {Real, str, bool} or any(value != value for value in values):
+        kinds = {next((kind for kind in (bool, Real, str) if isinstance(value, kind)), None) for value in values}
+        if len(kinds) > 1 or None in kinds or any(value != value for value in values):
             raise GmdistError(f"grid.{name}: must hold only numbers, only strings or only booleans")
         if len(set(values)) < len(values):
             twice = next(value for value in values if values.count(value) > 1)

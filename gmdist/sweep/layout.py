@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from gmdist.errors import GmdistError
+from gmdist.stats.reduction import GROUP
 from gmdist.sweep.experiment import ArraySpec, Needs
 from gmdist.sweep.grid import Axes, Point, check_size
 from gmdist.sweep.request import Request
@@ -52,6 +53,13 @@ class Geometry:
     @cached_property
     def chunks_at_once(self) -> int:
         return max(1, 8 * MAX_CHUNK_VALUES // (max(map(self.chunk_bytes, self.arrays)) - 4))
+
+    @cached_property
+    def samples_at_once(self) -> int:
+        """For a reduction. Whole groups, so that the chunk length changes no statistic."""
+        whole_groups = math.lcm(self.chunk_length, GROUP)
+        most = self.chunks_at_once * self.chunk_length
+        return most // whole_groups * whole_groups or max(most // GROUP, 1) * GROUP
 
     def chunks(self, samples: Any) -> Any:
         return -(-samples // self.chunk_length)

@@ -3,9 +3,10 @@
 import re
 from dataclasses import dataclass
 
+from gmdist.compute import resolve_device
 from gmdist.errors import GmdistError, suggest, whole_number
 
-_KINDS = ("local",)
+_KINDS = ("local", "cuda", "slurm")
 _DEVICES = ("cpu", "cuda", "auto")
 
 
@@ -25,6 +26,10 @@ class Options:
                 raise GmdistError("workers: a running scheduler has its own workers; leave it out")
         if self.device not in (None, *_DEVICES):
             raise GmdistError(f"device: {self.device!r} is unknown; {suggest(str(self.device), _DEVICES)}")
+        if self.cluster == "cuda" and self.device == "cpu":
+            raise GmdistError("device: a cuda cluster has one worker for each GPU; use --cluster local for the CPU")
+        if self.cluster == "cuda" or (self.cluster, self.device) == ("local", "cuda"):
+            resolve_device("cuda")
 
     @property
     def worker_device(self) -> str:

@@ -93,12 +93,12 @@ class Plan:
         target = task_seconds(self.sample_seconds, threads)
 
         def runs() -> Iterator[tuple[Run, float]]:
-            dealt = 0  # shards are dealt every chunk in turn, drawn or not, so that all agree
+            # Shards are dealt every chunk in turn, drawn or not, in the grid's order, so that all agree.
+            dealt = np.cumsum(self.layout.geometry.chunks(self.layout.n_samples[self.cells]))
             for position in np.argsort(-self._chunk_seconds, kind="stable"):
                 cell, seconds = int(self.cells[position]), float(self._chunk_seconds[position])
                 missing = self.missing(cell)
-                missing = missing[(missing + dealt) % shard[1] == shard[0]]
-                dealt += self.layout.geometry.chunks(int(self.layout.n_samples[cell]))
+                missing = missing[(dealt[position] - 1 - missing) % shard[1] == shard[0]]
                 longest = int(np.clip(target // seconds, 1, self.layout.geometry.chunks_at_once))
                 for stretch in np.split(missing, np.flatnonzero(np.diff(missing) > 1) + 1):
                     for first in range(0, len(stretch), longest):

@@ -15,7 +15,7 @@ def shortfall(precision: Precision, plan: Plan, stats: xr.Dataset) -> np.ndarray
     name, axes = precision.statistic, plan.request.experiment.axes
     cells = stats.sel(axes)
     ratio = (cells[f"{name}_se"] / (precision.relative_error * abs(cells[name]))).where(cells[name] != 0, np.inf) ** 2
-    ratio = ratio.where(cells[f"{name}_reliable"], _MOST_GROWTH).where(cells[name].notnull(), 0)
+    ratio = ratio.where(cells.get(f"{name}_reliable", ratio.notnull()), _MOST_GROWTH).where(cells[name].notnull(), 0)
     worst = ratio.transpose(*axes, ...).values.reshape(len(plan.cells), -1).max(axis=1)
     return np.where(worst > 1, np.clip(_MARGIN * worst, _LEAST_GROWTH, _MOST_GROWTH), 1)
 

@@ -13,7 +13,7 @@ import numpy as np
 from gmdist.errors import whole_number
 from gmdist.network.inputs import REDRAWN, Inputs, as_inputs
 from gmdist.sampling.ensemble import LONG_NAMES, MAX_SAMPLES, MIN_SAMPLES, Ensemble
-from gmdist.summary.variables import ALL_NAMES, ESTIMATES, CellResult, assemble
+from gmdist.summary.variables import ALL_NAMES, OF_OUTPUTS, OF_STRUCTURE, CellResult, JointSettings, assemble
 from gmdist.sweep.experiment import ArraySpec, Needs
 from gmdist.sweep.grid import NetworkTemplate, Point, checked_axes
 from gmdist.sweep.spec import Spec
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class PriorCell:
     ensemble: Ensemble
+    joint: JointSettings
 
     @cached_property
     def needs(self) -> Needs:
@@ -51,18 +52,20 @@ class PriorCell:
     def second_pass(self, first: Any) -> Statistic[Any, CellResult]:
         from gmdist.summary.cell import statistics
 
-        return statistics(self.ensemble, first)
+        return statistics(self.ensemble, first, self.joint)
 
 
 class PriorExperiment:
     reserved = frozenset([*ALL_NAMES, *LONG_NAMES])
-    estimates = tuple(name for name in ESTIMATES if not name.startswith("layer_"))
 
     def __init__(self, spec: Spec, folder: Path) -> None:
+        spec.refuse("a sweep with no `model`", "model_arguments", "record")
         whole_number("samples", spec.samples, MIN_SAMPLES, MAX_SAMPLES)
         self._template = NetworkTemplate(spec.network, checked_axes(spec.grid))
         self._inputs, self._seed, self._by_layer = _inputs_of(spec, folder), spec.seed, spec.by_layer
+        self._joint = JointSettings(spec.joint.bandwidth, spec.joint.noise)
         self.axes = self._template.axes
+        self.estimates = OF_OUTPUTS + OF_STRUCTURE + ("mmd2_joint",) * (self._inputs.count > 1)
         self.identity = {
             "seed": spec.seed,
             "inputs": self._inputs.plain(),
@@ -71,10 +74,10 @@ class PriorExperiment:
         }
 
     def cell(self, point: Point) -> PriorCell:
-        return PriorCell(Ensemble(self._template.at(point), self._inputs, self._seed, self._by_layer))
+        return PriorCell(Ensemble(self._template.at(point), self._inputs, self._seed, self._by_layer), self._joint)
 
     def assemble(self, results: Sequence[CellResult], coords: dict[str, Any]) -> xr.Dataset:
-        return assemble(results, coords, self._inputs.count)
+        return assemble(results, coords)
 
 
 def _inputs_of(spec: Spec, folder: Path) -> Inputs:

@@ -1,11 +1,11 @@
 """A checked request for a sweep: everything that can be refused before a store or a cluster is touched."""
 
-import math
 import re
 from dataclasses import dataclass
 from pathlib import Path
 
 from gmdist.errors import GmdistError, suggest
+from gmdist.imports import search_in
 from gmdist.sweep.experiment import Experiment, Needs
 from gmdist.sweep.grid import points
 from gmdist.sweep.prior import PriorExperiment
@@ -22,14 +22,8 @@ class Request:
     needs: list[Needs]
     #: An absolute path, or a URL.
     location: str
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(map(len, self.experiment.axes.values()))
-
-    @property
-    def cells(self) -> int:
-        return math.prod(self.shape)
+    #: The spec's folder, where its own modules may be.
+    folder: str
 
 
 def locate(store: str | Path) -> str:
@@ -42,9 +36,22 @@ def locate(store: str | Path) -> str:
     return text.rstrip("/")
 
 
+def _experiment(spec: Spec, folder: Path) -> Experiment:
+    search_in(str(folder))
+    if spec.inference is not None:
+        from gmdist.sweep.inference import InferenceExperiment
+
+        return InferenceExperiment(spec, spec.inference, folder)
+    if spec.model is not None:
+        from gmdist.sweep.modules import ModuleExperiment
+
+        return ModuleExperiment(spec, folder)
+    return PriorExperiment(spec, folder)
+
+
 def make_request(source: SpecSource, store: str | Path | None = None) -> Request:
     spec, path = load_spec(source)
-    experiment = PriorExperiment(spec, path.parent)
+    experiment = _experiment(spec, path.parent)
     for name in experiment.axes:
         if name in experiment.reserved or name in _DIMENSIONS:
             raise GmdistError(f"grid.{name}: the results use this name; give the axis another")
@@ -55,7 +62,9 @@ def make_request(source: SpecSource, store: str | Path | None = None) -> Request
         if precision.max_samples < spec.samples:
             raise GmdistError(f"precision.max_samples: must be at least samples, {spec.samples:,}")
     needs = [experiment.cell(point).needs for point in points(experiment.axes)]
-    return Request(spec, experiment, needs, locate(Path("runs", f"{path.stem}.zarr") if store is None else store))
+    return Request(
+        spec, experiment, needs, locate(Path("runs", f"{path.stem}.zarr") if store is None else store), str(path.parent)
+    )
 
 
 def report_folder(location: str) -> Path:

@@ -19,7 +19,6 @@ Tag = TypeVar("Tag")
 
 _IN_FLIGHT_PER_THREAD = 3
 _POLL_SECONDS = 1.0
-_DEFAULT_PATIENCE = "5 minutes"
 
 
 class _Opaque:
@@ -46,11 +45,18 @@ def _same(value: _Opaque) -> _Opaque:
 
 
 class Runner:
-    def __init__(self, client: Client, patience: str | float | None = None) -> None:
-        self.client = client
+    def __init__(
+        self,
+        client: Client,
+        device: str = "auto",
+        patience: str = "5 minutes",
+        tend: Callable[[bool], None] = lambda _: None,
+    ) -> None:
+        """It gives up after `patience` with no worker, and calls `tend` about once a second with whether it has one."""
+        self.client, self.device, self._tend = client, device, tend
         self.threads = 0
         configured = dask.config.get("distributed.scheduler.no-workers-timeout", None)
-        self._patience = float(parse_timedelta(configured or patience or _DEFAULT_PATIENCE))
+        self._patience = float(parse_timedelta(configured or patience))
         self._polled = self._last_worker = time.monotonic()
 
     def wait_for_a_worker(self) -> None:
@@ -129,6 +135,7 @@ class Runner:
             self.threads = sum(self.client.nthreads().values())
         except OSError:
             raise CancelledError from None
+        self._tend(bool(self.threads))
         if self.threads:
             self._last_worker = self._polled
         elif self._polled - self._last_worker > self._patience:

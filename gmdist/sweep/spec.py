@@ -4,7 +4,7 @@ import os
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictBool, ValidationError
 
@@ -36,6 +36,25 @@ class Precision(_Table):
     step: Annotated[int, _count("precision.step")] = MAX_SAMPLES
 
 
+class Joint(_Table):
+    bandwidth: Annotated[float | None, _positive("joint.bandwidth")] = None
+    noise: Annotated[float, _positive("joint.noise", allow_zero=True)] = 0.0
+
+
+class Inference(_Table):
+    data: str
+    folder: str | None = None
+    target: str | None = None
+    task: Literal["classification", "regression"] | None = None
+    preprocess: Literal["rows", "columns", "none"] | None = None
+    subset: Literal["random", "first"] = "random"
+    train_size: Annotated[int | None, _count("inference.train_size", 2)] = None
+    validation_size: Annotated[int | None, _count("inference.validation_size")] = None
+    test_size: Annotated[int | None, _count("inference.test_size")] = None
+    noise: Annotated[float | None, _positive("inference.noise", allow_zero=True)] = None
+    max_epochs: Annotated[int, _count("inference.max_epochs", 1, 10**6)] = 100
+
+
 class Spec(_Table):
     samples: Annotated[int, _count("samples")]
     seed: Annotated[int, _count("seed", 0, MAX_SEED)] = 0
@@ -44,9 +63,24 @@ class Spec(_Table):
     network: dict[str, Any] = Field(default_factory=dict)
     grid: dict[str, Any] = Field(default_factory=dict)
     precision: Precision | None = None
+    joint: Joint = Joint()
+    inference: Inference | None = None
+    model: Any = None
+    model_arguments: dict[str, Any] = Field(default_factory=dict)
+    record: list[str] = Field(default_factory=list)
+
+    def refuse(self, kind: str, *keys: str) -> None:
+        """Keys that this kind of sweep would ignore."""
+        for key in self.model_fields_set.intersection(keys):
+            raise GmdistError(f"{key}: has no meaning in {kind}; remove it")
 
 
-_TABLES: dict[tuple[Any, ...], type[_Table]] = {(): Spec, ("precision",): Precision}
+_TABLES: dict[tuple[Any, ...], type[_Table]] = {
+    (): Spec,
+    ("precision",): Precision,
+    ("joint",): Joint,
+    ("inference",): Inference,
+}
 SpecSource = str | os.PathLike[str] | Mapping[str, Any]
 
 

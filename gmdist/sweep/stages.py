@@ -13,7 +13,7 @@ import xarray as xr
 from gmdist.summary.variables import CellResult
 from gmdist.sweep import tasks
 from gmdist.sweep.chunks import Chunks
-from gmdist.sweep.plan import Plan, Run, batches, task_seconds
+from gmdist.sweep.plan import Plan, batches, task_seconds
 from gmdist.sweep.store import Store
 
 if TYPE_CHECKING:
@@ -37,7 +37,9 @@ def prepare(plan: Plan, store: Store, device: str, threads: int = 1) -> tasks.Jo
     if not store.is_published():
         store.publish(plan.layout, store.read_statistics())
     chunks = Chunks(store.objects, plan.layout.geometry)
-    return tasks.Job(plan.request.experiment, chunks, device, (store.layout_key, tasks.digest(layout)), threads)
+    return tasks.Job(
+        plan.request.experiment, chunks, device, (store.layout_key, tasks.digest(layout)), plan.request.folder, threads
+    )
 
 
 def sample(plan: Plan, job: tasks.Job, runner: Runner, progress: Progress) -> None:
@@ -56,16 +58,16 @@ def reduce(plan: Plan, job: tasks.Job, store: Store, runner: Runner, progress: P
     for cell in np.flatnonzero(counts).tolist():
         if cell not in requested and len(plan.missing(cell)):
             results[cell] = CellResult(0, note="all: its draws are not all there; rerun the spec that has this cell")
-        elif (chunks := geometry.chunks(counts[cell])) <= geometry.chunks_at_once:
-            small.append(((Run(cell, range(chunks)), counts[cell]), plan.reduce_seconds[cell]))
+        elif counts[cell] <= geometry.samples_at_once:
+            small.append(((cell, counts[cell]), plan.reduce_seconds[cell]))
         else:
             large.append(cell)
     total = float(plan.reduce_seconds.sum())
     with progress("reducing", total) as advance:
         work = ((batch, (batch, seconds)) for batch, seconds in batches(small, task_seconds(total, runner.threads)))
         for finished, (batch, seconds) in runner.map(tasks.reduce_cells, job, work):
-            for (run, _), result in zip(batch, finished, strict=True):
-                results[run.cell] = result
+            for (cell, _), result in zip(batch, finished, strict=True):
+                results[cell] = result
             advance(seconds)
         for cell, result in _reduce_large(plan, job, runner, large, advance):
             results[cell] = result
@@ -85,11 +87,11 @@ def _reduce_large(
     geometry, counts = plan.layout.geometry, plan.layout.n_samples
 
     def starts(cell: int) -> range:
-        return range(0, geometry.chunks(int(counts[cell])), geometry.chunks_at_once)
+        return range(0, int(counts[cell]), geometry.samples_at_once)
 
     def totals(firsts: dict[int, Any]) -> Iterator[tuple[int, Any]]:
         parts = (
-            (Run(cell, range(start, min(start + each.step, each.stop))), int(counts[cell]), firsts.get(cell))
+            (cell, range(start, min(start + each.step, each.stop)), firsts.get(cell))
             for cell in cells
             for each in [starts(cell)]
             for start in each

@@ -12,6 +12,7 @@ import numpy as np
 
 from gmdist.compute import resolve_device
 from gmdist.errors import GmdistError
+from gmdist.imports import search_in
 from gmdist.summary.variables import CellResult
 from gmdist.sweep.chunks import Chunks
 from gmdist.sweep.experiment import Cell, Experiment
@@ -30,6 +31,7 @@ class Job:
     device: str
     #: An object of the store, and its digest, by which a worker knows that it sees the same store.
     marker: tuple[str, str]
+    folder: str
     threads: int = 1
 
     def check(self) -> None:
@@ -44,6 +46,7 @@ class Job:
         vars(self)["checked"] = True
 
     def cell(self, number: int) -> Cell:
+        search_in(self.folder)
         return self.experiment.cell(self.chunks.geometry.point(number))
 
 
@@ -71,45 +74,45 @@ def _draw(job: Job, cell: Cell, run: Run) -> None:
             job.chunks.write(name, run.cell, chunk, values[i * length : (i + 1) * length])
 
 
-def _read(job: Job, cell: Cell, run: Run, count: int) -> tuple[dict[str, np.ndarray], int]:
-    """The draws that count among these chunks, and the index of the first. A damaged chunk is drawn again."""
+def _read(job: Job, cell: Cell, number: int, samples: range) -> tuple[dict[str, np.ndarray], int]:
+    """These draws of a cell, and the index of the first. A damaged chunk is drawn again."""
     job.check()
 
     def whole(name: str, chunk: int) -> np.ndarray:
-        values = job.chunks.read(name, run.cell, chunk)
+        values = job.chunks.read(name, number, chunk)
         if values is None:
-            key = job.chunks.geometry.key(name, run.cell, chunk)
+            key = job.chunks.geometry.key(name, number, chunk)
             _log.warning("%s is damaged, and is being drawn again", key)
-            _draw(job, cell, Run(run.cell, range(chunk, chunk + 1)))
-            if (values := job.chunks.read(name, run.cell, chunk)) is None:
+            _draw(job, cell, Run(number, range(chunk, chunk + 1)))
+            if (values := job.chunks.read(name, number, chunk)) is None:
                 raise GmdistError(f"store: {key} does not read back as it was written; check the disk")
         return values
 
-    start = run.chunks.start * job.chunks.geometry.chunk_length
+    length = job.chunks.geometry.chunk_length
+    chunks = range(samples.start // length, job.chunks.geometry.chunks(samples.stop))
+    rows = slice(samples.start % length, samples.start % length + len(samples))
     return {
-        name: np.concatenate([whole(name, chunk) for chunk in run.chunks])[
-            (slice(count - start), *map(slice, spec.shape))
-        ]
+        name: np.concatenate([whole(name, chunk) for chunk in chunks])[(rows, *map(slice, spec.shape))]
         for name, spec in cell.needs.arrays.items()
-    }, start
+    }, samples.start
 
 
-def reduce_cells(job: Job, cells: list[tuple[Run, int]]) -> list[CellResult]:
-    """Both passes, for cells that fit in memory at once."""
+def reduce_cells(job: Job, cells: list[tuple[int, int]]) -> list[CellResult]:
+    """Both passes, for cells that fit in memory at once. Each comes with its number of draws."""
     results = []
-    for run, count in cells:
-        cell = job.cell(run.cell)
-        draws = [_read(job, cell, run, count)]
+    for number, count in cells:
+        cell = job.cell(number)
+        draws = [_read(job, cell, number, range(count))]
         results.append(cell.second_pass(cell.first_pass().over(draws)).over(draws))
     return results
 
 
-def summarise(job: Job, part: tuple[Run, int, Any]) -> Any:
+def summarise(job: Job, part: tuple[int, range, Any]) -> Any:
     """One part of a large cell: the first pass, or the second if the first's result is given."""
-    run, count, first = part
-    cell = job.cell(run.cell)
+    number, samples, first = part
+    cell = job.cell(number)
     statistic = cell.first_pass() if first is None else cell.second_pass(first)
-    return statistic.summarise(*_read(job, cell, run, count))
+    return statistic.summarise(*_read(job, cell, number, samples))
 
 
 def call(function: Callable[[Any], Any], item: Any) -> Any:

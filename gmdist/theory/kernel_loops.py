@@ -20,11 +20,8 @@ def _remainder_ratio(u: np.ndarray) -> np.ndarray:
 
 
 # Interpolated in x = 2u − 1, and good to rounding.
-_P = tuple(
-    np.polynomial.chebyshev.cheb2poly(
-        np.polynomial.chebyshev.chebinterpolate(lambda x: _remainder_ratio((x + 1) / 2), 15)
-    )
-)
+_X = np.polynomial.chebyshev.chebpts1(16)
+_P = tuple(np.polynomial.chebyshev.cheb2poly(np.polynomial.chebyshev.chebfit(_X, _remainder_ratio((_X + 1) / 2), 15)))
 
 
 @kernel

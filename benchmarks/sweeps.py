@@ -1,0 +1,148 @@
+"""What Dask and Zarr cost, and how a run scales."""
+
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+
+import gmdist
+from benchmarks.timing import best, command, duration, header, ratio, row, seconds
+from gmdist.sweep import stages
+from gmdist.sweep.clusters import connect
+from gmdist.sweep.grid import points
+from gmdist.sweep.options import Options
+from gmdist.sweep.plan import plan_for
+from gmdist.sweep.request import make_request
+from gmdist.sweep.store import Store
+from tests.specs import write_spec
+
+MINUTE = {
+    "samples": 200_000,
+    "network": {"depth": 3, "weights": "uniform"},
+    "grid": {"width": list(range(100, 800, 70))},
+}
+
+
+def timed_run(spec, workers=2):
+    """A whole `gmdist.run`, with its cluster's start and its reduction."""
+    with tempfile.TemporaryDirectory() as folder:
+        return seconds(lambda: gmdist.run(spec, Path(folder, "s"), workers=workers))
+
+
+def scaling():
+    experiment = make_request(MINUTE).experiment
+    cells = [experiment.cell(point) for point in points(experiment.axes)]
+    cells[0].draw(range(16), "cpu", 1)
+    bare = seconds(lambda: [cell.draw(range(MINUTE["samples"]), "cpu", 1) for cell in cells])
+    one, two = timed_run(MINUTE, 1), timed_run(MINUTE, 2)
+    header("Work", "Wall time", "Result")
+    row("The bare sampler, one thread", duration(bare), "")
+    row("`gmdist.run`, one worker", duration(one), f"{one / bare - 1:.0%} more")
+    row("`gmdist.run`, two workers", duration(two), f"{ratio(one / two)} one")
+
+
+def sizes():
+    def cells(count):
+        return {
+            "samples": 1000,
+            "network": {"widths": ["a", "b"], "init": "pytorch"},
+            "grid": {"a": list(range(1, count // 100 + 1)), "b": list(range(1, 101))},
+        }
+
+    def draws(count):
+        return {"samples": count, "network": {"widths": [10, 10]}}
+
+    header("`gmdist run --no-prefect`", "Wall time", "Client and scheduler", "Largest worker")
+    for name, spec in (
+        ("1,000 cells of 1,000 draws", cells(1000)),
+        ("10,000 cells", cells(10_000)),
+        ("10⁷ draws in one cell", draws(10**7)),
+        ("10⁸ draws", draws(10**8)),
+    ):
+        with tempfile.TemporaryDirectory() as folder:
+            wall, own, worker = command("run", write_spec(Path(folder), spec), "--no-prefect", cwd=folder)
+        row(name, duration(wall), f"{own / 1e9:.2f} GB", f"{worker / 1e9:.2f} GB")
+
+
+def million():
+    """A plan of a million chunks, watched for its first half minute; then the scheduler's rate on empty tasks."""
+    spec = {
+        "samples": 2_000_000,
+        "network": {"depth": 2, "weights": "laplace"},
+        "grid": {"width": [*range(1, 100), 5000]},
+    }
+    marks, start = [], time.perf_counter()
+
+    class Enough(Exception):
+        pass
+
+    @contextmanager
+    def watch(*_):
+        def advance(_):
+            marks.append((time.perf_counter() - start, psutil.Process().memory_info().rss / 1e6))
+            if marks[-1][0] > 30:
+                raise Enough
+
+        yield advance
+
+    with tempfile.TemporaryDirectory() as folder, connect(Options()) as runner:
+        request = make_request(spec, Path(folder, "s"))
+        plan = plan_for(request, store := Store(request.location))
+        job, planned = stages.prepare(plan, store, "cpu"), time.perf_counter() - start
+        try:
+            stages.sample(plan, job, runner, watch)
+        except Enough:
+            count = 3000
+            rate = count / seconds(lambda: list(runner.map(max, 0, ((i, i) for i in range(count)))))
+    header(
+        "Chunks",
+        "Cluster up and store ready",
+        "Client and scheduler at the first task",
+        "After 30 s",
+        "Empty tasks a second",
+    )
+    row(f"{plan.chunks_to_draw:,}", duration(planned), f"{marks[0][1]:.0f} MB", f"{marks[-1][1]:.0f} MB", f"{rate:.0f}")
+
+
+def start_up():
+    def timed(*arguments, cwd=None):
+        return best(lambda: subprocess.run([sys.executable, *arguments], cwd=cwd, capture_output=True, check=False), 3)
+
+    torch = timed("-c", "import torch")
+    header("Command", "Wall time", "Over `import torch`")
+    row("`python -c 'import torch'`", duration(torch), "")
+    with tempfile.TemporaryDirectory() as name:
+        folder, tiny = Path(name), {"samples": 100, "network": {"depth": 2}, "grid": {"width": [3, 37]}}
+        write_spec(folder, tiny | {"sample": 1}, "bad.toml")
+        write_spec(folder, tiny, "tiny.toml")
+        write_spec(folder, tiny | {"network": {"depth": 2, "activation": "tanh"}}, "tanh.toml")
+        for arguments in (
+            "--help",
+            "run bad.toml",
+            "run tiny.toml --no-prefect",
+            "run tanh.toml --no-prefect",
+            "run tiny.toml",
+            "status runs/tiny.zarr",
+            "report runs/tiny.zarr",
+        ):
+            walls = []
+            for _ in range(3):
+                if arguments.startswith("run"):
+                    shutil.rmtree(folder / "runs", ignore_errors=True)
+                walls.append(
+                    seconds(
+                        lambda arguments=arguments: subprocess.run(
+                            [sys.executable, "-m", "gmdist", *arguments.split()],
+                            cwd=folder,
+                            capture_output=True,
+                            check=False,
+                        )
+                    )
+                )
+            row(f"`gmdist {arguments}`", duration(statistics.median(walls)), ratio(statistics.median(walls) / torch))

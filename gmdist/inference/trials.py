@@ -1,0 +1,102 @@
+"""One repeat of an experiment: its subsets of the data, and how a network does on them."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gmdist.inference.datasets import Dataset, class_targets, standardise_rows
+from gmdist.inference.places import Place
+from gmdist.inference.posterior import Posterior
+from gmdist.inference.training import train_network
+from gmdist.network import Network
+
+VARIANCE_BINS = 10
+#: A predicted variance costs n², so only this many test points get one.
+_CALIBRATED = 1000
+
+
+@dataclass(frozen=True)
+class Design:
+    """How subsets are cut. They depend on the seed and the repeat alone, so every cell's are paired and nested."""
+
+    seed: int
+    classify: bool
+    preprocess: str
+    shuffle: bool
+    validation_size: int
+    test_size: int
+
+    def pool_size(self, data: Dataset) -> int:
+        """The rows that training and validation share."""
+        return len(data.x_train) - (0 if len(data.x_test) else self.test_size)
+
+    def split(self, data: Dataset, repeat: int, train_size: int) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Features and numeric targets for training, validation and testing."""
+
+        def order(rows: np.ndarray, *key: int) -> np.ndarray:
+            return np.random.default_rng([*key, self.seed]).permutation(rows) if self.shuffle else rows
+
+        rows = order(np.arange(len(data.x_train)), 0)
+        pool, held_out = order(rows[: self.pool_size(data)], 1, repeat), rows[self.pool_size(data) :]
+        parts = [
+            (data.x_train[each], data.y_train[each])
+            for each in (pool[:train_size], pool[-self.validation_size :], held_out)
+        ]
+        if len(data.x_test):
+            parts[2] = data.x_test[: self.test_size], data.y_test[: self.test_size]
+        scale = self._scaler(parts[0][0])
+        if self.classify:
+            classes = np.unique(np.r_[data.y_train, data.y_test])
+            return [(scale(x), class_targets(np.searchsorted(classes, y), len(classes))) for x, y in parts]
+        # The prior has mean zero and a scale near one, so errors are in units of the training targets' variance.
+        mean, std = parts[0][1].mean(), parts[0][1].std() or 1.0
+        return [(scale(x), (y[:, None] - mean) / std) for x, y in parts]
+
+    def _scaler(self, train: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+        if self.preprocess != "columns":
+            return standardise_rows if self.preprocess == "rows" else lambda x: x.astype(np.float64)
+        mean, std = train.mean(axis=0), np.where(train.max(axis=0) > train.min(axis=0), train.std(axis=0), 1)
+        return lambda x: (x - mean) / std
+
+
+def trial(
+    network: Network,
+    parts: list[tuple[np.ndarray, np.ndarray]],
+    *,
+    seed: int,
+    noise: float,
+    max_epochs: int,
+    place: Place,
+    device: str,
+) -> dict[str, Any]:
+    """Scores of the NNGP if the network is infinitely wide, and otherwise of the trained network."""
+    train, validation, (x_test, y_test) = parts
+    if math.inf not in network.widths:
+        trained = train_network(network, *train, *validation, seed=seed, max_epochs=max_epochs, device=device)
+        predict, scores = trained.predict, {"learning_rate": trained.learning_rate, "epochs": trained.epochs}
+        return (
+            scores
+            | _scores("validation", predict(validation[0]), validation[1])
+            | _scores("test", predict(x_test), y_test)
+        )
+    posterior = Posterior(network, *train, noise, place, device)
+    means, variances = posterior.mean(x_test), posterior.variance(x_test[:_CALIBRATED])
+    errors = ((means - y_test) ** 2).mean(axis=1)
+    bins = np.array_split(np.argsort(variances), VARIANCE_BINS)
+    return {
+        "noise": posterior.noise,
+        "predicted_variance": [variances[each].mean() if len(each) else math.nan for each in bins],
+        "binned_error": [errors[each].mean() if len(each) else math.nan for each in bins],
+        **_scores("validation", posterior.mean(validation[0]), validation[1]),
+        **_scores("test", means, y_test),
+    }
+
+
+def _scores(part: str, outputs: np.ndarray, targets: np.ndarray) -> dict[str, float]:
+    return {
+        f"{part}_accuracy": float(np.mean(outputs.argmax(axis=1) == targets.argmax(axis=1))),
+        f"{part}_error": float(np.mean((outputs - targets) ** 2)),
+    }

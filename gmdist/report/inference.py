@@ -1,0 +1,78 @@
+"""The figures of an inference sweep."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+import xarray as xr
+
+from gmdist.report.drawing import COLOURS, Plot, finish_x, legend, legend_below, log_scale, x_values
+from gmdist.report.prior import Curves, heat_map
+from gmdist.report.slices import curves, grid_axes, name_of
+
+_VARIANCES = ["weight_variance", "bias_variance"]
+
+
+def inference_plots(stats: xr.Dataset) -> Iterator[Plot]:
+    score = "accuracy" if "test_accuracy" in stats else "error"
+    network = stats.attrs.get("spec", {}).get("network", {})
+    tuned = [
+        axis for axis in grid_axes(stats) if axis in [network.get(field) for field in ("depth", "init", *_VARIANCES)]
+    ]
+    numbers = stats.drop_vars(["note", "selected"])
+    chosen = numbers.where(stats["selected"]).mean(tuned) if tuned else numbers
+    chosen = chosen.assign_attrs(stats.attrs)
+    axis = next(iter(grid_axes(chosen) or grid_axes(stats)), None)
+    if axis is not None:
+        lines = curves(chosen if axis in chosen.dims else numbers, axis)
+        yield Plot(
+            f"{score}-{axis}",
+            f"Test {score} against {axis}"
+            + f", at the {', '.join(tuned)} that validation chose" * bool(tuned and axis in chosen.dims)
+            + ". Dashed lines are the NNGP. Bars and bands are one standard error over repeats.",
+            partial(_scores, lines, axis, f"test_{score}"),
+            legend_lines=len(lines),
+        )
+    if set(_VARIANCES) <= set(tuned):
+        rest = {axis: -1 for axis in grid_axes(stats) if axis not in _VARIANCES}
+        yield Plot(
+            "variances",
+            f"Validation {score} over the two variances{' at ' * bool(rest)}{name_of(stats, rest)}.",
+            partial(_variances, stats[f"validation_{score}"].isel(rest)),
+        )
+    if "predicted_variance" in stats:
+        width = network.get("width") if network.get("width") in chosen.dims else None
+        cells = curves(chosen.isel({width: -1}) if width else chosen, None)
+        caption = "The NNGP's squared error against its predicted variance, for each tenth of the test points."
+        yield Plot("calibration", caption, partial(_calibration, cells))
+
+
+def _scores(lines: Curves, axis: str, name: str, panels: np.ndarray) -> None:
+    ax = panels[0, 0]
+    for (text, curve), colour in zip(lines, COLOURS, strict=False):
+        if curve[axis].values[-1] == np.inf:
+            limit, curve = curve.isel({axis: -1}), curve.isel({axis: slice(-1)})
+            value, se = float(limit[name]), float(np.nan_to_num(limit[f"{name}_se"]))
+            ax.axhline(value, color=colour, linestyle="--")
+            ax.axhspan(value - se, value + se, color=colour, alpha=0.12, linewidth=0)
+        x = x_values(ax, curve[axis])
+        ax.errorbar(
+            x, curve[name].values, np.nan_to_num(curve[f"{name}_se"].values), fmt="o:", color=colour, label=text or None
+        )
+    finish_x(ax, curve[axis])
+    ax.set(ylabel=name.replace("_", " "))
+    legend_below(ax)
+
+
+def _variances(values: xr.DataArray, panels: np.ndarray) -> None:
+    heat_map(panels[0, 0], values, _VARIANCES[0], _VARIANCES[1], str(values.name).replace("_", " "), log=False)
+
+
+def _calibration(cells: Curves, panels: np.ndarray) -> None:
+    ax = panels[0, 0]
+    for (text, cell), colour in zip(cells, COLOURS, strict=False):
+        ax.plot(cell["predicted_variance"].values, cell["binned_error"].values, "o:", color=colour, label=text or None)
+    ax.set(xlabel="predicted variance", ylabel="mean squared error")
+    log_scale(ax, "x")
+    log_scale(ax, "y")
+    legend(ax, loc="best")

@@ -1,0 +1,106 @@
+"""The squared MMD between two samples: linear in n on the line, and in tiles in more dimensions."""
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+from scipy.spatial.distance import pdist
+
+from gmdist.compute import default_threads
+from gmdist.errors import GmdistError, finite_number
+from gmdist.stats import pooled_null
+from gmdist.stats.bins import Bins
+from gmdist.stats.jackknife import blocks_of, jackknife, replicates
+from gmdist.stats.line import pair_sums
+from gmdist.stats.mmd import MMDResult, unscaled_bin_width
+from gmdist.stats.pairs import ALL_PAIRS_UP_TO, group_count, kernel_sums, random_groups, standard_error
+from gmdist.stats.reduction import add
+from gmdist.stats.samples import Samples, as_samples
+
+#: The median is exact up to this many samples in all. Past it, it is that of a subsample.
+_EXACT_MEDIAN, _MEDIAN_SUBSAMPLE = 2000, 500
+_LEAST_IN_A_GROUP = 20
+
+
+def mmd(x: Any, y: Any, bandwidth: float | str = "median") -> MMDResult:
+    """How far two samples, of shapes (n,) or (n, m), are from each other, with kernel exp(−|x−y|² / 2 bandwidth²).
+
+    "median" is the median distance between pooled samples that differ.
+    """
+    x, y = as_samples("x", x), as_samples("y", y)
+    if x.dimensions != y.dimensions:
+        raise GmdistError(f"{y.name}: has {y.dimensions} columns, but {x.name} has {x.dimensions}; they must agree")
+    x.require_finite()
+    y.require_finite()
+    if isinstance(bandwidth, str) and bandwidth != "median":
+        raise GmdistError(f"bandwidth: must be a number or 'median', not {bandwidth!r}")
+    bandwidth = _median_distance(x, y) if bandwidth == "median" else finite_number("bandwidth", bandwidth)
+    mmd2, se, biased, p_value = (_on_the_line if x.dimensions == 1 else _in_tiles)(x, y, bandwidth)
+    if min(x.count, y.count) < pooled_null.PERMUTE_BELOW:
+        p_value = pooled_null.by_permutation(x, y, bandwidth)
+    return MMDResult(float(mmd2), float(se), max(float(biased), 0.0), p_value, bandwidth)
+
+
+def _median_distance(x: Samples, y: Samples) -> float:
+    pooled = pooled_null.pool(x, y, _EXACT_MEDIAN if x.count + y.count <= _EXACT_MEDIAN else _MEDIAN_SUBSAMPLE)
+    scale = float(np.abs(pooled).max()) or 1.0  # squares of the distances must not overflow
+    distances = pdist(pooled / scale)
+    if distances.any():
+        return float(np.median(distances[distances > 0])) * scale
+    # Nearly all samples tie. Those that do not set the scale.
+    gaps = (np.linalg.norm(piece - pooled[0], axis=1) for each in (x, y) for piece, _ in each.pieces())
+    apart = np.concatenate([each[each > 0][:_EXACT_MEDIAN] for each in gaps])
+    return float(np.median(apart)) if len(apart) else 1.0
+
+
+def _statistics(xx: Any, yy: Any, xy: Any, n: Any, m: Any) -> tuple[Any, Any]:
+    """The U- and V-statistics, from kernel sums over ordered pairs of distinct samples."""
+    with np.errstate(divide="ignore", invalid="ignore"):
+        cross = 2 * xy / (n * m)
+        return xx / (n * (n - 1)) + yy / (m * (m - 1)) - cross, (xx + n) / n**2 + (yy + m) / m**2 - cross
+
+
+def _on_the_line(x: Samples, y: Samples, bandwidth: float) -> tuple[float, float, float, float]:
+    width, centre = unscaled_bin_width(bandwidth), float(np.median(pooled_null.pool(x, y, 64)))
+
+    def binned(samples: Samples, offset: int) -> Bins:
+        parts = (
+            Bins.of(piece[:, 0], centre, width, blocks_of(offset + start, len(piece)))
+            for piece, start in samples.pieces()
+        )
+        return functools.reduce(add, parts)
+
+    left, right = binned(x, 0), binned(y, x.count)
+    both, (n, m) = left + right, (replicates(each.block_counts) for each in (left, right))
+    xx, yy, pooled = (pair_sums(each, bandwidth / width) for each in (left, right, both))
+    unbiased, biased = _statistics(xx - n, yy - m, (pooled - xx - yy) / 2, n, m)
+    law = pooled_null.from_bins(both, bandwidth / width) or pooled_null.from_subsample(x, y, bandwidth)
+    size = x.count * y.count / (x.count + y.count)
+    with np.errstate(invalid="ignore"):
+        se = np.maximum(jackknife(unbiased, n + m)[1], math.sqrt(law.variance) / size)
+    return unbiased[0], float(se), biased[0], law.tail(size * unbiased[0] + law.mean)
+
+
+def _in_tiles(x: Samples, y: Samples, bandwidth: float) -> tuple[float, float, float, float]:
+    smaller, larger = sorted((x.count, y.count))
+    count = max(1, min(group_count(larger), smaller // _LEAST_IN_A_GROUP))
+    # Against far fewer samples, more of the larger side would add time and no precision.
+    sides = (random_groups(each, max(count, -(-each.count // ALL_PAIRS_UP_TO))) for each in (x, y))
+    rows = []
+    for left, right in zip(*sides, strict=False):
+        n, m = len(left), len(right)
+        if min(n, m) < 2:
+            continue
+        sums = kernel_sums(
+            np.vstack([left, right]) / bandwidth, np.repeat(np.eye(2), [n, m], axis=0), default_threads()
+        )
+        (xx, xy), (yx, yy) = sums[:n].T, sums[n:].T
+        influence = 4 * (np.var(xx / (n - 1) - xy / m, ddof=1) / n + np.var(yy / (m - 1) - yx / n, ddof=1) / m)
+        rows.append((n * m / (n + m), *_statistics(xx.sum(), yy.sum(), xy.sum(), n, m), influence))
+    sizes, unbiased, biased, influence = np.array(rows).T
+    weights, one = sizes / sizes.sum(), pooled_null.from_subsample(x, y, bandwidth)
+    law = one.plus(one, len(rows) - 1)
+    se = standard_error(weights**2 @ influence, law.variance / sizes.sum() ** 2)
+    whole_bias = weights @ ((biased - unbiased) * sizes) * (1 / x.count + 1 / y.count)
+    return weights @ unbiased, se, weights @ unbiased + whole_bias, law.tail(sizes @ unbiased + law.mean)

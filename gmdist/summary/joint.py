@@ -1,0 +1,47 @@
+"""The joint law of the outputs at several inputs, against the NNGP."""
+
+import math
+
+import numpy as np
+
+from gmdist.errors import GmdistError
+from gmdist.sampling.ensemble import Ensemble
+from gmdist.stats.joint import JointTest
+from gmdist.stats.reduction import GROUP, Statistic
+from gmdist.summary.sums import Draws
+from gmdist.summary.variables import RESOLVED_AT, CellResult, JointSettings
+from gmdist.theory.nngp import kernel_tile, prepare, why_no_kernel
+
+
+def against_nngp(ensemble: Ensemble, settings: JointSettings | None) -> Statistic[Draws, CellResult]:
+    settings, rows = settings or JointSettings(), ensemble.inputs.rows
+    assert rows is not None
+    reason = why_no_kernel(ensemble.network)
+    try:
+        kernel = np.zeros((1, 1)) if reason else kernel_tile(prepare(ensemble.network, rows), None, "cpu")
+    except GmdistError:
+        kernel, reason = np.zeros((1, 1)), "the NNGP kernel leaves float64's range"
+    if not kernel.any():
+        note = f"mmd2_joint: {reason or 'the NNGP kernel is zero'}"
+        return Statistic(lambda draws, start: 0, lambda _: _result(math.nan, math.nan, math.nan, note))
+    bandwidth = settings.bandwidth or math.sqrt(np.trace(kernel))
+    # Noise on both sides only widens the kernel, and scales it.
+    wider = math.sqrt(bandwidth**2 + 2 * settings.noise)
+    test, factor = JointTest(kernel, wider), (bandwidth / wider) ** len(rows)
+
+    def summarise(draws: Draws, start: int) -> np.ndarray:
+        outputs = draws["output"]
+        return np.sum(
+            [test.summarise(outputs[first : first + GROUP]) for first in range(0, len(outputs), GROUP)], axis=0
+        )
+
+    def finish(sums: np.ndarray) -> CellResult:
+        value, se, _, _ = test.finish(sums)
+        return _result(factor * value, factor * se, bandwidth)
+
+    return Statistic(summarise, finish)
+
+
+def _result(value: float, se: float, bandwidth: float, note: str = "") -> CellResult:
+    ends = {"": value, "_se": se, "_resolved": value > RESOLVED_AT * se, "_reliable": not note, "_bandwidth": bandwidth}
+    return CellResult(0, {f"mmd2_joint{end}": np.array(each) for end, each in ends.items()}, note)

@@ -1,0 +1,115 @@
+"""A sweep over a user's own torch module. The grid's axes are its factory's keyword arguments."""
+
+import inspect
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from gmdist.compute import resolve_device
+from gmdist.errors import GmdistError, whole_number
+from gmdist.imports import resolve
+from gmdist.network.inputs import MAX_INPUT_VALUES
+from gmdist.sampling.ensemble import MAX_SAMPLES, MIN_SAMPLES
+from gmdist.sampling.modules import BLOCK, ModuleEnsemble, as_batch, checked_record, dims_of, long_name
+from gmdist.stats.reduction import Statistic
+from gmdist.summary.units import check_columns, unit_extents, unit_statistics
+from gmdist.summary.variables import ALL_NAMES, OF_OUTPUTS, CellResult, assemble
+from gmdist.sweep.experiment import ArraySpec, Needs
+from gmdist.sweep.grid import Point, checked_axes, distinct
+from gmdist.sweep.spec import Spec
+from gmdist.tables import read_numbers
+
+_MAX_RECORDED_VALUES = 2**16
+_MAX_RECORDED_NAMES = 32
+
+
+@dataclass(frozen=True)
+class ModuleCell:
+    ensemble: ModuleEnsemble
+
+    @cached_property
+    def needs(self) -> Needs:
+        """From a trial, which also finds a factory that fails before anything is written."""
+        self._tried(1)
+        start, trial = time.perf_counter(), self._tried(2)
+        seconds = (time.perf_counter() - start) / 2
+        shapes = {name: np.atleast_3d(array).shape[1:] for name, array in trial.items()}
+        check_columns(shapes["output"])
+        for name in (name for name, shape in shapes.items() if math.prod(shape) > _MAX_RECORDED_VALUES):
+            raise GmdistError(
+                f"record: {name} has shape {shapes[name]}, past the limit of {_MAX_RECORDED_VALUES:,} values"
+            )
+        shapes["output"] = trial["output"].shape[1:]
+        arrays = {name: ArraySpec(dims_of(name, len(shape)), shape, long_name(name)) for name, shape in shapes.items()}
+        return Needs(arrays, seconds, BLOCK)
+
+    def _tried(self, count: int) -> dict[str, np.ndarray]:
+        try:
+            return self.ensemble.draw(range(count))
+        except GmdistError:
+            raise
+        except Exception as error:
+            raise GmdistError(f"model: with {dict(self.ensemble.arguments)}, it raised {error!r:.300}") from error
+
+    def draw(self, samples: range, device: str, threads: int) -> dict[str, np.ndarray]:
+        return self.ensemble.draw(samples, resolve_device(device))
+
+    def first_pass(self) -> Statistic[Any, Any]:
+        return unit_extents(check_columns(self.needs.arrays["output"].shape))
+
+    def second_pass(self, first: Any) -> Statistic[Any, CellResult]:
+        return unit_statistics(first)
+
+
+class ModuleExperiment:
+    estimates = OF_OUTPUTS
+
+    def __init__(self, spec: Spec, folder: Path) -> None:
+        spec.refuse("a sweep of a `model`", "network", "by_layer", "joint")
+        whole_number("samples", spec.samples, MIN_SAMPLES, MAX_SAMPLES)
+        if not (isinstance(spec.model, str) or callable(spec.model)):
+            raise GmdistError(f"model: must be 'module:factory', not {spec.model!r}")
+        inputs = read_numbers(folder / Path(spec.inputs).expanduser()) if isinstance(spec.inputs, str) else spec.inputs
+        self._batch = as_batch(inputs)
+        if self._batch.numel() > MAX_INPUT_VALUES or len(spec.record) > _MAX_RECORDED_NAMES:
+            raise GmdistError(
+                f"inputs: past the limit of {MAX_INPUT_VALUES:,} numbers and {_MAX_RECORDED_NAMES} recorded names"
+            )
+        self._model, self._seed, self._record, self._fixed = (
+            spec.model,
+            spec.seed,
+            checked_record(spec.record),
+            spec.model_arguments,
+        )
+        self.axes, self.reserved = distinct(checked_axes(spec.grid)), frozenset([*ALL_NAMES, "output", *self._record])
+        try:
+            inspect.signature(self._factory()).bind(**self._fixed, **self.axes)
+        except TypeError as error:
+            raise GmdistError(
+                f"grid: the factory does not take these axes ({error}); make them match its arguments"
+            ) from None
+        self.identity = {
+            "seed": spec.seed,
+            "model": spec.model if isinstance(spec.model, str) else getattr(spec.model, "__qualname__", "callable"),
+            "model_arguments": self._fixed,
+            "record": list(self._record),
+            "inputs": f"shape {tuple(self._batch.shape)}, "
+            "{hashlib.sha256(self._batch.double().numpy().tobytes()).hexdigest()[:16]}",
+        }
+
+    def _factory(self) -> Callable[..., Any]:
+        """By name each time, so that a worker imports it for itself."""
+        return resolve("model", self._model) if isinstance(self._model, str) else self._model
+
+    def cell(self, point: Point) -> ModuleCell:
+        return ModuleCell(ModuleEnsemble(self._factory(), self._batch, self._seed, self._record, self._fixed | point))
+
+    def assemble(self, results: Sequence[CellResult], coords: dict[str, Any]) -> xr.Dataset:
+        return assemble(results, coords, units=True)

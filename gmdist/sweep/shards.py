@@ -1,0 +1,43 @@
+"""One share of a sweep's draws, with no scheduler: for job arrays. A last, ordinary run reduces."""
+
+import re
+
+from gmdist.compute import default_threads, resolve_device
+from gmdist.errors import GmdistError
+from gmdist.sweep import stages, tasks
+from gmdist.sweep.plan import plan_for
+from gmdist.sweep.request import Request
+from gmdist.sweep.store import Store
+
+#: Shards start together, and take turns to look at the store.
+_PATIENCE_SECONDS = 600
+_ATTEMPTS = 3
+
+
+def parse_shard(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"(\d{1,9})/(\d{1,9})", text)
+    if not match or int(match[1]) >= int(match[2]):
+        raise GmdistError(f"shard: must be I/N with I from 0 to N − 1, such as 0/8, not {text!r}")
+    return int(match[1]), int(match[2])
+
+
+def run_shard(request: Request, shard: tuple[int, int], device: str, progress: stages.Progress) -> int:
+    """Returns how many chunks it drew."""
+    device, store = resolve_device(device), Store(request.location)
+    store.read_layout()  # a folder that is not ours must not get even the lock
+    for attempts_left in reversed(range(_ATTEMPTS)):
+        try:
+            with store.objects.locked(_PATIENCE_SECONDS):
+                plan = plan_for(request, store)
+                job = stages.prepare(plan, store, device, default_threads())
+            break
+        except GmdistError:  # a bucket has no lock, so another shard may have written the layout first
+            if not attempts_left or store.objects.folder is not None:
+                raise
+    drawn = 0
+    with progress("sampling", plan.sample_seconds / shard[1]) as advance:
+        for runs, seconds in plan.sample_tasks(shard[1], shard):
+            tasks.sample(job, runs)
+            drawn += sum(len(run.chunks) for run in runs)
+            advance(seconds)
+    return drawn

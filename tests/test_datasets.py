@@ -1,0 +1,94 @@
+import gzip
+import hashlib
+import io
+import tarfile
+import threading
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+
+import numpy as np
+import pytest
+
+from gmdist import GmdistError, load_dataset
+from gmdist.inference import datasets
+
+IMAGES, LABELS = np.arange(24, dtype=np.uint8).reshape(4, 2, 3), np.array([3, 1, 4, 1], np.uint8)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """Tiny data sets in the original formats."""
+    folder = tmp_path / "served"
+    folder.mkdir()
+    for part in ("train", "t10k"):
+        for name, array in (("images-idx3", IMAGES), ("labels-idx1", LABELS)):
+            header = bytes([0, 0, 8, array.ndim]) + np.array(array.shape, ">u4").tobytes()
+            (folder / f"{part}-{name}-ubyte.gz").write_bytes(gzip.compress(header + array.tobytes()))
+    with tarfile.open(folder / "cifar-10-binary.tar.gz", "w:gz") as archive:
+        for name in ("data_batch_1.bin", "test_batch.bin"):
+            (folder / name).write_bytes(data := np.c_[LABELS, np.full((4, 3072), 200, np.uint8)].tobytes())
+            entry = tarfile.TarInfo(f"cifar-10-batches-bin/{name}")
+            entry.size = len(data)
+            archive.addfile(entry, io.BytesIO(data))
+    return folder
+
+
+@pytest.mark.parametrize("name", ["mnist", "cifar10"])
+def test_downloads_are_checked_and_kept(name, folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.delenv("GMDIST_DATA", raising=False)
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=folder)) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        url, official = f"http://127.0.0.1:{server.server_port}/", datasets.SOURCES[name][1]
+        monkeypatch.setitem(datasets.SOURCES, name, (url, official))
+        with pytest.raises(GmdistError, match=f"{next(iter(official))} .its checksum is wrong"):
+            load_dataset(name)
+        own = {file: f"md5:{hashlib.md5((folder / file).read_bytes()).hexdigest()}" for file in official}
+        monkeypatch.setitem(datasets.SOURCES, name, (url, own))
+        downloaded = load_dataset(name)
+        server.shutdown()
+    for data in (downloaded, load_dataset(name), load_dataset(name, folder)):
+        np.testing.assert_array_equal(data.y_test, LABELS)
+        np.testing.assert_array_equal(
+            data.x_train, IMAGES.reshape(4, 6) if name == "mnist" else np.full((4, 3072), 200)
+        )
+
+
+@pytest.mark.parametrize(("name", "file"), [("mnist", "t10k-images-idx3-ubyte.gz"), ("cifar10", "data_batch_1.bin")])
+@pytest.mark.parametrize(
+    "harm",
+    [
+        lambda data: data[:-9],
+        lambda _: b"<html>not found</html>",
+        lambda _: gzip.compress(b"\0\0\x08\3" + bytes(20)),
+        None,
+    ],
+)
+def test_a_truncated_or_wrong_file_is_named(name, file, harm, folder):
+    if harm:
+        (folder / file).write_bytes(harm((folder / file).read_bytes()))
+    else:
+        (folder / file).unlink()
+    with pytest.raises(GmdistError, match=file):
+        load_dataset(name, folder)
+
+
+def test_own_files(tmp_path):
+    (tmp_path / "d.csv").write_text("kind;a;b\ncat;1,5;2\ndog;3;4\n")
+    data = load_dataset(tmp_path / "d.csv", target="kind")
+    assert (data.x_train.tolist(), data.y_train.tolist()) == ([[1.5, 2], [3, 4]], ["cat", "dog"])
+    (tmp_path / "e.csv").write_text("1.5,2,cat\n3,4,dog\n")
+    assert load_dataset(tmp_path / "e.csv").y_train.tolist() == ["cat", "dog"]
+    np.savez(tmp_path / "d.npz", X=IMAGES, y=LABELS)
+    assert load_dataset(tmp_path / "d.npz").x_train.shape == (4, 6)
+    np.savez(tmp_path / "bad.npz", x=IMAGES, y=LABELS[:2])
+    (tmp_path / "cut.npz").write_bytes((tmp_path / "d.npz").read_bytes()[:100])
+    for name, target, message in (
+        ("bad.npz", None, "one finite target"),
+        ("cut.npz", None, "cut.npz"),
+        ("d.csv", "knid", "did you mean 'kind'"),
+        ("d.csv", None, "line 2, column 'kind'"),
+    ):
+        with pytest.raises(GmdistError, match=message):
+            load_dataset(tmp_path / name, target=target)

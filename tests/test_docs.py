@@ -1,0 +1,30 @@
+"""The examples in the manual run, and its specs are valid."""
+
+import re
+import tomllib
+from pathlib import Path
+
+import pytest
+
+import gmdist
+from gmdist.sweep import api
+from gmdist.sweep.request import make_request
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_page(page, tmp_path, client, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    monkeypatch.setattr(gmdist, "run", lambda spec, store: api.run(spec, store, client), raising=False)
+    exec("\n".join(blocks(page, "python")), {})
+    for spec in blocks(page, "toml"):
+        assert make_request(tomllib.loads(spec)).needs
+    for link in re.findall(r"\]\(([^)#]+)", page.read_text()):
+        assert (page.parent / link).exists()

@@ -1,0 +1,188 @@
+"""What clusters do to jobs. Each run must equal an undisturbed one bit for bit, or fail soon with its cause."""
+
+import os
+import shutil
+import signal
+import subprocess
+import time
+from contextlib import ExitStack, contextmanager
+
+import pytest
+import xarray as xr
+
+import gmdist
+from tests.processes import all_ended, dask_cluster, python, started, until
+from tests.specs import LONGER, SMALL, assert_same_store, cli, has_chunks, write_spec
+
+pytestmark = pytest.mark.cluster
+needs_root = pytest.mark.skipif(os.geteuid() != 0 or not shutil.which("ip"), reason="needs root and iproute2")
+
+
+def sabotaged(spec, store, address, workers, moment, victim):
+    result = subprocess.run(
+        python("tests.saboteur", spec, store, address, workers, moment, victim),
+        capture_output=True,
+        text=True,
+        timeout=120,
+        check=False,
+    )
+    assert "struck" in result.stdout, result.stderr
+    return result
+
+
+@pytest.mark.parametrize("workers", [1, 3])
+def test_the_number_of_workers_changes_no_bit(workers, undisturbed, tmp_path):
+    gmdist.run(LONGER, tmp_path / "s", workers=workers)
+    assert_same_store(tmp_path / "s", undisturbed)
+
+
+PHASES = {
+    "creation": "preparing",
+    "sampling": "sampling",
+    "growth": "preparing",
+    "reduction": "reducing",
+    "publication": "publishing",
+}
+
+
+@pytest.mark.parametrize(
+    ("victim", "phase"),
+    [(v, p) for v in ("worker", "scheduler", "client") for p in PHASES if p != "publication" or v == "client"],
+)
+def test_a_kill_and_a_rerun(victim, phase, undisturbed, client, tmp_path):
+    spec, store = write_spec(tmp_path, LONGER), tmp_path / "s"
+    if phase == "growth":
+        before = gmdist.run(LONGER | {"grid": {"width": [9, 500]}}, store, client)
+    with dask_cluster([[], []]) as (address, scheduler, workers):
+        pid = {"worker": workers[0].pid, "scheduler": scheduler.pid, "client": 0}[victim]
+        result = sabotaged(spec, store, address, 2, PHASES[phase], pid)
+    if victim == "worker":
+        assert result.returncode == 0, result.stderr
+    else:
+        assert "error: cluster: lost the scheduler" in result.stderr or (victim, result.returncode) == ("client", -9)
+        if phase == "growth":  # what the store had is still there, or is not shown; never half of it
+            left = xr.open_zarr(store).load()
+            assert not left.data_vars or left.equals(before)
+        gmdist.run(spec, store, client)
+    assert_same_store(store, undisturbed)
+
+
+@pytest.mark.parametrize("how", ["ctrl-c", "sigterm", "sigkill"])
+def test_an_interrupted_command_leaves_no_process(how, undisturbed, client, tmp_path):
+    spec, store = write_spec(tmp_path, LONGER | {"samples": 400_000}), tmp_path / "s"
+    env = os.environ | {"PREFECT_HOME": str(undisturbed.parent / "prefect")}
+    with started(
+        *python("gmdist", "run", spec, "--store", store), env=env, start_new_session=True, stderr=subprocess.PIPE
+    ) as run:
+        until(lambda: has_chunks(store))
+        family = run.children(recursive=True)
+        if how == "ctrl-c":
+            os.killpg(run.pid, signal.SIGINT)
+        else:
+            run.send_signal(signal.SIGTERM if how == "sigterm" else signal.SIGKILL)
+        assert run.wait(40) != 0
+        until(lambda: all_ended(family), 20)
+    assert len(family) >= 3
+    stats = gmdist.run(LONGER, store, client)
+    assert stats.variance.sel(width=500).notnull()
+    assert stats.n_samples.min() == 20_000
+
+
+def test_two_runs_at_once(undisturbed, client, tmp_path):
+    command = python(
+        "gmdist",
+        "run",
+        write_spec(tmp_path, LONGER),
+        "--store",
+        tmp_path / "s",
+        "--no-prefect",
+        "--cluster",
+        client.scheduler.address,
+    )
+    with started(*command, stderr=subprocess.PIPE) as first, started(*command, stderr=subprocess.PIPE) as second:
+        errors = [run.communicate(timeout=120)[1] for run in (first, second)]
+    assert sorted([first.returncode, second.returncode]) == [0, 1]
+    assert any(b"another run is using" in error for error in errors)
+    assert_same_store(tmp_path / "s", undisturbed)
+
+
+def test_a_task_that_always_kills_its_worker(tmp_path):
+    (tmp_path / "deadly.py").write_text(
+        "import multiprocessing, os, torch\n"
+        "def model():\n"
+        "    return os._exit(1) if multiprocessing.parent_process() else torch.nn.Linear(1, 1)\n"
+    )
+    result = cli("run", write_spec(tmp_path, {"samples": 10, "model": "deadly:model"}), "--no-prefect", cwd=tmp_path)
+    assert result.stderr.splitlines()[-1].startswith("error: cluster: a task killed its worker 4 times")
+
+
+def test_no_worker_ever_arrives(tmp_path):
+    with dask_cluster([]) as (address, _, _):
+        env = os.environ | {"DASK_DISTRIBUTED__SCHEDULER__NO_WORKERS_TIMEOUT": "4s"}
+        result = cli("run", write_spec(tmp_path, SMALL), "--no-prefect", "--cluster", address, cwd=tmp_path, env=env)
+    assert result.stderr.startswith("error: cluster: it has had no worker for 4 s")
+
+
+@needs_root
+def test_a_worker_that_cannot_see_the_store_is_caught_before_any_work(tmp_path):
+    blind = ["unshare", "--mount", "sh", "-c", f'mount -t tmpfs none {tmp_path} && exec "$@"', "sh"]
+    with dask_cluster([[], blind]) as (address, _, _):
+        command = python("tests.saboteur", write_spec(tmp_path, SMALL), tmp_path / "s", address, 2, "never", 0)
+        result = subprocess.run(command, capture_output=True, text=True, timeout=120, check=False)
+    assert "a worker cannot see" in result.stderr
+    assert not has_chunks(tmp_path / "s")
+
+
+@needs_root
+def test_a_disk_that_fills_is_named(undisturbed, client, tmp_path):
+    disk, spec = tmp_path / "disk", write_spec(tmp_path, LONGER)
+    disk.mkdir()
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=20m", "none", disk], check=True)
+    try:
+        result = sabotaged(spec, disk / "s", client.scheduler.address, 2, "sampling", disk / "ballast")
+        assert "is full; free some space and rerun" in result.stderr
+        (disk / "ballast").unlink()
+        gmdist.run(spec, disk / "s", client)
+        assert_same_store(disk / "s", undisturbed)
+    finally:
+        subprocess.run(["umount", "--lazy", disk], check=True)
+
+
+@contextmanager
+def three_hosts():
+    """A hub and two nodes, each a network namespace. Yields a command prefix for each."""
+    names = [f"gmdist-{os.getpid()}-{i}" for i in range(3)]
+
+    def ip(text):
+        subprocess.run(["ip", *text.split()], check=True)
+
+    with ExitStack() as stack:
+        for name in names:
+            ip(f"netns add {name}")
+            stack.callback(ip, f"netns delete {name}")
+            ip(f"-n {name} link set lo up")
+        ip(f"-n {names[0]} link add eth0 type bridge")
+        for i, name in enumerate(names):
+            if i:
+                ip(f"-n {names[0]} link add port{i} master eth0 up type veth peer name eth0 netns {name}")
+            ip(f"-n {name} address add 10.99.0.{i + 1}/24 dev eth0")
+            ip(f"-n {name} link set eth0 up")
+        yield [["nsenter", f"--net=/run/netns/{name}"] for name in names]
+
+
+@needs_root
+def test_workers_on_other_hosts_without_prefect_and_one_is_cut_off(undisturbed, tmp_path):
+    """Prefect listens on the hub's loopback, which the nodes cannot reach."""
+    env = os.environ | {
+        "DASK_DISTRIBUTED__SCHEDULER__WORKER_TTL": "8s",
+        "PREFECT_HOME": str(undisturbed.parent / "prefect"),
+    }
+    spec, store = write_spec(tmp_path, LONGER), tmp_path / "s"
+    with three_hosts() as (hub, *nodes), dask_cluster(nodes, "10.99.0.1", hub, env) as (address, _, workers):
+        with started(*hub, *python("gmdist", "run", spec, "--store", store, "--cluster", address), env=env) as run:
+            until(lambda: has_chunks(store))
+            time.sleep(0.2)
+            assert any(each.status == "ESTABLISHED" for each in workers[1].net_connections())
+            subprocess.run([*hub, "ip", "link", "set", "port2", "down"], check=True)
+            assert run.wait(150) == 0
+    assert_same_store(store, undisturbed)
