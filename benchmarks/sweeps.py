@@ -93,6 +93,7 @@ def million():
 
     with tempfile.TemporaryDirectory() as folder, connect(Options()) as runner:
         request = make_request(spec, Path(folder, "s"))
+        Path(request.location).mkdir()
         plan = plan_for(request, store := Store(request.location))
         job, planned = stages.prepare(plan, store, "cpu"), time.perf_counter() - start
         try:

@@ -34,12 +34,13 @@ def best(work, repeats=5):
     return min(seconds(work) for _ in range(repeats))
 
 
-def per_item(work, budget=0.3, repeats=3):
+def per_item(work, budget=0.3, repeats=2):
     """The best time an item, with as many items as fill the budget."""
     work(1)
-    n = 1
-    while (took := seconds(lambda n=n: work(n))) < budget / 2:
-        n = max(n + 1, int(n * min(10, budget / took)))
+    n, least = 1, seconds(lambda: work(1))
+    # Past the cost of a call with one item too, since gmdist draws whole blocks.
+    while (took := seconds(lambda n=n: work(n))) < budget / 2 or (took < 8 * least and least < 0.2):
+        n = max(n + 1, int(n * min(10, max(budget, 10 * least) / took)))
     return min(took, *(seconds(lambda: work(n)) for _ in range(repeats - 1))) / n
 
 

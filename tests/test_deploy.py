@@ -74,9 +74,8 @@ def test_a_store_on_s3_equals_a_local_one_and_no_credential_leaks(client, tmp_pa
             cli("status", url, **here)
         ]
         assert [result.returncode for result in results] == [0, 0, 0], results
-        bucket = obstore.store.from_url(
-            url, config={name.lower(): value for name, value in settings.items() if "META" not in name}
-        )
+        options = {"client_options": {"allow_http": True}, "endpoint": settings["AWS_ENDPOINT_URL"]}
+        bucket = obstore.store.from_url(url, access_key_id="test", secret_access_key="test", **options)
         stored = xr.open_zarr(zarr.storage.ObjectStore(bucket, read_only=True)).load()
         written = [bytes(bucket.get(entry["path"]).bytes()) for entry in bucket.list().collect()]
     assert no_bucket.stderr.startswith("error: store: ")
@@ -99,7 +98,7 @@ def test_the_kubernetes_manifests_commands_work_over_tls(tmp_path):
         ("tls.key", keys.tls_client_key),
     ):
         (tmp_path / name).write_text(text)
-    env = os.environ | {name: value.replace("/tls", str(tmp_path)) for name, value in settings["data"].items()}
+    env = os.environ | {name: value.replace("/tls", str(tmp_path), 1) for name, value in settings["data"].items()}
     changes = {"gmdist-scheduler": "127.0.0.1", "8786": port, ":8787": ":0", ":8788": ":0", "cuda": "cpu"}
     changes |= {"s3://BUCKET/paper.zarr": "s", "paper": str(write_spec(tmp_path, SMALL))}
 

@@ -4,7 +4,6 @@ import os
 import shutil
 import signal
 import subprocess
-import time
 from contextlib import ExitStack, contextmanager
 
 import pytest
@@ -178,11 +177,13 @@ def test_workers_on_other_hosts_without_prefect_and_one_is_cut_off(undisturbed, 
         "PREFECT_HOME": str(undisturbed.parent / "prefect"),
     }
     spec, store = write_spec(tmp_path, LONGER), tmp_path / "s"
-    with three_hosts() as (hub, *nodes), dask_cluster(nodes, "10.99.0.1", hub, env) as (address, _, workers):
-        with started(*hub, *python("gmdist", "run", spec, "--store", store, "--cluster", address), env=env) as run:
-            until(lambda: has_chunks(store))
-            time.sleep(0.2)
-            assert any(each.status == "ESTABLISHED" for each in workers[1].net_connections())
-            subprocess.run([*hub, "ip", "link", "set", "port2", "down"], check=True)
-            assert run.wait(150) == 0
+    with (
+        three_hosts() as (hub, *nodes),
+        dask_cluster(nodes, "10.99.0.1", hub, env) as (address, _, _),
+        started(*hub, *python("gmdist", "run", spec, "--store", store, "--cluster", address), env=env) as run,
+    ):
+        until(lambda: has_chunks(store))
+        assert b"ESTAB" in subprocess.check_output([*nodes[1], "ss", "--tcp"])
+        subprocess.run([*hub, "ip", "link", "set", "port2", "down"], check=True)
+        assert run.wait(150) == 0
     assert_same_store(store, undisturbed)

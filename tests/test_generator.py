@@ -4,6 +4,7 @@ import pytest
 import torch
 from scipy import stats
 
+from gmdist.network.activations import activation
 from gmdist.network.laws import law
 from gmdist.sampling import generator
 from gmdist.sampling.backends import Address, FusedCpu, Portable
@@ -84,3 +85,8 @@ def test_uniform_weights_keep_24_bits():
     w = weights("fused", "uniform").ravel()
     collisions = len(w) - len(np.unique(w))
     assert collisions < len(w) ** 2 / 2 / 2**24
+
+
+def test_the_fused_tanh_is_good_to_float32():
+    z = torch.from_numpy(np.r_[np.geomspace(1e-30, 1e30, 4000), -np.linspace(0, 12, 4000)].astype(np.float32))
+    np.testing.assert_allclose(FusedCpu().activate(activation("tanh"), z), z.double().tanh(), rtol=4e-7)

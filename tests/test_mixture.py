@@ -33,7 +33,7 @@ def test_the_mixing_variance_is_that_of_an_infinite_layer(activation, weights):
 @pytest.mark.parametrize("biases", ["normal", "uniform"])
 def test_the_quadrature_is_accurate(activation, biases):
     spreads, function = np.array([1e-16, 1e-3, 0.7, 25.0]), ACTIVATIONS[activation]
-    ours = power_curve(Network([1], activation=activation).nonlinearity, law(biases), 0.3)(spreads)[0]
+    ours = power_curve(Network([1], activation=activation).nonlinearity, law(biases), 0.3)(spreads)
     nodes, masses = np.polynomial.legendre.leggauss(200)
     reach = 9 if biases == "normal" else 3**0.5
     shifts, masses = np.r_[nodes + 1, -nodes - 1] * reach / 2, np.r_[masses, masses] * reach / 2

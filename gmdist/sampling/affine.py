@@ -68,6 +68,22 @@ class AffineMap:
                 z = (g.permute(2, 0, 1).double() @ mixer).permute(1, 2, 0).to(self.dtype).contiguous()
             yield self._add_biases(z, first)
 
+    def small_orthogonal(self, factor: Tensor) -> Tensor:
+        """The same within one tile, where the frame can be had directly, on whichever side is narrower."""
+        width, rank = self.layer.width, len(factor)
+        span, columns = max(self.layer.fan_in, width), min(width, rank)
+        g = self.normals(span * columns, Purpose.WEIGHTS).view(span, columns, -1).permute(2, 0, 1)
+        if columns == 1:
+            frame = g / g.square().sum(1, keepdim=True).sqrt()
+        else:
+            q, r = torch.linalg.qr(g)
+            frame = q * torch.where(r.diagonal(dim1=1, dim2=2) < 0, -1.0, 1.0)[:, None]
+        weights = (frame[:, :width] if rank <= width else frame[:, :rank].mT) * math.sqrt(
+            self.layer.weight_variance * span
+        )
+        z = weights.contiguous() @ factor.permute(2, 0, 1).to(self.dtype).contiguous()
+        return self._add_biases(z.permute(1, 2, 0).contiguous(), 0)
+
     def normals(self, count: int, purpose: Purpose, tile: int = 0) -> Tensor:
         out = self._empty(count, 1)
         self._multiply(law("normal"), self._ones(1), 1.0, out, purpose, 0, tile, add=False)

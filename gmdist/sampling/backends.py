@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from gmdist.network import Law
+from gmdist.network import Activation, Law
 from gmdist.sampling import fused
 from gmdist.sampling.generator import compiled_law
 
@@ -29,6 +29,8 @@ class Backend(Protocol):
     def multiply(self, law: Law, h: Tensor, scale: float, out: Tensor, address: Address, *, add: bool) -> None:
         """Set `out` to scale · W h, or add that to it, with a fresh W from `law` for each network."""
 
+    def activate(self, activation: Activation, z: Tensor) -> Tensor: ...
+
     def squared_norms(self, h: Tensor) -> Tensor:
         """Σh² over units, in float64."""
 
@@ -42,6 +44,13 @@ class FusedCpu:
     def multiply(self, law: Law, h: Tensor, scale: float, out: Tensor, address: Address, *, add: bool) -> None:
         run = fused.one_input if h.shape[1] == 1 else fused.many_inputs
         run(compiled_law(law), h.contiguous().numpy(), scale, out.numpy(), tuple(address), add)
+
+    def activate(self, activation: Activation, z: Tensor) -> Tensor:
+        if activation.name != "tanh" or z.dtype != torch.float32:
+            return activation.function(z)
+        h = torch.empty(z.shape, dtype=z.dtype)
+        fused.tanh(z.contiguous().numpy(), h.numpy())
+        return h
 
     def squared_norms(self, h: Tensor) -> Tensor:
         out = torch.empty(h.shape[1:], dtype=torch.float64)
@@ -70,6 +79,9 @@ class Portable:
             shape = (2, len(patch), fan_in, networks)
             u, v = 1 - torch.rand(shape, generator=generator, dtype=torch.float64, device=self.device)
             patch += scale * torch.einsum("ujn,jmn->umn", law.from_uniforms(u, v).to(out.dtype), h.to(out.dtype))
+
+    def activate(self, activation: Activation, z: Tensor) -> Tensor:
+        return activation.function(z)
 
     def squared_norms(self, h: Tensor) -> Tensor:
         return h.double().square().sum(0)

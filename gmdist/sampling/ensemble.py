@@ -165,7 +165,9 @@ class Ensemble:
         in_cache = self.norm_only or (self.fuses_whole and device == "cpu")
         widest = 1 if in_cache else min(self.tile, max(layer.fan_in for layer in self.layers))
         values, seconds, most = (
-            (2**19, 0.05, 10_000) if device == "cpu" or self.norm_only else (2**26, 20.0, BLOCK_SIZES[-1])
+            (2**19, (0.004 if in_cache else 0.01) + 0.0005 * len(self.layers), 10_000)
+            if device == "cpu" or self.norm_only
+            else (2**26, 20.0, BLOCK_SIZES[-1])
         )
         fitting = min(most, values / (widest * self.inputs.count), seconds / self.seconds_per_network)
         if not in_cache and any(layer.fan_in > self.tile and layer.width > self.tile for layer in self.layers):

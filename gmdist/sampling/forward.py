@@ -75,8 +75,8 @@ def _forward(ensemble: Ensemble, backend: Backend, networks: range, dtype: torch
             trace.output = _host(next(iter(z_tiles))[0])
         else:
             if index == last and not has_exact_mixing(network):
-                trace.probe = Probe(network, layer, incoming.norm)
-            tiles = _activations(z_tiles, layer.width, trace, trace.probe)
+                trace.probe = Probe(network, layer, incoming.norm, backend)
+            tiles = _activations(z_tiles, layer.width, trace, backend)
     return trace
 
 
@@ -85,7 +85,11 @@ def _apply(affine: AffineMap, incoming: _Incoming) -> Iterable[Tensor]:
     law = affine.ensemble.network.weight_law
     if not law.rotation_invariant or (law.independent and not affine.ensemble.factors_first(affine.layer)):
         return affine.independent(incoming)
-    if affine.ensemble.inputs.count == 1:
+    inputs, layer = affine.ensemble.inputs.count, affine.layer
+    if not law.independent and inputs > 1 and max(layer.fan_in, layer.width) <= affine.ensemble.tile:
+        h = torch.cat(list(incoming))
+        return [affine.small_orthogonal(thin_factor([h], affine.backend) if inputs < min(len(h), layer.width) else h)]
+    if inputs == 1:
         for _ in incoming:
             pass
         factor = incoming.norm.sqrt()[None]
@@ -105,15 +109,15 @@ def _input_tiles(first: AffineMap) -> Iterable[Tensor]:
 
 
 def _without_ties(z_tiles: Iterable[Tensor], tie: Tensor) -> Iterator[Tensor]:
-    return (z.masked_fill_(z.abs() < tie, 0) for z in z_tiles)
+    return (z.mul_(z.abs().gt_(tie)) for z in z_tiles)
 
 
-def _activations(z_tiles: Iterable[Tensor], width: int, trace: Trace, probe: Probe | None) -> Iterator[Tensor]:
-    function = trace.ensemble.network.nonlinearity.function
+def _activations(z_tiles: Iterable[Tensor], width: int, trace: Trace, backend: Backend) -> Iterator[Tensor]:
+    activation, probe = trace.ensemble.network.nonlinearity, trace.probe
     for number, z in enumerate(z_tiles):
         if number == 0 and trace.ensemble.by_layer:
             trace.preactivations.append(_host(z[0].clone()))
-        h = function(z)
+        h = backend.activate(activation, z)
         if probe is not None:
             probe.add(z, h)
         yield h[:width]  # units past the width exist only for the probe

@@ -3,14 +3,15 @@
 Arrays are (unit, input, network), contiguous, and the number of networks is a multiple of LANES.
 """
 
+import math
 from typing import Any
 
 import numpy as np
-from numpy import float64, uint32
+from numpy import float32, float64, uint32
 
 from gmdist.jit import kernel
-from gmdist.sampling.generator import inline, next_pair, philox
-from gmdist.sampling.lanes import LANES, convert, full, load, store
+from gmdist.sampling.generator import exp2m1, inline, next_pair, philox
+from gmdist.sampling.lanes import LANES, absolute, convert, full, load, minimum, store, view
 
 #: One stream serves this many consecutive units of one network.
 UNITS_PER_STREAM = 64
@@ -106,6 +107,15 @@ def many_inputs(law: Any, h: np.ndarray, scale: float, out: np.ndarray, address:
                             for k in range(min(3, inputs - i)):
                                 offset = ((group + unit + u) * inputs + i + k) * networks + network
                                 _put(out, offset, sums[u][k] * scale, add or top > 0)
+
+
+@kernel
+def tanh(z: np.ndarray, out: np.ndarray) -> None:
+    """In float32, to a few roundings. Torch's own takes longer than making the weights of a narrow layer."""
+    for start in range(0, z.size, LANES):
+        x = load(z, start)
+        grown = exp2m1(minimum(absolute(x), full(10.0, float32)) * (2 / math.log(2)))
+        store(out, start, view(view(grown / (grown + 2.0), uint32) | (view(x, uint32) & 0x80000000), float32))
 
 
 @kernel

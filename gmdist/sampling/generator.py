@@ -85,7 +85,7 @@ def _log(x: Any) -> Any:
 
 
 @inline
-def _exp2m1(x: Any) -> Any:
+def exp2m1(x: Any) -> Any:
     """2^x − 1, for 0 ≤ x < 127."""
     rounded = x + 1.5 * 2**23  # leaves the nearest integer in the low bits
     fraction = x - (rounded - 1.5 * 2**23)
@@ -135,7 +135,7 @@ def _student(state: Any, dof: float, low_bits: Any) -> Any:
     state, radial, angular = _two_words(state)
     # 47 bits of radius, because a polynomial tail keeps part of its variance beyond 2⁻³¹.
     u = (convert(radial >> 1, float32) + (convert(low_bits, float32) + 0.5) * 2.0**-16) * (2.0**-31 * BELOW_ONE)
-    return state, sqrt(_exp2m1(_log(u) * (-2 / dof / math.log(2))) * (dof - 2)) * _sine(_centred(angular))
+    return state, sqrt(exp2m1(_log(u) * (-2 / dof / math.log(2))) * (dof - 2)) * _sine(_centred(angular))
 
 
 # A law is a type of its own, so that each gets its own machine code, compiled when it is first used.

@@ -150,3 +150,11 @@ def less(_: Any, left: Any, right: Any) -> Any:
         return builder.uitofp(builder.fcmp_ordered("<", *args), args[0].type)
 
     return left(left, left), generate
+
+
+@intrinsic
+def minimum(_: Any, left: Any, right: Any) -> Any:
+    """NaN where `left` is."""
+    return left(left, left), lambda context, builder, _, args: builder.select(
+        builder.fcmp_ordered(">", *args), args[1], args[0]
+    )

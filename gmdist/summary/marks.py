@@ -15,6 +15,7 @@ _MMD2_PER_KURTOSIS2 = 105 / 3**4.5 / 576
 # There the estimate from outputs has variance 4 λ MMD² / n, with λ the null law's largest even eigenvalue.
 _EVEN_EIGENVALUE = 0.0448
 _NEAR_GAUSSIAN = 0.5
+_TAILS = ("excess_kurtosis", "layer_excess_kurtosis", "mixing_cv2")
 
 
 def marked(
@@ -29,9 +30,14 @@ def marked(
         theory["excess_kurtosis"] = values["excess_kurtosis_first_order"] = first_order_kurtosis(
             ensemble.network, ensemble.inputs
         )
+    tails = {
+        name: np.fmax(np.minimum(exact.get(name, estimates[name][..., 0]), 1e30), 0)
+        for name in _TAILS
+        if name in estimates
+    }
     for name, estimate in estimates.items():
-        value, se, reliable = np.moveaxis(estimate, -1, 0)
-        reliable = (reliable > 0) & np.isfinite(se) & (n >= MIN_EFFECTIVE_SAMPLES * _dilution(name, estimates, exact))
+        value, se, reliable = estimate[..., 0], estimate[..., 1], estimate[..., 2]
+        reliable = (reliable > 0) & np.isfinite(se) & (n >= MIN_EFFECTIVE_SAMPLES * _dilution(name, tails))
         floor = extras.get(f"{name}_floor")
         size = value if name.startswith("mmd2") else np.abs(value)  # a negative squared distance is noise
         resolved = size > RESOLVED_AT * se if floor is None else value > floor
@@ -58,21 +64,17 @@ def marked(
     return values
 
 
-def _dilution(name: str, estimates: dict[str, np.ndarray], exact: dict[str, np.ndarray]) -> np.ndarray | float:
+def _dilution(name: str, tails: dict[str, np.ndarray]) -> np.ndarray | float:
     """How many draws are worth one, for this statistic.
 
     A sample that has missed the tail looks well behaved, and is the very one whose error bar is wrong. So the
     tail is judged from a lower moment, exact if possible, as if the scale of the draws were log-normal.
     """
-
-    def moment(name: str) -> np.ndarray:
-        return np.clip(np.nan_to_num(exact.get(name, estimates[name][..., 0])), 0, 1e30)
-
     if name in ("cov_y2", "cov_z2", "mixing_cv2"):
-        return (1 + moment("mixing_cv2")) ** 4
+        return (1 + tails["mixing_cv2"]) ** 4
     if name == "mmd2_limit":
-        return 1 + moment("mixing_cv2")
+        return 1 + tails["mixing_cv2"]
     if name.endswith("_fraction"):
         return 0.0
-    kurtosis = moment("layer_excess_kurtosis" if name.startswith("layer_") else "excess_kurtosis") + 3
+    kurtosis = tails["layer_excess_kurtosis" if name.startswith("layer_") else "excess_kurtosis"] + 3
     return 105 / 9 * (kurtosis / 3) ** 4 if name.endswith("kurtosis") else kurtosis

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -66,6 +67,17 @@ class CellResult:
     n_samples: int
     values: dict[str, np.ndarray] = field(default_factory=dict)
     note: str = ""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """As plain bytes. Pickling so many tiny arrays would take a sixth as long as computing them."""
+        packed = [(name, each.dtype.char, each.shape, each.tobytes()) for name, each in self.values.items()]
+        return CellResult._unpacked, (self.n_samples, packed, self.note)
+
+    @staticmethod
+    def _unpacked(n_samples: int, packed: list[tuple[str, str, tuple[int, ...], bytes]], note: str) -> CellResult:
+        return CellResult(
+            n_samples, {sys.intern(name): np.ndarray(shape, kind, data) for name, kind, shape, data in packed}, note
+        )
 
     @staticmethod
     def union(results: list[CellResult]) -> CellResult:

@@ -10,7 +10,8 @@ from typing import Any
 
 import dask
 from dask_jobqueue import SLURMCluster
-from distributed import Security
+from dask_jobqueue.slurm import SLURMJob
+from distributed import Security, Status
 
 from gmdist.errors import GmdistError
 
@@ -27,6 +28,22 @@ def asks_for_gpus() -> bool:
     return any("gpu" in line.lower() and "partition" not in line for line in _setting("job-extra-directives") or [])
 
 
+class _Job(SLURMJob):
+    """Dask retries a refused job for ever, and fails to close a cluster whose jobs are not marked closed."""
+
+    refusal = ""
+
+    async def start(self) -> None:
+        try:
+            await super().start()
+        except RuntimeError as error:
+            self.refusal, self.status = str(error).rpartition("stderr:")[2].strip() or "no reason given", Status.running
+
+    async def close(self) -> None:
+        await super().close()
+        self.status = Status.closed
+
+
 class SlurmJobs:
     """Keeps a number of jobs in the queue. Dask itself does not replace one that Slurm has ended."""
 
@@ -38,13 +55,11 @@ class SlurmJobs:
             await self.cluster
 
         self.cluster.scale(jobs=self._wanted)
-        try:
-            self.cluster.sync(submitted)
-        except RuntimeError as error:
-            reason = str(error).rpartition("stderr:")[2].strip()
+        self.cluster.sync(submitted)
+        for job in (job for job in list(self.cluster.workers.values()) if job.refusal):
             raise GmdistError(
-                f"cluster: sbatch refused the job ({reason}); check jobqueue.slurm in Dask's settings"
-            ) from None
+                f"cluster: sbatch refused the job ({job.refusal}); check jobqueue.slurm in Dask's settings"
+            )
 
     def tend(self, has_workers: bool) -> None:
         self._fruitless *= not has_workers
@@ -64,6 +79,7 @@ class SlurmJobs:
                 f"see the log of job {jobs[ended[0]].job_id}, and check jobqueue.slurm in Dask's settings"
             )
         for name in ended:
+            jobs[name].status = Status.closed
             self.cluster.workers.pop(name, None)
         self.submit()
 
@@ -78,6 +94,7 @@ def slurm_jobs(jobs: int, device: str, environment: dict[str, str]) -> Iterator[
     with (
         TemporaryDirectory(prefix=".gmdist-tls-", dir=_setting("shared-temp-directory") or ".") as keys,
         SLURMCluster(
+            job_cls=_Job,
             cores=cores,
             memory=_setting("memory") or f"{4 * cores}GB",
             processes=_setting("processes") or (1 if device == "cuda" else cores),

@@ -1,4 +1,4 @@
-"""The NNGP kernel's inner loops on the CPU. Each works in place on rows of correlations."""
+"""The theory's inner loops on the CPU. Each works in place, most on rows of the NNGP's correlations."""
 
 import math
 
@@ -97,3 +97,17 @@ def look_up(c: np.ndarray, table: np.ndarray) -> int:
             skipped += value != value
             row[j] = value if value == value else row[j] + 4
     return skipped
+
+
+@kernel
+def spline_values(x: np.ndarray, pieces: np.ndarray, start: float, step: float, end_slopes: np.ndarray) -> None:
+    """A cubic spline on even knots, in place, continued by straight lines."""
+    for i in range(len(x)):
+        inside = min(max(x[i], start), start + step * (len(pieces) - 1e-9))
+        k = np.uint32((inside - start) * (1 / step))
+        t, beyond = inside - (start + k * step), x[i] - inside
+        x[i] = (
+            ((pieces[k, 0] * t + pieces[k, 1]) * t + pieces[k, 2]) * t
+            + pieces[k, 3]
+            + beyond * end_slopes[int(beyond > 0)]
+        )

@@ -12,6 +12,7 @@ from gmdist.network import Activation, Law, Layer, Network
 from gmdist.network.quadrature import bias_rule, unit_mean
 
 _LOG_LOW, _LOG_HIGH = -28.0, 24.0
+_ROUGH_SHIFT = 21
 
 
 def has_exact_mixing(network: Network) -> bool:
@@ -32,7 +33,7 @@ def unit_power(network: Network, layer: Layer, spread: np.ndarray, fourth: np.nd
     """E[φ(z)² | h], from the variance of w·h and, if `needs_fourth_powers`, from Σh⁴."""
     activation, bias = network.nonlinearity, network.bias_law
     if activation.sides is None:
-        return power_curve(activation, bias, layer.bias_variance)(spread)[0]
+        return power_curve(activation, bias, layer.bias_variance)(spread)
     q = spread + layer.bias_variance if layer.bias_variance else spread
     if activation.growth < 2:
         return activation.side_moment(2) * (q if activation.growth else q > 0)
@@ -61,20 +62,26 @@ class PowerCurve:
         spline = CubicSpline(knots, np.log(values))
         self._pieces = np.ascontiguousarray(spline.c.T)
         self._ends = np.round(spline(knots[[0, -1]], 1))
+        # Indexed by a float32's exponent and first mantissa bits, which spares a logarithm.
+        middles = ((np.arange(255 << 23 - _ROUGH_SHIFT, dtype=np.int32) * 2 + 1) << _ROUGH_SHIFT - 1).view(np.float32)
+        logs = np.log(middles.astype(float)).clip(_LOG_LOW + 12, _LOG_HIGH)
+        self._slopes_by_bits = (spline(logs, 1) * np.exp(spline(logs) - logs)).clip(-1e6, 1e6).astype(np.float32)
+        if activation.growth == 0:  # far out, a bounded φ² owes nothing to z²
+            self._slopes_by_bits[logs == _LOG_HIGH] = 0
         at_zero = float(power(np.zeros(1))[0])
         self._at_zero = at_zero if at_zero > 1e-290 else 0.0
 
-    def __call__(self, spread: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The curve, and its logarithmic derivative."""
+    def __call__(self, spread: np.ndarray) -> np.ndarray:
+        from gmdist.theory.kernel_loops import spline_values
+
         logs = np.log(np.fmax(spread, math.ulp(0)))
-        inside = np.clip(logs, _LOG_LOW, _LOG_HIGH - 1e-9)
-        piece = ((inside - _LOG_LOW) / self._step).astype(np.intp)
-        x = inside - (_LOG_LOW + piece * self._step)
-        a, b, c, d = np.moveaxis(self._pieces.take(piece, axis=0), -1, 0)
-        beyond = logs - inside
-        value = np.exp(((a * x + b) * x + c) * x + d + beyond * self._ends.take(beyond > 0))
-        value[spread == 0] = self._at_zero
-        return value, (3 * a * x + 2 * b) * x + c
+        spline_values(logs.reshape(-1), self._pieces, _LOG_LOW, self._step, self._ends)
+        return np.where(spread == 0, self._at_zero, np.exp(logs))
+
+    def rough_slope(self, spread: np.ndarray) -> np.ndarray:
+        """The derivative at a nearby knot, in float32."""
+        bits = spread.astype(np.float32).view(np.int32)
+        return self._slopes_by_bits.take(bits >> _ROUGH_SHIFT, mode="clip")
 
 
 power_curve = lru_cache(maxsize=256)(PowerCurve)
