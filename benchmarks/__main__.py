@@ -6,7 +6,7 @@ from importlib import import_module
 from benchmarks.timing import hardware
 
 MODULES = {
-    "headline": ["sampler", "mmd", "paper"],
+    "headline": ["sampler", "mmd", "paper", "reduction"],
     "matrix": ["matrix", "others", "limits", "gpu"],
     "sweeps": ["scaling", "sizes", "million", "start_up"],
     "inference": ["kernels", "mnist_50k"],

@@ -1,6 +1,8 @@
 """The headline ratios."""
 
 import tempfile
+from types import SimpleNamespace
+from unittest.mock import patch
 
 import finufft
 import numpy as np
@@ -8,6 +10,8 @@ import numpy as np
 import gmdist
 from benchmarks.baselines import baselines_for, linear_loop
 from benchmarks.timing import best, command, duration, header, one_thread, per_item, ratio, row
+from gmdist.stats.jackknife import Estimate
+from gmdist.summary.mixing import Mixing
 from gmdist.sweep.grid import points
 from gmdist.sweep.request import make_request
 
@@ -93,3 +97,29 @@ def paper():
             ratio(rebuilt / each),
             f"{memory / 1e9:.2f} GB",
         )
+
+
+def reduction():
+    """The paper's reduction, and the same without the mixture, the two CDF distances, theory and the marks."""
+    experiment = make_request("paper").experiment
+    cells = [experiment.cell(point) for point in list(points(experiment.axes))[::7]]
+    draws = [[(cell.draw(range(50_000), "cpu", 1), 0)] for cell in cells]
+
+    def reduce():
+        for cell, each in zip(cells, draws, strict=True):
+            cell.second_pass(cell.first_pass().over(each)).over(each)
+
+    nothing = Estimate(0.0, 0.0)
+    fine = SimpleNamespace(zero=0, kolmogorov=lambda *_: nothing, wasserstein=lambda *_: nothing)
+    with one_thread():
+        whole = best(reduce, 3)
+        with (
+            patch.multiple(Mixing, distances=lambda _: {}, histogram=lambda *_: 0),
+            patch.multiple(
+                "gmdist.summary.sums", scale_sums=lambda *_: 0, FineHistogram=SimpleNamespace(of=lambda *_: fine)
+            ),
+            patch("gmdist.summary.cell.marked", lambda *_: {}),
+        ):
+            basic = best(reduce, 3)
+    header("Reducing a cell of `paper`, without reading it", "The basic statistics", "All", "Ratio")
+    row("50,000 draws", duration(basic / len(cells)), duration(whole / len(cells)), ratio(whole / basic))
