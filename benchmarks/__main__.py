@@ -9,7 +9,7 @@ MODULES = {
     "headline": ["sampler", "mmd", "paper", "reduction"],
     "matrix": ["matrix", "others", "limits", "gpu"],
     "sweeps": ["scaling", "sizes", "million", "start_up"],
-    "inference": ["kernels", "mnist_50k"],
+    "inference": ["kernels", "mnist_50k", "accuracies"],
     "two_sample": ["two_sample"],
 }
 BENCHMARKS = {name: module for module, names in MODULES.items() for name in names}

@@ -52,3 +52,19 @@ def mnist_50k():
     result = measure("ours", 50_000, (1, "relu", 0.10, 0.48), fit=True, warm=100)
     header("Work", "Wall time", "Peak memory", "Test accuracy")
     row("The first 50,000 MNIST images", duration(result["wall"]), f"{result['memory'] / 1e9:.1f} GB", result["check"])
+
+
+def accuracies():
+    """The NNGP at the settings that arXiv:1711.00165 chose, on the first n training images."""
+    header("Data", "Depth, activation, variances", "Test images", "Accuracy")
+    for name, n, settings in (
+        ("mnist", 1000, (20, "relu", 1.45, 0.28)),
+        ("mnist", 1000, (20, "tanh", 1.96, 0.62)),
+        ("mnist", 10_000, (7, "relu", 0.61, 0.07)),
+        ("mnist", 10_000, (2, "tanh", 1.62, 0.28)),
+        ("cifar10", 1000, (7, "relu", 1.28, 0)),
+        ("cifar10", 1000, (50, "tanh", 2.97, 0.97)),
+    ):
+        data = gmdist.load_dataset(name)
+        model = gmdist.NNGPClassifier(*settings).fit(standardise_rows(data.x_train[:n]), data.y_train[:n])
+        row(f"{name}, {n:,}", settings, len(data.y_test), model.score(standardise_rows(data.x_test), data.y_test))

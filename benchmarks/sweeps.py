@@ -73,7 +73,7 @@ def sizes():
 def million():
     """A plan of a million chunks, watched for its first half minute; then the scheduler's rate on empty tasks."""
     spec = {
-        "samples": 2_000_000,
+        "samples": 3_000_000,
         "network": {"depth": 2, "weights": "laplace"},
         "grid": {"width": [*range(1, 100), 5000]},
     }

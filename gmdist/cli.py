@@ -58,16 +58,20 @@ def run(
         print(f"drawn: {drawn:,} chunks. Once every shard has ended, run without --shard to reduce.")
         return
     from gmdist.flows.server import embedded_server
+    from gmdist.sweep.worker_start import start_fork_server
 
+    # Both load in the background, while this process loads the rest.
+    if cluster == "local":
+        start_fork_server()
     with embedded_server() if prefect else nullcontext() as server:
         from gmdist import terminal
         from gmdist.sweep.api import execute
         from gmdist.sweep.clusters import connect
 
+        if prefect:
+            from gmdist.flows.embedded import run_flow
         with connect(options) as runner:
             if prefect:
-                from gmdist.flows.embedded import run_flow
-
                 outcome = run_flow(spec, request, options, runner, terminal.progress_bar, server)
             else:
                 outcome = execute(request, runner, progress=terminal.progress_bar)

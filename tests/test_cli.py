@@ -57,6 +57,9 @@ def test_run_status_and_report_then_the_same_from_a_plain_script(tmp_path):
     assert (tmp_path / "again/index.html").exists()
     assert "no gmdist store" in cli("status", tmp_path / "nothing").stderr
 
-    (tmp_path / "script.py").write_text("import gmdist\ngmdist.run('sweep.toml', 'three.zarr', workers=3)\n")
-    subprocess.run([sys.executable, "script.py"], cwd=tmp_path, check=True, timeout=120)
+    (tmp_path / "script.py").write_text(
+        "import gmdist, os\ngmdist.run('sweep.toml', 'three.zarr', "
+        "workers=3)\nassert 'MKL_NUM_THREADS' not in os.environ\n"
+    )
+    subprocess.run([sys.executable, "script.py"], cwd=tmp_path, env={"PATH": ""}, check=True, timeout=120)
     assert_same_store(tmp_path / "three.zarr", store)

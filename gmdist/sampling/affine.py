@@ -69,7 +69,7 @@ class AffineMap:
             yield self._add_biases(z, first)
 
     def small_orthogonal(self, factor: Tensor) -> Tensor:
-        """The same within one tile, where the frame can be had directly, on whichever side is narrower."""
+        """The same for a layer that can be held, where the frame can be had directly, on whichever side is narrower."""
         width, rank = self.layer.width, len(factor)
         span, columns = max(self.layer.fan_in, width), min(width, rank)
         g = self.normals(span * columns, Purpose.WEIGHTS).view(span, columns, -1).permute(2, 0, 1)

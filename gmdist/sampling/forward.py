@@ -86,7 +86,8 @@ def _apply(affine: AffineMap, incoming: _Incoming) -> Iterable[Tensor]:
     if not law.rotation_invariant or (law.independent and not affine.ensemble.factors_first(affine.layer)):
         return affine.independent(incoming)
     inputs, layer = affine.ensemble.inputs.count, affine.layer
-    if not law.independent and inputs > 1 and max(layer.fan_in, layer.width) <= affine.ensemble.tile:
+    small = max(layer.fan_in, layer.width) <= affine.ensemble.tile * (32 if layer.width == 1 else 1)
+    if not law.independent and inputs > 1 and small:
         h = torch.cat(list(incoming))
         return [affine.small_orthogonal(thin_factor([h], affine.backend) if inputs < min(len(h), layer.width) else h)]
     if inputs == 1:

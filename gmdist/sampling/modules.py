@@ -76,59 +76,59 @@ class ModuleEnsemble:
         """Arrays over (sample, input[, unit])."""
         own = hashlib.sha256(json.dumps(self.arguments, sort_keys=True, default=repr).encode()).digest()
         result: dict[str, np.ndarray] = {}
-        previous, seed = None, 0
-        with _borrowed_generators(device), one_torch_thread(), torch.no_grad():
-            for index in range(wanted.start // BLOCK * BLOCK, wanted.stop):
-                if index % BLOCK == 0:
-                    seed = _key_generators([int.from_bytes(own, "little"), index // BLOCK, self.seed], device)
-                module = self.factory(**self.arguments)
-                if not isinstance(module, nn.Module):
-                    raise GmdistError(f"factory: must return a torch.nn.Module, not {type(module).__name__}")
-                if module is previous or torch.initial_seed() != seed:
-                    raise GmdistError(
-                        "factory: every draw would be the same; build a new module on each call, and set no seed"
-                    )
-                if previous is None:
-                    dtype = next((each.dtype for each in module.parameters() if each.is_floating_point()), None)
-                    batch = self.batch.to(device, dtype if self.batch.is_floating_point() else None)
-                previous = module
-                for name, value in self._evaluate(module if device == "cpu" else module.to(device), batch).items():
+        with _borrowed_generators(device), one_torch_thread(), torch.inference_mode():
+            for start in range(wanted.start // BLOCK * BLOCK, wanted.stop, BLOCK):
+                seed = _key_generators([int.from_bytes(own, "little"), start // BLOCK, self.seed], device)
+                for name, values in self._block(min(BLOCK, wanted.stop - start), seed, device).items():
                     if name not in result:
-                        require_memory(
-                            "n", 8.0 * len(wanted) * value.size, f"recording {name}", "draw fewer, or run a sweep"
-                        )
-                        result[name] = np.empty((len(wanted), *value.shape))
-                    if value.shape != result[name].shape[1:]:
-                        raise GmdistError(f"{name}: its shape changes from draw to draw; it must be fixed")
-                    if index >= wanted.start:
-                        result[name][index - wanted.start] = value
-        return {
-            name: array[..., 0] if name == "output" and array.shape[2] == 1 else array for name, array in result.items()
-        }
+                        require_memory("n", 8.0 * len(wanted) * values[0].size, name, "draw fewer, or run a sweep")
+                        result[name] = np.empty((len(wanted), *values.shape[1:]))
+                    kept = values[max(wanted.start - start, 0) :]
+                    result[name][max(start - wanted.start, 0) :][: len(kept)] = kept
+        if result["output"].shape[2] == 1:
+            result["output"] = result["output"][..., 0]
+        return result
 
-    def _evaluate(self, module: nn.Module, batch: Tensor) -> dict[str, np.ndarray]:
-        values: dict[str, np.ndarray] = {}
+    def _block(self, count: int, seed: int, device: str) -> dict[str, np.ndarray]:
+        kept: dict[str, list[Tensor]] = {name: [] for name in ("output", *self.record)}
+        previous, rows = None, len(self.batch)
 
         def keep(name: str, _: object, __: object, value: Any) -> None:
             value = value[0] if isinstance(value, tuple) else value  # attention and recurrent layers return more
-            if not isinstance(value, Tensor) or value.shape[:1] != batch.shape[:1]:
+            if not isinstance(value, Tensor) or value.shape[:1] != (rows,):
                 found = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
-                raise GmdistError(
-                    f"{name}: must be a tensor with one row for each of the {len(batch)} inputs; got {found}"
-                )
-            # A copy, since a later in-place activation would change it.
-            values[name] = value.to("cpu", torch.float64, copy=True).numpy().reshape(len(batch), -1)
+                raise GmdistError(f"{name}: must be a tensor with one row for each of the {rows} inputs; got {found}")
+            kept[name].append(value if name == "output" else value.clone())  # an in-place activation may follow
 
-        for name in self.record:
-            try:
-                module.get_submodule(name).register_forward_hook(partial(keep, name))
-            except AttributeError:
-                names = [each for each, _ in module.named_modules() if each]
-                raise GmdistError(f"record: the module has no submodule {name!r}; {suggest(name, names)}") from None
-        keep("output", module, None, module(batch.clone()))
-        for name in set(self.record) - set(values):
-            raise GmdistError(f"record: submodule {name!r} is never called; leave it out")
-        return {"output": values.pop("output")} | values
+        for _ in range(count):
+            module = self.factory(**self.arguments)
+            if not isinstance(module, nn.Module):
+                raise GmdistError(f"factory: must return a torch.nn.Module, not {type(module).__name__}")
+            if module is previous or torch.initial_seed() != seed:
+                raise GmdistError(
+                    "factory: every draw would be the same; build a new module each time, and set no seed"
+                )
+            if previous is None:
+                dtype = next((each.dtype for each in module.parameters() if each.is_floating_point()), None)
+                batch = self.batch.to(device, dtype if self.batch.is_floating_point() else None)
+            previous = module
+            for name in self.record:
+                _submodule(module, name).register_forward_hook(partial(keep, name))
+            keep("output", None, None, (module if device == "cpu" else module.to(device))(batch.clone()))
+        for name, values in kept.items():
+            if len(values) != count or len({value.shape for value in values}) > 1:
+                raise GmdistError(f"{name}: must be computed once in each pass, always with the same shape")
+        return {
+            name: torch.stack(values).reshape(count, rows, -1).double().cpu().numpy() for name, values in kept.items()
+        }
+
+
+def _submodule(module: nn.Module, name: str) -> nn.Module:
+    try:
+        return module.get_submodule(name)
+    except AttributeError:
+        names = [each for each, _ in module.named_modules() if each]
+        raise GmdistError(f"record: the module has no submodule {name!r}; {suggest(name, names)}") from None
 
 
 def dims_of(name: str, ndim: int) -> tuple[str, ...]:

@@ -55,8 +55,6 @@ def execute(
         check_folder(report_folder(request.location))
     store.read_layout()  # a folder that is not ours must not get even the lock
     with store.objects.locked():
-        if report:  # workers are idle while the store is prepared
-            runner.preload("matplotlib.backends.backend_pdf", "gmdist.report.paper")
         plan = stage("plan", lambda: plan_for(request, store))
         at_start, drawn = plan.layout.n_samples[plan.cells], 0
 

@@ -1,11 +1,13 @@
 """Starting or joining a Dask cluster. Whatever is started listens on loopback, or speaks TLS."""
 
 import logging
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from importlib.machinery import ModuleSpec
 from typing import Any
+from unittest.mock import patch
 
 import dask
 from dask.system import CPU_COUNT
@@ -14,19 +16,16 @@ from distributed import Client, LocalCluster
 from gmdist.errors import GmdistError
 from gmdist.sweep.options import Options
 from gmdist.sweep.runner import Runner
+from gmdist.sweep.worker_start import WORKER_ENVIRONMENT
 
 _LOOPBACK: dict[str, Any] = {
     "host": "127.0.0.1",
     "dashboard_address": "127.0.0.1:0",  # the default opens it on every interface, whatever `host` is
     "scheduler_kwargs": {"dashboard": False},
     "silence_logs": logging.ERROR,
-    "preload": ["gmdist.sweep.warm_up"],
 }
-_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
-# Freed blocks of a few megabytes are reused at once; handing them back to the system costs a third of the run.
-_KEEP_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(2**28), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
 _WORKER_CONFIG = {
-    "distributed.nanny.pre-spawn-environ": _ONE_THREAD | _KEEP_MEMORY,
+    "distributed.nanny.pre-spawn-environ": WORKER_ENVIRONMENT,
     "distributed.worker.profile.enabled": False,
     "distributed.admin.system-monitor.gil.enabled": False,
 }
@@ -42,11 +41,12 @@ def connect(options: Options) -> Iterator[Runner]:
             from gmdist.sweep.slurm import asks_for_gpus, slurm_jobs
 
             device = options.device or ("cuda" if asks_for_gpus() else "cpu")
-            jobs = stack.enter_context(slurm_jobs(options.workers or 1, device, _ONE_THREAD | _KEEP_MEMORY))
+            jobs = stack.enter_context(slurm_jobs(options.workers or 1, device, WORKER_ENVIRONMENT))
             # A queue can be slow, and jobs that fail are noticed in other ways.
             target, tending = jobs.cluster, {"patience": "7 days", "tend": jobs.tend}
         elif options.cluster in ("local", "cuda"):
             stack.enter_context(dask.config.set(_WORKER_CONFIG))
+            stack.enter_context(patch.dict(os.environ))  # Dask leaves the workers' settings in this process
             stack.enter_context(_main_not_rerun())
             target = stack.enter_context(_on_this_machine(options))
         try:

@@ -24,6 +24,8 @@ _REDUCE_CELL_SECONDS, _REDUCE_VALUE_SECONDS = 5e-3, 2e-8
 # Long enough to hide Dask's few milliseconds, short enough that little is lost with a worker.
 _TASK_SECONDS = (0.1, 2.0)
 _TASKS_PER_THREAD = 32
+#: On a large cluster tasks are made longer, so that the scheduler sees no more than this many.
+_TASKS_PER_SECOND = 50
 
 
 class Run(NamedTuple):
@@ -149,7 +151,8 @@ def missing_chunks(layout: Layout, present: dict[int, np.ndarray], cell: int) ->
 
 
 def task_seconds(total: float, threads: int) -> float:
-    return float(np.clip(total / (_TASKS_PER_THREAD * max(threads, 1)), *_TASK_SECONDS))
+    longest = max(_TASK_SECONDS[1], threads / _TASKS_PER_SECOND)
+    return float(np.clip(total / (_TASKS_PER_THREAD * max(threads, 1)), _TASK_SECONDS[0], longest))
 
 
 def batches(items: Iterable[tuple[Item, float]], target: float) -> Iterator[tuple[list[Item], float]]:

@@ -5,12 +5,11 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError
 from contextlib import contextmanager, suppress
-from importlib import import_module
 from typing import Any, TypeVar
 
 import dask
 from dask.utils import parse_timedelta
-from distributed import Client, Future, KilledWorker, fire_and_forget
+from distributed import Client, Future, KilledWorker
 
 from gmdist.errors import GmdistError
 
@@ -33,11 +32,6 @@ def _call(function: Callable[[Any, Any], Any], shared: _Opaque, item: _Opaque) -
         return function(shared.value, item.value), None
     except GmdistError as error:  # returned, or the worker would log a traceback for it
         return None, error
-
-
-def _import(modules: tuple[str, ...]) -> None:
-    for module in modules:
-        import_module(module)
 
 
 def _same(value: _Opaque) -> _Opaque:
@@ -63,14 +57,6 @@ class Runner:
         with self._named_errors():
             while not self._poll():
                 time.sleep(0.05 if time.monotonic() - self._last_worker < 10 else _POLL_SECONDS)
-
-    def preload(self, *modules: str) -> None:
-        """Have the workers import these, without waiting for them."""
-        with self._named_errors():
-            for worker in self.client.nthreads():
-                fire_and_forget(
-                    self.client.submit(_import, modules, workers=worker, allow_other_workers=True, pure=False)
-                )
 
     def on_every_worker(self, function: Callable[[Any], Any], shared: Any) -> None:
         with self._named_errors():

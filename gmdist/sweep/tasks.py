@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import logging
+import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +19,7 @@ from gmdist.sweep.chunks import Chunks
 from gmdist.sweep.experiment import Cell, Experiment
 from gmdist.sweep.plan import Run
 
+_PROCESS = uuid.uuid4()
 _log = logging.getLogger("gmdist")
 
 
@@ -35,7 +37,7 @@ class Job:
     threads: int = 1
 
     def check(self) -> None:
-        if "checked" in vars(self):
+        if vars(self).get("checked_by") == _PROCESS:  # a job may be handed from one worker to the next
             return
         key, expected = self.marker
         if digest(self.chunks.objects.get(key) or b"") != expected:
@@ -43,7 +45,7 @@ class Job:
                 f"store: a worker cannot see {self.chunks.objects.location}; "
                 "put the store on a filesystem that every node mounts at that path, or on S3"
             )
-        vars(self)["checked"] = True
+        vars(self)["checked_by"] = _PROCESS
 
     def cell(self, number: int) -> Cell:
         search_in(self.folder)

@@ -1,20 +1,20 @@
-"""Preloaded by the workers that gmdist starts, so that they are ready while the rest is still starting."""
+"""Importing this loads what every worker needs. The fork server does so once, for all of them."""
 
 import gc
 from importlib import import_module
 
-_MODULES = (
-    "gmdist.sweep.tasks",
+gc.disable()
+for _module in (
     "gmdist.sweep.runner",
+    "gmdist.sweep.tasks",
     "gmdist.summary.cell",
     "gmdist.sampling.fused_network",
-)
-
-
-def dask_setup(worker: object) -> None:
-    gc.disable()
-    for module in _MODULES:
-        import_module(module)
-    import_module("gmdist.stats.jackknife").blocks_of(0, 1)  # Numba's first call sets Numba itself up
-    gc.freeze()
-    gc.enable()
+    "gmdist.report.paper",
+    "dask.array",  # xarray asks for it on first use
+    "matplotlib.backends.backend_agg",
+    "matplotlib.backends.backend_pdf",
+):
+    import_module(_module)
+import_module("gmdist.stats.jackknife").blocks_of(0, 1)  # Numba's first call sets Numba itself up
+gc.freeze()
+gc.enable()
