@@ -137,7 +137,7 @@ def read_csv(path: Path) -> Table:
     while rows and all(len(row) > 1 and not row[-1] for row in rows):  # a delimiter ends every line
         rows = [row[:-1] for row in rows]
     names = rows[0] if rows and _is_header(rows[0]) else None
-    rows, lines = rows[bool(names) :], lines[bool(names) :]
+    all_lines, rows, lines = lines, rows[bool(names) :], lines[bool(names) :]
     if not rows:
         raise GmdistError(f"{path}: has no rows of numbers")
     if delimiter == "," and all(re.fullmatch(r"[+-]?\d+(,\d+([eE][+-]?\d+)?)?", ",".join(row)) for row in rows):
@@ -155,8 +155,8 @@ def read_csv(path: Path) -> Table:
                 f"{path}: line {line} has {len(row)} fields, but the first line has {width}; "
                 "keep one header line at most, then rows of equal length"
             )
-    if width == 1 and {b - a for a, b in itertools.pairwise(lines)} != {2}:
-        for line in (line for line in blanks if lines[0] < line < lines[-1]):
+    if width == 1 and {b - a for a, b in itertools.pairwise(all_lines)} != {2}:
+        for line in (line for line in blanks if all_lines[0] < line < lines[-1]):
             raise GmdistError(f"{path}: line {line} is blank, which may be a missing value; fill it or delete it")
     cells = np.array(rows, dtype=np.dtypes.StringDType())
     if names is None:

@@ -36,6 +36,7 @@ def test_files_as_people_save_them(text, tmp_path):
         ("a\tb\n1,234\t2\n", "thousands separator"),
         ("a,b\n1.5,\n2,3\n", "line 2, column 'b' is blank"),
         ("x\n1.5\n\n2.5\n3.5\n", "line 3 is blank"),
+        ("x\n\n1.5\n2.5\n", "line 2 is blank"),
         ("nan\n1.5\n2.5\n", "line 1, column 1: 'nan'"),
         ("1.5\n#N/A\n2.5\n", "line 2, column 1: '#N/A'"),
         ("1.5,2\n3\n", "line 2 has 1 fields"),

@@ -94,7 +94,7 @@ def slurm_jobs(jobs: int, device: str, environment: dict[str, str]) -> Iterator[
     with (
         TemporaryDirectory(prefix=".gmdist-tls-", dir=_setting("shared-temp-directory") or ".") as keys,
         SLURMCluster(
-            job_cls=_Job,
+            job_cls=_Job,  # type: ignore[arg-type]
             cores=cores,
             memory=_setting("memory") or f"{4 * cores}GB",
             processes=_setting("processes") or (1 if device == "cuda" else cores),
