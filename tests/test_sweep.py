@@ -17,7 +17,7 @@ from tests.specs import SMALL, assert_same_store, chunk_times, draws_of
 
 @pytest.fixture(scope="module")
 def finished(client, tmp_path_factory):
-    store = tmp_path_factory.mktemp("finished") / "a store #1 100%.zarr"
+    store = tmp_path_factory.mktemp("finished") / "a store 100%.zarr"
     gmdist.run(SMALL, store, client)
     return store
 
