@@ -6,8 +6,10 @@ import pytest
 
 import gmdist
 from gmdist import GmdistError
+from gmdist.inference.posterior import Posterior
 from gmdist.inference.trials import Design
 from gmdist.presets import presets
+from gmdist.sweep.inference import _place_for
 from gmdist.sweep.request import make_request
 from tests import reference
 from tests.specs import draws_of, write_spec
@@ -44,6 +46,18 @@ def test_a_sweep_scores_the_nngp_beside_trained_networks_and_resumes(tmp_path, c
     )
     assert all(path.stat().st_mtime_ns == time for path, time in before.items())
     assert grown.test_accuracy.sel(cell | {"train_size": 300}) > grown.test_accuracy.sel(cell)
+
+
+def fit_as_a_large_cell(x, y):
+    with _place_for(1e15, 1) as place:
+        return type(place).__name__, Posterior(gmdist.Network(depth=2), x, y, 0.01, place, tile=16).mean(x)
+
+
+def test_a_cell_too_large_for_its_worker_uses_the_cluster(client):
+    x = np.random.default_rng(0).standard_normal((40, 3))
+    place, mean = client.submit(fit_as_a_large_cell, x, x[:, :1]).result(timeout=120)
+    assert place == "OnCluster"
+    np.testing.assert_allclose(mean, gmdist.NNGPRegressor(2, noise=0.01).fit(x, x[:, :1]).predict(x), atol=1e-10)
 
 
 def test_subsets_are_disjoint_nested_and_change_with_the_repeat():

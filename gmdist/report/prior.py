@@ -129,6 +129,8 @@ def _moments(lines: Curves, axis: str, names: list[str], panels: np.ndarray) -> 
         ax.set(ylabel=name)
         if axis != "layer":
             finish_x(ax, lines[0][1][axis])
+        else:
+            ax.locator_params("x", integer=True)
         if log:
             log_scale(ax, "y")
         else:
@@ -196,7 +198,7 @@ def heat_map(ax: Axes, values: xr.DataArray, x: str, y: str, title: str, *, log:
     ax.set(xlabel=x, ylabel=y, title=title)
     ax.grid(visible=False)
     if any_shown:
-        bar = ax.figure.colorbar(mesh, ax=ax, format=ticker.FuncFormatter(tick_label), fraction=0.12, pad=0.03)
+        bar = ax.figure.colorbar(mesh, ax=ax, format=ticker.FuncFormatter(tick_label), fraction=0.17, pad=0.03)
         bar.minorticks_off()
         if log and np.nanmax(shown) < 20 * np.nanmin(shown):
             bar.set_ticks(ticker.MaxNLocator(5))
