@@ -114,5 +114,6 @@ def test_tasks_have_like_costs_and_cover_each_chunk_once(tmp_path):
     assert costs.max() < 10 * np.quantile(costs, 0.1)  # the cells differ 100,000-fold
     expected = sorted((cell, chunk) for cell in range(60) for chunk in plan.missing(cell))
     assert sorted((run.cell, chunk) for runs, _ in tasks for run in runs for chunk in run.chunks) == expected
+    assert len(list(plan.sample_tasks(4, on_gpus=True))) < len(tasks) / 4
     shards = [runs for index in range(3) for runs, _ in plan.sample_tasks(1, (index, 3))]
     assert sorted((run.cell, chunk) for runs in shards for run in runs for chunk in run.chunks) == expected

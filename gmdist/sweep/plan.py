@@ -26,6 +26,8 @@ _TASK_SECONDS = (0.1, 2.0)
 _TASKS_PER_THREAD = 32
 #: On a large cluster tasks are made longer, so that the scheduler sees no more than this many.
 _TASKS_PER_SECOND = 50
+#: How many cores a GPU is taken to be worth. It is a guess, and only sizes tasks.
+_GPU_SPEED = 100
 
 
 class Run(NamedTuple):
@@ -90,9 +92,12 @@ class Plan:
         values = self._chunk_bytes / 8 * geometry.chunks(counts)
         return (counts > 0) * (_REDUCE_CELL_SECONDS * columns + _REDUCE_VALUE_SECONDS * values)
 
-    def sample_tasks(self, threads: int, shard: tuple[int, int] = (0, 1)) -> Iterator[tuple[list[Run], float]]:
+    def sample_tasks(
+        self, threads: int, shard: tuple[int, int] = (0, 1), *, on_gpus: bool = False
+    ) -> Iterator[tuple[list[Run], float]]:
         """Tasks with their costs, costliest cells first. They are made as they are asked for."""
-        target = task_seconds(self.sample_seconds, threads)
+        speed = _GPU_SPEED if on_gpus else 1
+        target = speed * task_seconds(self.sample_seconds / speed, threads)
 
         def runs() -> Iterator[tuple[Run, float]]:
             # Shards are dealt every chunk in turn, drawn or not, in the grid's order, so that all agree.

@@ -58,7 +58,7 @@ class Runner:
             while not self._poll():
                 time.sleep(0.05 if time.monotonic() - self._last_worker < 10 else _POLL_SECONDS)
 
-    def on_every_worker(self, function: Callable[[Any], Any], shared: Any) -> None:
+    def on_every_worker(self, function: Callable[[Any], Any], shared: Any) -> list[Any]:
         with self._named_errors():
             replies = self.client.run(
                 _call, lambda value, _: function(value), _Opaque(shared), _Opaque(None), on_error="ignore"
@@ -66,6 +66,7 @@ class Runner:
         for _, error in replies.values():
             if error is not None:
                 raise error
+        return [result for result, _ in replies.values()]
 
     def map(
         self, function: Callable[[Any, Item], Any], shared: Any, items: Iterable[tuple[Item, Tag]]

@@ -36,7 +36,7 @@ def run_shard(request: Request, shard: tuple[int, int], device: str, progress: s
                 raise
     drawn = 0
     with progress("sampling", plan.sample_seconds / shard[1]) as advance:
-        for runs, seconds in plan.sample_tasks(shard[1], shard):
+        for runs, seconds in plan.sample_tasks(shard[1], shard, on_gpus=device != "cpu"):
             tasks.sample(job, runs)
             drawn += sum(len(run.chunks) for run in runs)
             advance(seconds)

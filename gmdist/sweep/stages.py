@@ -44,9 +44,10 @@ def prepare(plan: Plan, store: Store, device: str, threads: int = 1) -> tasks.Jo
 
 def sample(plan: Plan, job: tasks.Job, runner: Runner, progress: Progress) -> None:
     runner.wait_for_a_worker()
-    runner.on_every_worker(tasks.check_worker, job)
+    devices = runner.on_every_worker(tasks.check_worker, job)
+    work = plan.sample_tasks(runner.threads, on_gpus=bool(devices) and "cpu" not in devices)
     with progress("sampling", plan.sample_seconds) as advance:
-        for _, seconds in runner.map(tasks.sample, job, plan.sample_tasks(runner.threads)):
+        for _, seconds in runner.map(tasks.sample, job, work):
             advance(seconds)
 
 

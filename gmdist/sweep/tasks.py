@@ -56,9 +56,10 @@ def digest(data: Any) -> str:
     return hashlib.sha256(data).hexdigest()
 
 
-def check_worker(job: Job) -> None:
+def check_worker(job: Job) -> str:
+    """Returns the device that this worker will use."""
     job.check()
-    resolve_device(job.device)
+    return resolve_device(job.device)
 
 
 def sample(job: Job, runs: list[Run]) -> None:
