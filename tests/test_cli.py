@@ -45,6 +45,7 @@ def test_presets_are_listed_and_printed():
     assert "did you mean 'paper'" in cli("presets", "papr").stderr
 
 
+@pytest.mark.cluster
 def test_run_status_and_report_then_the_same_from_a_plain_script(tmp_path):
     spec, store = write_spec(tmp_path, SMALL), tmp_path / "runs/sweep.zarr"
     result = cli("run", spec, "--no-prefect", "--workers", 1, cwd=tmp_path)

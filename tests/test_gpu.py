@@ -34,6 +34,7 @@ def test_the_interpreted_kernel_makes_the_cpus_weights():
 
 
 @needs_triton
+@pytest.mark.cluster
 def test_the_kernel_compiles_for_sm_90():
     triton_check("compile")
 

@@ -53,6 +53,7 @@ def fit_as_a_large_cell(x, y):
         return type(place).__name__, Posterior(gmdist.Network(depth=2), x, y, 0.01, place, tile=16).mean(x)
 
 
+@pytest.mark.cluster
 def test_a_cell_too_large_for_its_worker_uses_the_cluster(client):
     x = np.random.default_rng(0).standard_normal((40, 3))
     place, mean = client.submit(fit_as_a_large_cell, x, x[:, :1]).result(timeout=120)

@@ -100,6 +100,7 @@ def test_a_bad_factory_is_named(factory, options, message):
         gmdist.sample_module(factory, 5, inputs=INPUTS, **options)
 
 
+@pytest.mark.cluster
 def test_the_residual_example_sweeps_on_dask_workers(tmp_path, client):
     folder = shutil.copytree(Path(__file__).parents[1] / "examples", tmp_path / "my examples")
     spec = folder / "resnet.toml"

@@ -101,6 +101,7 @@ def test_a_dask_array_is_never_loaded_whole():
     assert peak < x.nbytes
 
 
+@pytest.mark.cluster
 def test_a_million_samples_in_two_dimensions_take_bounded_memory():
     x = np.random.default_rng(4).uniform(size=(10**6, 2))
     tracemalloc.start()
