@@ -66,12 +66,21 @@ def test_a_kill_and_a_rerun(victim, phase, undisturbed, client, tmp_path):
     assert_same_store(store, undisturbed)
 
 
+def as_at_a_terminal():
+    """A shell starts background jobs with Ctrl-C ignored, and their children inherit that."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
 @pytest.mark.parametrize("how", ["ctrl-c", "sigterm", "sigkill"])
 def test_an_interrupted_command_leaves_no_process(how, undisturbed, client, tmp_path):
     spec, store = write_spec(tmp_path, LONGER | {"samples": 400_000}), tmp_path / "s"
     env = os.environ | {"PREFECT_HOME": str(undisturbed.parent / "prefect")}
     with started(
-        *python("gmdist", "run", spec, "--store", store), env=env, start_new_session=True, stderr=subprocess.PIPE
+        *python("gmdist", "run", spec, "--store", store),
+        env=env,
+        start_new_session=True,
+        stderr=subprocess.DEVNULL,
+        preexec_fn=as_at_a_terminal,
     ) as run:
         until(lambda: has_chunks(store))
         family = run.children(recursive=True)
