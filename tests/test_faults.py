@@ -8,8 +8,11 @@ from contextlib import ExitStack, contextmanager
 
 import pytest
 import xarray as xr
+from distributed import Client
 
 import gmdist
+from gmdist import GmdistError
+from gmdist.sweep.runner import Runner
 from tests.processes import all_ended, dask_cluster, python, started, until
 from tests.specs import LONGER, SMALL, assert_same_store, cli, has_chunks, write_spec
 
@@ -196,3 +199,12 @@ def test_workers_on_other_hosts_without_prefect_and_one_is_cut_off(undisturbed, 
         subprocess.run([*hub, "ip", "link", "set", "port2", "down"], check=True)
         assert run.wait(150) == 0
     assert_same_store(store, undisturbed)
+
+
+def test_a_result_lost_with_the_last_worker_does_not_hang_the_run():
+    with dask_cluster([[]]) as (address, _, workers), Client(address) as client:
+        future = client.submit(int, "1")
+        until(future.done)
+        workers[0].kill()
+        with pytest.raises(GmdistError, match="no worker for 2 s"):
+            Runner(client, patience="2s")._result(future)

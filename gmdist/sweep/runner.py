@@ -1,9 +1,10 @@
 """Plain Dask futures, with few in flight, and a clear error when the cluster fails."""
 
+import asyncio
 import queue
 import time
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import CancelledError
+from concurrent.futures import CancelledError, wait
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
@@ -105,14 +106,16 @@ class Runner:
                     future.release()
 
     def _result(self, future: Future) -> Any:
-        """A finished task's worker may die before its result is fetched, and there may be no other."""
-        while True:
-            try:
-                return future.result(timeout=30 * _POLL_SECONDS)
-            except TimeoutError:
-                if future.status == "error":
-                    raise
-                self._poll()
+        """A finished task's worker may die before its result is fetched, so the cluster is tended meanwhile."""
+
+        async def fetched() -> Any:
+            return await future
+
+        assert self.client.loop is not None
+        fetching = asyncio.run_coroutine_threadsafe(fetched(), self.client.loop.asyncio_loop)  # type: ignore[attr-defined]
+        while not wait([fetching], _POLL_SECONDS).done:
+            self._poll()
+        return fetching.result()
 
     def _poll(self) -> int:
         self._polled = time.monotonic()

@@ -116,5 +116,10 @@ def slurm_jobs(jobs: int, device: str, environment: dict[str, str]) -> Iterator[
         ) as cluster,
     ):
         kept = SlurmJobs(cluster, jobs)
-        kept.submit()
-        yield kept
+        try:
+            kept.submit()
+            yield kept
+        finally:  # the cluster would otherwise remove its key files after their folder has gone
+            for name in ("ca_file", "key", "cert"):
+                if file := getattr(cluster, f"_job_{name}", None):
+                    file.close()
