@@ -1,5 +1,6 @@
 """Timing and printing, shared by every benchmark."""
 
+import gc
 import os
 import platform
 import subprocess
@@ -37,6 +38,8 @@ def best(work, repeats=5):
 def per_item(work, budget=0.3, repeats=2):
     """The best time an item, with as many items as fill the budget."""
     work(1)
+    gc.collect()
+    gc.freeze()  # a collection of everything that is loaded would pass for a long batch
     n, least = 1, seconds(lambda: work(1))
     # Past the cost of a call with one item too, since gmdist draws whole blocks.
     while (took := seconds(lambda n=n: work(n))) < budget / 2 or (took < 8 * least and least < 0.2):

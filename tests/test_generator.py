@@ -4,14 +4,14 @@ import pytest
 import torch
 from scipy import stats
 
-from gmdist.network.activations import activation
 from gmdist.network.laws import law
-from gmdist.sampling import generator
-from gmdist.sampling.backends import Address, FusedCpu, Portable
+from gmdist.sampling import elementary, generator
+from gmdist.sampling.backends import Address, Backend
+from gmdist.sampling.cpu_backend import FusedCpu
 from gmdist.sampling.lanes import LANES, full, load, store
 from tests.literal import CONTINUOUS, IID_LAWS
 
-BACKENDS = {"fused": FusedCpu(), "portable": Portable(torch.device("cpu"))}
+BACKENDS = {"fused": FusedCpu(), "portable": Backend(torch.device("cpu"))}
 
 
 def weights(backend, name, fan_in=1, width=130, networks=4000, address=(1, 2, 0, 0, 0, 0)):
@@ -44,7 +44,7 @@ def test_the_logarithm_is_good_to_float32():
     @numba.njit
     def logs(x, out):
         for i in range(0, len(x), LANES):
-            store(out, i, generator._log(load(x, i)))
+            store(out, i, elementary.log(load(x, i)))
 
     x = np.r_[np.geomspace(1e-15, 1, 800), 1 - np.geomspace(1e-7, 0.5, 800)].astype(np.float32)
     logs(x, out := np.empty_like(x))
@@ -85,8 +85,3 @@ def test_uniform_weights_keep_24_bits():
     w = weights("fused", "uniform").ravel()
     collisions = len(w) - len(np.unique(w))
     assert collisions < len(w) ** 2 / 2 / 2**24
-
-
-def test_the_fused_tanh_is_good_to_float32():
-    z = torch.from_numpy(np.r_[np.geomspace(1e-30, 1e30, 4000), -np.linspace(0, 12, 4000)].astype(np.float32))
-    np.testing.assert_allclose(FusedCpu().activate(activation("tanh"), z), z.double().tanh(), rtol=4e-7)

@@ -11,7 +11,7 @@ from scipy import stats
 import gmdist
 from gmdist import GmdistError, Network
 from gmdist.network.inputs import as_inputs
-from gmdist.sampling.backends import Portable
+from gmdist.sampling.backends import Backend
 from gmdist.sampling.draw import draw
 from gmdist.sampling.ensemble import Ensemble
 from gmdist.sampling.forward import forward
@@ -49,6 +49,22 @@ def test_the_gaussian_factor_matches_a_literal_network(activation, monkeypatch):
     assert agreement(outputs(network, THREE), literal_outputs(network, N, THREE)) > LEVEL
 
 
+@pytest.mark.parametrize("activation", ["relu", "leaky_relu(0.25)", "abs"])
+def test_norms_alone_match_a_literal_network(activation, monkeypatch):
+    monkeypatch.setattr(Ensemble, "fuses_whole", False)
+    for inputs, bias_variance in ((ONE, 0.0), ("normal", 0.3)):
+        network = Network((4, 3, 5), activation=activation, bias_variance=bias_variance)
+        assert agreement(outputs(network, inputs), literal_outputs(network, N, inputs)) > LEVEL
+
+
+@pytest.mark.parametrize("widths", [(9, 8), (2, 9, 2)])
+@pytest.mark.parametrize("held", [0, 2**19])
+def test_both_orthogonal_methods_match_a_literal_network(held, widths, monkeypatch):
+    monkeypatch.setattr("gmdist.sampling.forward._HELD_VALUES", held)
+    network = Network(widths, activation="elu", weights="orthogonal", bias_variance=0.1)
+    assert agreement(outputs(network, THREE), literal_outputs(network, N, THREE)) > LEVEL
+
+
 @pytest.mark.parametrize("biases", IID_LAWS)
 @pytest.mark.parametrize("weights", ["normal", "uniform"])
 def test_every_bias_law_matches_a_literal_network(weights, biases):
@@ -75,16 +91,18 @@ def test_layers_in_several_tiles_keep_their_law(weights, inputs, monkeypatch):
     network = Network((130, 70, 3), activation="tanh", weights=weights, bias_variance=0.2)
     whole = gmdist.sample(network, 3000, inputs=inputs, seed=1)
     monkeypatch.setattr(Ensemble, "tile", 64)
+    monkeypatch.setattr("gmdist.sampling.forward._HELD_VALUES", 100 * len(inputs))
     tiled = gmdist.sample(network, 3000, inputs=inputs)
     assert agreement(tiled.output.values, whole.output.values) > LEVEL
     assert stats.ks_2samp(*(each.preactivation_variance[:, 0] for each in (tiled, whole))).pvalue > LEVEL
 
 
+@pytest.mark.parametrize("activation", ["relu", "softplus"])
 @pytest.mark.parametrize("weights", LAWS)
-def test_the_path_for_other_devices_matches_a_literal_network(weights):
-    network = Network((4, 3, 5), weights=weights, biases="uniform", bias_variance=0.2)
+def test_the_path_for_other_devices_matches_a_literal_network(weights, activation):
+    network = Network((4, 3, 5), activation=activation, weights=weights, biases="uniform", bias_variance=0.2)
     ensemble = Ensemble(network, as_inputs(THREE), 0)
-    ours = forward(ensemble, Portable(torch.device("cpu")), range(N)).variables()["output"]
+    ours = forward(ensemble, Backend(torch.device("cpu")), range(N)).variables()["output"]
     assert agreement(ours, literal_outputs(network, N, THREE)) > LEVEL
 
 

@@ -5,7 +5,8 @@ import sys
 import torch
 
 from gmdist.network.laws import law
-from gmdist.sampling.backends import Address, FusedCpu
+from gmdist.sampling.backends import Address
+from gmdist.sampling.cpu_backend import FusedCpu
 from gmdist.sampling.triton_layer import FusedCuda, layer_kernel
 from tests.literal import IID_LAWS
 

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class Activation:
     name: str
+    #: A built-in one uses only the tensor methods that `sampling.elementary` also gives to SIMD lanes.
     function: Callable[[Tensor], Tensor]
     #: p such that |φ(z)| grows as |z|^p; 0 when φ is bounded.
     growth: int = 1
@@ -36,6 +37,11 @@ class Activation:
     def homogeneous(self) -> bool:
         """Whether φ is linear on each side of zero."""
         return self.sides is not None and self.growth == 1
+
+    @property
+    def compiles(self) -> bool:
+        """Whether `function` can run inside a CPU kernel."""
+        return self.name in _PLAIN
 
     @property
     def one_sided(self) -> bool:
@@ -69,20 +75,6 @@ _TAIL = -72.0
 
 def _gelu(z: Tensor) -> Tensor:
     return (z * -math.sqrt(0.5)).clamp(max=math.sqrt(-_TAIL)).erfc() * z * 0.5
-
-
-def _sigmoid(z: Tensor) -> Tensor:
-    return z.clamp(min=_TAIL).sigmoid()
-
-
-def _softplus(z: Tensor) -> Tensor:
-    import torch
-
-    return torch.nn.functional.softplus(z.clamp(min=_TAIL), threshold=40)
-
-
-def _elu(z: Tensor) -> Tensor:
-    return z.relu() + z.clamp(max=0).expm1()
 
 
 def _smoothed_sin_square(y: np.ndarray, q: np.ndarray) -> np.ndarray:
@@ -122,11 +114,11 @@ _PLAIN = {
         Activation(
             "sin", lambda z: z.sin(), growth=0, odd=True, smoothed_square=_smoothed_sin_square, product=_sin_product
         ),
-        Activation("sigmoid", _sigmoid, growth=0),
+        Activation("sigmoid", lambda z: z.clamp(min=_TAIL).sigmoid(), growth=0),
         Activation("gelu", _gelu, product=_gelu_product),
-        Activation("silu", lambda z: z * _sigmoid(z)),
-        Activation("elu", _elu),
-        Activation("softplus", _softplus),
+        Activation("silu", lambda z: z * z.clamp(min=_TAIL).sigmoid()),
+        Activation("elu", lambda z: z.relu() + z.clamp(max=0).expm1()),
+        Activation("softplus", lambda z: z.clamp(min=_TAIL).logaddexp(z.new_zeros(1))),
     )
 }
 NAMES = (*_PLAIN, "leaky_relu(0.25)")

@@ -68,21 +68,16 @@ class AffineMap:
                 z = (g.permute(2, 0, 1).double() @ mixer).permute(1, 2, 0).to(self.dtype).contiguous()
             yield self._add_biases(z, first)
 
-    def small_orthogonal(self, factor: Tensor) -> Tensor:
+    def held_orthogonal(self, factor: Tensor) -> Iterator[Tensor]:
         """The same for a layer that can be held, where the frame can be had directly, on whichever side is narrower."""
-        width, rank = self.layer.width, len(factor)
-        span, columns = max(self.layer.fan_in, width), min(width, rank)
-        g = self.normals(span * columns, Purpose.WEIGHTS).view(span, columns, -1).permute(2, 0, 1)
-        if columns == 1:
-            frame = g / g.square().sum(1, keepdim=True).sqrt()
-        else:
-            q, r = torch.linalg.qr(g)
-            frame = q * torch.where(r.diagonal(dim1=1, dim2=2) < 0, -1.0, 1.0)[:, None]
-        weights = (frame[:, :width] if rank <= width else frame[:, :rank].mT) * math.sqrt(
-            self.layer.weight_variance * span
+        width, span = self.layer.width, max(self.layer.fan_in, self.layer.width)
+        columns = min(width, len(factor))
+        g = self.normals(span * columns, Purpose.WEIGHTS).view(span, columns, -1)
+        z = self.backend.rotate(g, factor.to(self.dtype), math.sqrt(self.layer.weight_variance * span), width)
+        return (
+            self._add_biases(z[first : first + self.ensemble.tile], first)
+            for first in range(0, width, self.ensemble.tile)
         )
-        z = weights.contiguous() @ factor.permute(2, 0, 1).to(self.dtype).contiguous()
-        return self._add_biases(z.permute(1, 2, 0).contiguous(), 0)
 
     def normals(self, count: int, purpose: Purpose, tile: int = 0) -> Tensor:
         out = self._empty(count, 1)
@@ -114,8 +109,9 @@ class AffineMap:
         *,
         add: bool,
     ) -> None:
-        key1, key0 = divmod(self.ensemble.key, 2**32)
-        address = Address(key0, key1, self.networks.start, first, tile, self.index * len(Purpose) + purpose)
+        address = Address(
+            *self.ensemble.key_words, self.networks.start, first, tile, self.index * len(Purpose) + purpose
+        )
         # One pair of types a kernel keeps compiling short.
         self.backend.multiply(law, h.to(out.dtype), scale, out, address, add=add)
 
@@ -127,15 +123,13 @@ class AffineMap:
 
 
 def thin_factor(tiles: Iterable[Tensor], backend: Backend) -> Tensor:
-    """The R of H = QR, as (rank, input, network), with no negative diagonal. H may be singular."""
+    """The triangular factor of a layer in tiles, as (rank, input, network)."""
     factor: Tensor | None = None
     for h in tiles:
         if h.shape[1] == 1:
             squares = backend.squared_norms(h)[None]
             factor = (squares if factor is None else squares + factor**2).sqrt()
         else:
-            stacked = h.double() if factor is None else torch.cat([factor, h.double()])
-            r = torch.linalg.qr(stacked.permute(2, 0, 1), mode="r").R
-            factor = (r * torch.where(r.diagonal(dim1=1, dim2=2) < 0, -1, 1)[..., None]).permute(1, 2, 0)
+            factor = backend.triangular_factor(h if factor is None else torch.cat([factor, h.double()]))
     assert factor is not None
     return factor

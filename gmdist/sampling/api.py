@@ -36,7 +36,8 @@ def sample(
     size = 8 * sum(math.prod(ensemble.shape(name, n)) for name in ensemble.variables)
     require_memory("n", size, f"a sample of {n:,}", "draw fewer, or run a sweep")
     values = draw(ensemble, range(n), str(device), default_threads())
-    if lost := int(np.isnan(values["output"]).any(axis=1).sum()):
+    if np.isnan(values["output"].min()):
+        lost = np.isnan(values["output"]).any(axis=1).sum()
         raise GmdistError(
             f"network: {lost:,} of {n:,} draws leave float64's range (activations beyond 1e±145); "
             "lower the depth, or move weight_variance towards its critical value"

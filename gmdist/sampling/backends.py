@@ -1,15 +1,16 @@
-"""The operations that a device must supply. Tensors are (unit, input, network)."""
+"""The operations of a layer, in plain torch. Tensors are (unit, input, network)."""
 
 import hashlib
-from importlib.util import find_spec
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from gmdist.network import Activation, Law
-from gmdist.sampling import fused
-from gmdist.sampling.generator import compiled_law
+from gmdist.sampling.probe import Probe, term, term_sizes
+from gmdist.sampling.record import LEAST_NORM
+from gmdist.theory.mixing import SLOPE_SHIFT
 
 
 class Address(NamedTuple):
@@ -23,46 +24,8 @@ class Address(NamedTuple):
     stream: int
 
 
-class Backend(Protocol):
-    device: torch.device
-
-    def multiply(self, law: Law, h: Tensor, scale: float, out: Tensor, address: Address, *, add: bool) -> None:
-        """Set `out` to scale · W h, or add that to it, with a fresh W from `law` for each network."""
-
-    def activate(self, activation: Activation, z: Tensor) -> Tensor: ...
-
-    def squared_norms(self, h: Tensor) -> Tensor:
-        """Σh² over units, in float64."""
-
-    def any_outside(self, values: Tensor, low: float, high: float) -> bool:
-        """Whether any nonzero value lies outside [low, high]."""
-
-
-class FusedCpu:
-    device = torch.device("cpu")
-
-    def multiply(self, law: Law, h: Tensor, scale: float, out: Tensor, address: Address, *, add: bool) -> None:
-        run = fused.one_input if h.shape[1] == 1 else fused.many_inputs
-        run(compiled_law(law), h.contiguous().numpy(), scale, out.numpy(), tuple(address), add)
-
-    def activate(self, activation: Activation, z: Tensor) -> Tensor:
-        if activation.name != "tanh" or z.dtype != torch.float32:
-            return activation.function(z)
-        h = torch.empty(z.shape, dtype=z.dtype)
-        fused.tanh(z.contiguous().numpy(), h.numpy())
-        return h
-
-    def squared_norms(self, h: Tensor) -> Tensor:
-        out = torch.empty(h.shape[1:], dtype=torch.float64)
-        fused.squared_norms(h.contiguous().numpy(), out.numpy())
-        return out
-
-    def any_outside(self, values: Tensor, low: float, high: float) -> bool:
-        return bool(fused.any_outside(values.numpy(), low, high))
-
-
-class Portable:
-    """Plain torch, for any device with float64: weights are made in bounded patches."""
+class Backend:
+    """For any device with float64. A device's own kernels override what they do faster."""
 
     _PATCH = 2**24
 
@@ -70,6 +33,7 @@ class Portable:
         self.device = device
 
     def multiply(self, law: Law, h: Tensor, scale: float, out: Tensor, address: Address, *, add: bool) -> None:
+        """Set `out` to scale · W h, or add that to it, with a fresh W from `law` for each network."""
         seed = int.from_bytes(hashlib.blake2b(repr(address).encode(), digest_size=8).digest(), "little")
         generator = torch.Generator(self.device).manual_seed(seed)
         if not add:
@@ -80,19 +44,50 @@ class Portable:
             u, v = 1 - torch.rand(shape, generator=generator, dtype=torch.float64, device=self.device)
             patch += scale * torch.einsum("ujn,jmn->umn", law.from_uniforms(u, v).to(out.dtype), h.to(out.dtype))
 
+    def rotate(self, g: Tensor, h: Tensor, scale: float, width: int) -> Tensor:
+        """scale · W h, where W is a corner of a uniform orthogonal matrix. The Gaussian `g` has its narrower side."""
+        g = g.permute(2, 0, 1)
+        if g.shape[2] == 1:
+            frame = g / g.square().sum(1, keepdim=True).sqrt()
+        else:
+            q, r = torch.linalg.qr(g)
+            frame = q * _diagonal_signs(r)[:, None]
+        weights = (frame[:, :width] if len(h) <= width else frame[:, : len(h)].mT) * scale
+        return (weights.contiguous() @ h.permute(2, 0, 1).contiguous()).permute(1, 2, 0).contiguous()
+
+    def triangular_factor(self, h: Tensor) -> Tensor:
+        """The R of H = QR, in float64, with no negative diagonal. H may be singular."""
+        r = torch.linalg.qr(h.double().permute(2, 0, 1), mode="r").R
+        return (r * _diagonal_signs(r)[..., None]).permute(1, 2, 0)
+
     def activate(self, activation: Activation, z: Tensor) -> Tensor:
         return activation.function(z)
 
+    def probe(self, activation: Activation, z: Tensor, h: Tensor, q: Tensor, slopes: np.ndarray) -> Probe:
+        bits = (q.float().view(torch.int32) >> SLOPE_SHIFT).clamp(0, len(slopes) - 1)
+        slope = torch.from_numpy(slopes).to(self.device)[bits]
+        terms = term(z, h, h if activation.odd else activation.function(-z), slope)
+        size = q.clamp(*term_sizes(activation, float32=z.dtype == torch.float32))
+        mean = terms.mean(0)
+        scatter = self.squared_norms(terms.sub_(mean).div_(size.to(z.dtype))).sqrt() * size
+        return Probe(len(z), (mean + slope * q).cpu().numpy(), scatter.cpu().numpy())
+
+    def drop_ties(self, z: Tensor, least_square: Tensor) -> Tensor:
+        return z.masked_fill_(z * z < least_square, 0)
+
     def squared_norms(self, h: Tensor) -> Tensor:
-        return h.double().square().sum(0)
+        """Σh² over units, in float64. One that underflows stays above zero."""
+        norm = h.double().square().sum(0)
+        return torch.maximum(norm, h.abs().amax(0).clamp(max=LEAST_NORM)) if h.dtype == torch.float64 else norm
+
+    def root_fourths(self, h: Tensor, norms: Tensor) -> Tensor:
+        """√Σh⁴ over units, given Σh²."""
+        return (h.double().square() / norms.clamp(min=LEAST_NORM)).square().sum(0).sqrt() * norms
 
     def any_outside(self, values: Tensor, low: float, high: float) -> bool:
+        """Whether any nonzero value lies outside [low, high]."""
         return bool((((values != 0) & (values < low)) | ~(values <= high)).any())
 
 
-def backend_for(device: str) -> Backend:
-    if device.startswith("cuda") and find_spec("triton"):
-        from gmdist.sampling.triton_layer import FusedCuda
-
-        return FusedCuda(torch.device(device))
-    return FusedCpu() if device == "cpu" else Portable(torch.device(device))
+def _diagonal_signs(r: Tensor) -> Tensor:
+    return torch.where(r.diagonal(dim1=1, dim2=2) < 0, -1, 1)

@@ -1,5 +1,6 @@
 """Any range of draws of an ensemble, the same however the work is divided."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 
@@ -13,21 +14,24 @@ from gmdist.sampling.record import Trace
 
 def _method(ensemble: Ensemble, device: str) -> Callable[[range], Trace]:
     """The forward pass. Torch is loaded only for one that uses it."""
+    if ensemble.fuses_whole and device == "cpu":
+        from gmdist.sampling.fused_network import FusedNetworks
+
+        return FusedNetworks(ensemble)
     if ensemble.norm_only:
         return partial(forward_norms, ensemble)
-    if ensemble.fuses_whole and device == "cpu":
-        from gmdist.sampling.fused_network import forward_fused
-
-        return partial(forward_fused, ensemble)
-    from gmdist.sampling.backends import backend_for
-    from gmdist.sampling.forward import forward
+    from gmdist.sampling.forward import backend_for, forward
 
     return partial(forward, ensemble, backend_for(device))
 
 
 def draw(ensemble: Ensemble, wanted: range, device: str = "cpu", threads: int = 1) -> dict[str, np.ndarray]:
     device = resolve_device(device)
-    result = {name: np.empty(ensemble.shape(name, len(wanted))) for name in ensemble.variables}
+    shapes = {name: ensemble.shape(name, len(wanted)) for name in ensemble.variables}
+    # One allocation gets huge pages sooner, and page faults cost a narrow network as much as its weights do.
+    ends = np.cumsum([math.prod(shape) for shape in shapes.values()])
+    parts = np.split(np.empty(ends[-1]), ends[:-1])
+    result = {name: part.reshape(shape) for (name, shape), part in zip(shapes.items(), parts, strict=True)}
     size, forward = ensemble.block(device), _method(ensemble, device)
 
     def draw_block(start: int) -> None:

@@ -33,13 +33,15 @@ LONG_NAMES = {
 # Rough nanoseconds on one core, for sizing blocks and tasks.
 _NS_PER_WEIGHT = {
     "uniform": 0.17,
-    "rademacher": 0.2,
+    "rademacher": 0.1,
     "laplace": 0.8,
     "truncated_normal": 1.6,
     "student_t": 2.2,
 }
 _NS_PER_NORMAL = 1.1
 _NS_PER_PRODUCT = 0.04
+#: Up to this width, drawing each unit is quicker than a binomial and a χ².
+_WIDEST_BY_UNITS = 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,6 +73,10 @@ class Ensemble:
         digest.update(b"" if self.inputs.rows is None else self.inputs.rows.astype("<f8").tobytes())
         return int.from_bytes(digest.digest(), "little")
 
+    @property
+    def key_words(self) -> tuple[int, int]:
+        return divmod(self.key, 2**32)
+
     @cached_property
     def norm_only(self) -> bool:
         """Whether a layer is known by its squared norm alone."""
@@ -81,24 +87,22 @@ class Ensemble:
     @cached_property
     def fuses_whole(self) -> bool:
         """Whether one CPU kernel runs all the layers."""
-        network, fits = self.network, all(layer.fan_in <= self.tile for layer in self.layers)
-        return (
-            fits
-            and self.inputs.count == 1
-            and network.nonlinearity.homogeneous
-            and not network.weight_law.rotation_invariant
-        )
+        network, widest = self.network, max(layer.fan_in for layer in self.layers)
+        compiles = network.nonlinearity.homogeneous or network.nonlinearity.compiles
+        fits = widest <= self.tile and not (self.norm_only and max(network.widths) > _WIDEST_BY_UNITS)
+        return compiles and fits and self.inputs.count == 1 and network.weight_law.independent
 
     @cached_property
-    def suits_float32(self) -> bool:
-        """Whether to start in float32. Exact ties, and extreme parameters, need float64 throughout."""
+    def moderate(self) -> bool:
+        """Whether no parameter or input is so extreme that one layer could leave float32's range unseen."""
         network, rows = self.network, self.inputs.rows
-        sizes = [
-            network.weight_variance,
-            network.bias_variance,
-            *([] if rows is None else np.abs(rows).max(axis=1)),
-        ]
-        return not network.weight_law.lattice and all(1e-12 <= size <= 1e12 for size in sizes if size)
+        sizes = [network.weight_variance, network.bias_variance, *([] if rows is None else np.abs(rows).max(axis=1))]
+        return all(1e-12 <= size <= 1e12 for size in sizes if size)
+
+    @property
+    def suits_float32(self) -> bool:
+        """Whether to start in float32. Exact ties need float64 throughout."""
+        return self.moderate and not self.network.weight_law.lattice
 
     @cached_property
     def variables(self) -> tuple[str, ...]:
@@ -137,7 +141,7 @@ class Ensemble:
 
     def _factor_ns(self, rows: int) -> float:
         m = self.inputs.count
-        return 0 if m == 1 else 2000 + rows * m * (3 + 0.15 * min(m, rows))
+        return 0 if m == 1 else rows * m * (1 + 0.1 * min(m, rows))
 
     @cached_property
     def seconds_per_network(self) -> float:
@@ -147,7 +151,7 @@ class Ensemble:
             return 60e-9 * len(self.layers)
         per_weight = _NS_PER_WEIGHT.get(network.weight_law.family, _NS_PER_NORMAL) + _NS_PER_PRODUCT * (m - 1)
         per_weight *= 0.35 if network.nonlinearity.one_sided and self.fuses_whole else 1
-        per_unit = 0.3 if self.fuses_whole else (1.2 if network.nonlinearity.sides else 3.5) * m
+        per_unit = (0.3 if network.nonlinearity.sides else 1.0) + (not self.fuses_whole) * m
         total = 0.0
         for layer in self.layers:
             rows = layer.fan_in
@@ -157,7 +161,7 @@ class Ensemble:
             elif network.weight_law.rotation_invariant and self.factors_first(layer):
                 rows = min(rows, m)
                 total += self._factor_ns(layer.fan_in)
-            total += 15 * m + layer.width * (per_unit + rows * per_weight)
+            total += 6 * m + layer.width * (per_unit + rows * per_weight)
         return total * 1e-9
 
     def block(self, device: str) -> int:

@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
+from importlib.util import find_spec
 
 import numpy as np
 import torch
@@ -10,14 +12,26 @@ from torch import Tensor
 
 from gmdist.sampling.affine import AffineMap, Purpose, thin_factor
 from gmdist.sampling.backends import Backend
+from gmdist.sampling.cpu_backend import FusedCpu
 from gmdist.sampling.ensemble import Ensemble
-from gmdist.sampling.probe import Probe
+from gmdist.sampling.probe import slopes_for
 from gmdist.sampling.record import FLOAT32_NORMS, TIE, Trace
 from gmdist.theory.mixing import has_exact_mixing, needs_fourth_powers
+
+#: An orthogonal layer is held whole when it has at most this many values a network.
+_HELD_VALUES = 2**19
 
 
 class _NeedsFloat64(Exception):
     pass
+
+
+def backend_for(device: str) -> Backend:
+    if device.startswith("cuda") and find_spec("triton"):
+        from gmdist.sampling.triton_layer import FusedCuda
+
+        return FusedCuda(torch.device(device))
+    return FusedCpu() if device == "cpu" else Backend(torch.device(device))
 
 
 @torch.inference_mode()
@@ -40,20 +54,16 @@ class _Incoming:
     def __iter__(self) -> Iterator[Tensor]:
         for number, h in enumerate(self._tiles):
             norm = self._backend.squared_norms(h)
-            if h.dtype == torch.float64:  # a norm that underflows must not pass for a dead layer
-                norm = torch.maximum(norm, h.abs().amax(0).clamp(max=1e-300))
             self.norm = self.norm + norm if number else norm
-            if self._fourth_powers:  # of the squares, and so free of their scale: √Σh⁴
-                squares = h.double() ** 2
-                peak = squares.amax(0).clamp(min=1e-300)
-                root = self._backend.squared_norms(squares / peak).sqrt() * peak
+            if self._fourth_powers:
+                root = self._backend.root_fourths(h, norm)
                 self.fourth = root if self.fourth is None else torch.hypot(self.fourth, root)
             yield h
 
 
 def _forward(ensemble: Ensemble, backend: Backend, networks: range, dtype: torch.dtype) -> Trace:
     network, layers = ensemble.network, ensemble.layers
-    last = network.depth - 1
+    last, lattice = network.depth - 1, network.weight_law.lattice
     trace = Trace(ensemble)
     tiles = _input_tiles(AffineMap(ensemble, backend, networks, 0, layers[0], dtype))
     for index, layer in enumerate(layers):
@@ -63,20 +73,20 @@ def _forward(ensemble: Ensemble, backend: Backend, networks: range, dtype: torch
         incoming = _Incoming(tiles, backend, fourth_powers=fourth_powers)
         drawn = replace(layer, width=ensemble.probe_units) if index == last else layer
         z_tiles = _apply(AffineMap(ensemble, backend, networks, index, drawn, dtype), incoming)
-        if dtype == torch.float32 and backend.any_outside(incoming.norm, *FLOAT32_NORMS):
+        in_range = ensemble.moderate and not backend.any_outside(incoming.norm, *FLOAT32_NORMS)
+        if dtype == torch.float32 and not in_range:
             raise _NeedsFloat64
-        if index >= last or dtype == torch.float64:
+        if index >= last or not in_range:
             fourth = None if incoming.fourth is None else _host(incoming.fourth)
-            trace.enter(index, _host(incoming.norm), fourth, checked=dtype == torch.float32)
-        if network.weight_law.lattice:
-            tie = TIE * (layer.weight_variance * incoming.norm + layer.bias_variance).sqrt()
-            z_tiles = _without_ties(z_tiles, tie)
+            trace.enter(index, _host(incoming.norm), fourth, checked=in_range)
+        probed = index == last and not has_exact_mixing(network)
+        q = layer.weight_variance * incoming.norm + layer.bias_variance if probed or lattice else None
+        if q is not None and lattice:
+            z_tiles = map(partial(backend.drop_ties, least_square=TIE * q), z_tiles)
         if index > last:
             trace.output = _host(next(iter(z_tiles))[0])
         else:
-            if index == last and not has_exact_mixing(network):
-                trace.probe = Probe(network, layer, incoming.norm, backend)
-            tiles = _activations(z_tiles, layer.width, trace, backend)
+            tiles = _activations(z_tiles, layer.width, trace, backend, q if probed else None)
     return trace
 
 
@@ -86,10 +96,10 @@ def _apply(affine: AffineMap, incoming: _Incoming) -> Iterable[Tensor]:
     if not law.rotation_invariant or (law.independent and not affine.ensemble.factors_first(affine.layer)):
         return affine.independent(incoming)
     inputs, layer = affine.ensemble.inputs.count, affine.layer
-    small = max(layer.fan_in, layer.width) <= affine.ensemble.tile * (32 if layer.width == 1 else 1)
-    if not law.independent and inputs > 1 and small:
-        h = torch.cat(list(incoming))
-        return [affine.small_orthogonal(thin_factor([h], affine.backend) if inputs < min(len(h), layer.width) else h)]
+    if not law.independent and inputs > 1 and max(layer.fan_in, layer.width) * inputs <= _HELD_VALUES:
+        h, *rest = incoming
+        h = torch.cat([h, *rest]) if rest else h
+        return affine.held_orthogonal(thin_factor([h], affine.backend) if 2 * inputs < min(len(h), layer.width) else h)
     if inputs == 1:
         for _ in incoming:
             pass
@@ -106,21 +116,22 @@ def _input_tiles(first: AffineMap) -> Iterable[Tensor]:
     columns = torch.tensor(ensemble.inputs.rows.T, device=first.backend.device)[..., None]
     if ensemble.network.weight_law.rotation_invariant:  # the same for every network, so factor it once
         columns = torch.linalg.qr(columns[..., 0], mode="r").R[..., None]
-    return (part.to(first.dtype).repeat(1, 1, len(first.networks)) for part in columns.split(ensemble.tile))
+    return (
+        part.to(first.dtype).expand(-1, -1, len(first.networks)).contiguous() for part in columns.split(ensemble.tile)
+    )
 
 
-def _without_ties(z_tiles: Iterable[Tensor], tie: Tensor) -> Iterator[Tensor]:
-    return (z.mul_(z.abs().gt_(tie)) for z in z_tiles)
-
-
-def _activations(z_tiles: Iterable[Tensor], width: int, trace: Trace, backend: Backend) -> Iterator[Tensor]:
-    activation, probe = trace.ensemble.network.nonlinearity, trace.probe
+def _activations(
+    z_tiles: Iterable[Tensor], width: int, trace: Trace, backend: Backend, probed_q: Tensor | None
+) -> Iterator[Tensor]:
+    network = trace.ensemble.network
     for number, z in enumerate(z_tiles):
         if number == 0 and trace.ensemble.by_layer:
             trace.preactivations.append(_host(z[0].clone()))
-        h = backend.activate(activation, z)
-        if probe is not None:
-            probe.add(z, h)
+        h = backend.activate(network.nonlinearity, z)
+        if probed_q is not None:
+            probe = backend.probe(network.nonlinearity, z, h, probed_q, slopes_for(network))
+            trace.probe = probe if trace.probe is None else trace.probe.merged(probe)
         yield h[:width]  # units past the width exist only for the probe
 
 

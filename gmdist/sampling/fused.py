@@ -3,15 +3,14 @@
 Arrays are (unit, input, network), contiguous, and the number of networks is a multiple of LANES.
 """
 
-import math
 from typing import Any
 
 import numpy as np
-from numpy import float32, float64, uint32
+from numpy import uint32
 
-from gmdist.jit import kernel
-from gmdist.sampling.generator import exp2m1, inline, next_pair, philox
-from gmdist.sampling.lanes import LANES, absolute, convert, full, load, minimum, store, view
+from gmdist.jit import inline, kernel
+from gmdist.sampling.generator import next_pair, philox
+from gmdist.sampling.lanes import LANES, convert, full, load, store
 
 #: One stream serves this many consecutive units of one network.
 UNITS_PER_STREAM = 64
@@ -31,6 +30,12 @@ def start_stream(address: Any, network: int, unit: int) -> Any:
 def aligned(size: int, dtype: Any) -> np.ndarray:
     spare = np.zeros(size + LANES, dtype)
     return spare[(64 - spare.ctypes.data % 64) % 64 // spare.itemsize :]
+
+
+@inline
+def copy_lanes(source: np.ndarray, at: int, stride: int, target: np.ndarray, to: int, step: int, rows: int) -> None:
+    for row in range(rows):
+        store(target, to + row * step, convert(load(source, at + row * stride), target.dtype))
 
 
 @inline
@@ -56,8 +61,7 @@ def one_input(law: Any, h: np.ndarray, scale: float, out: np.ndarray, address: A
     packed = aligned(fan_in * LANES, out.dtype)
     scale *= law.unit
     for network in range(0, networks, LANES):
-        for row in range(fan_in):
-            store(packed, row * LANES, convert(load(h, row * networks + network), out.dtype))
+        copy_lanes(h, network, networks, packed, 0, LANES, fan_in)
         for group in range(0, width, UNITS_PER_STREAM):
             state = start_stream(address, network, group)
             for unit in range(group, min(group + UNITS_PER_STREAM, width), 2):
@@ -69,14 +73,34 @@ def one_input(law: Any, h: np.ndarray, scale: float, out: np.ndarray, address: A
 
 @inline
 def _two_by_three(weights: np.ndarray, w: int, packed: np.ndarray, p: int, rows: int) -> Any:
-    """Two units at three inputs: as many sums as fit in the registers."""
+    """Two units at three inputs: as many float32 sums as fit in the registers. Float64 takes a unit at a time."""
     a0 = a1 = a2 = b0 = b1 = b2 = full(0.0, packed.dtype)
+    if packed.itemsize == 8:
+        return _one_by_three(weights, w, packed, p, rows), _one_by_three(weights, w + LANES, packed, p, rows)
     for row in range(rows):
         a, b = load(weights, w + 2 * row * LANES), load(weights, w + (2 * row + 1) * LANES)
         at = p + 3 * row * LANES
         x, y, z = load(packed, at), load(packed, at + LANES), load(packed, at + 2 * LANES)
         a0, b0, a1, b1, a2, b2 = a0 + a * x, b0 + b * x, a1 + a * y, b1 + b * y, a2 + a * z, b2 + b * z
     return (a0, a1, a2), (b0, b1, b2)
+
+
+@inline
+def _one_by_three(weights: np.ndarray, w: int, packed: np.ndarray, p: int, rows: int) -> Any:
+    a0 = a1 = a2 = full(0.0, packed.dtype)
+    for row in range(rows):
+        a, at = load(weights, w + 2 * row * LANES), p + 3 * row * LANES
+        a0, a1, a2 = a0 + a * load(packed, at), a1 + a * load(packed, at + LANES), a2 + a * load(packed, at + 2 * LANES)
+    return a0, a1, a2
+
+
+@inline
+def _put_three(out: np.ndarray, offset: int, sums: Any, scale: float, count: int, add: bool) -> None:
+    _put(out, offset, sums[0] * scale, add)
+    if count > 1:
+        _put(out, offset + out.shape[2], sums[1] * scale, add)
+    if count > 2:
+        _put(out, offset + 2 * out.shape[2], sums[2] * scale, add)
 
 
 @kernel
@@ -87,10 +111,9 @@ def many_inputs(law: Any, h: np.ndarray, scale: float, out: np.ndarray, address:
     weights = aligned(UNITS_PER_STREAM * min(fan_in, ROWS_AT_ONCE) * LANES, out.dtype)
     scale *= law.unit
     for network in range(0, networks, LANES):
-        for row in range(fan_in):
-            for i in range(inputs):
-                value = convert(load(h, (row * inputs + i) * networks + network), out.dtype)
-                store(packed, ((i // 3 * fan_in + row) * 3 + i % 3) * LANES, value)
+        for i in range(inputs):
+            at = (i // 3 * fan_in * 3 + i % 3) * LANES
+            copy_lanes(h, i * networks + network, inputs * networks, packed, at, 3 * LANES, fan_in)
         for group in range(0, width, UNITS_PER_STREAM):
             state = start_stream(address, network, group)
             units = min(UNITS_PER_STREAM, width - group)
@@ -102,36 +125,10 @@ def many_inputs(law: Any, h: np.ndarray, scale: float, out: np.ndarray, address:
                     store(weights, (2 * pair + 1) * LANES, convert(second, out.dtype))
                 for i in range(0, inputs, 3):
                     for unit in range(0, units, 2):
-                        sums = _two_by_three(weights, unit * rows * LANES, packed, (i * fan_in + 3 * top) * LANES, rows)
-                        for u in range(min(2, units - unit)):
-                            for k in range(min(3, inputs - i)):
-                                offset = ((group + unit + u) * inputs + i + k) * networks + network
-                                _put(out, offset, sums[u][k] * scale, add or top > 0)
-
-
-@kernel
-def tanh(z: np.ndarray, out: np.ndarray) -> None:
-    """In float32, to a few roundings. Torch's own takes longer than making the weights of a narrow layer."""
-    for start in range(0, z.size, LANES):
-        x = load(z, start)
-        grown = exp2m1(minimum(absolute(x), full(10.0, float32)) * (2 / math.log(2)))
-        store(out, start, view(view(grown / (grown + 2.0), uint32) | (view(x, uint32) & 0x80000000), float32))
-
-
-@kernel
-def squared_norms(h: np.ndarray, out: np.ndarray) -> None:
-    columns = out.size
-    for column in range(0, columns, LANES):
-        total = full(0.0, float64)
-        for row in range(len(h)):
-            value = convert(load(h, row * columns + column), float64)
-            total = total + value * value
-        store(out, column, total)
-
-
-@kernel
-def any_outside(values: np.ndarray, low: float, high: float) -> bool:
-    count = 0
-    for value in values.ravel():
-        count += ((value != 0) & (value < low)) | (not value <= high)
-    return count > 0
+                        even, odd = _two_by_three(
+                            weights, unit * rows * LANES, packed, (i * fan_in + 3 * top) * LANES, rows
+                        )
+                        offset = ((group + unit) * inputs + i) * networks + network
+                        _put_three(out, offset, even, scale, inputs - i, add or top > 0)
+                        if unit + 1 < units:
+                            _put_three(out, offset + inputs * networks, odd, scale, inputs - i, add or top > 0)

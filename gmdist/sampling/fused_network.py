@@ -1,23 +1,46 @@
-"""Whole networks in one CPU kernel, for one input, i.i.d. weights and a homogeneous activation.
+"""Whole networks in one CPU kernel, for one input and i.i.d. weights. Sixteen at a time stay in cache.
 
-The laws are symmetric, so a unit's sign is a fair coin that is independent of its size. The kernel draws how
-many units are positive, and puts them first. Under ReLU the others are never computed, nor are the weights
-that would read them: a quarter of the weights are made.
+The laws are symmetric, so a unit's sign is a fair coin that is independent of its size. For a homogeneous
+activation the kernel draws how many units are positive, and puts them first. Under ReLU the others are never
+computed, nor are the weights that would read them: a quarter of the weights are made.
 """
 
+from functools import cache
 from typing import Any
 
 import numpy as np
-from numpy import float64, uint32
+from numba.extending import overload
+from numpy import float64, uint32, uint64
 
-from gmdist.jit import kernel
+from gmdist.jit import INLINE, inline, kernel
 from gmdist.sampling.ensemble import Ensemble
-from gmdist.sampling.fused import aligned, any_outside, start_stream, two_units
-from gmdist.sampling.generator import Normal, compiled_law, inline, next_pair, next_word
-from gmdist.sampling.lanes import LANES, absolute, convert, count_bits, full, less, load, sqrt, store
-from gmdist.sampling.record import FLOAT32_NORMS, TIE, Trace, input_norm
+from gmdist.sampling.fused import aligned, start_stream, two_units
+from gmdist.sampling.fused_activation import compiled_activation, compiled_probe
+from gmdist.sampling.fused_sums import any_outside, root_fourth, squared_norm, without_tie
+from gmdist.sampling.generator import Normal, Rademacher, compiled_law, next_pair, next_word
+from gmdist.sampling.lanes import (
+    LANES,
+    absolute,
+    call,
+    convert,
+    count_bits,
+    full,
+    if_less,
+    largest,
+    load,
+    sqrt,
+    store,
+    view,
+)
+from gmdist.sampling.probe import NO_SLOPES, Probe, slopes_for
+from gmdist.sampling.record import FLOAT32_NORMS, TIE, Trace
+from gmdist.theory.mixing import has_exact_mixing, needs_fourth_powers
 
 _NORMAL = Normal()
+#: No single layer has this stream.
+_STREAM = 2**32 - 1
+_SIGN_BIT = uint64(2**63)
+_MEAN, _SCATTER, _ROOT_FOURTH = range(3)
 
 
 @inline
@@ -29,24 +52,71 @@ def _fair_coins(state: Any, coins: int) -> Any:
     return state, heads
 
 
+def _two_units(law: Any, state: Any, h: np.ndarray, rows: int) -> Any:
+    return two_units(law, state, h, rows)
+
+
+@inline
+def _signed_sum(total: Any, signs: Any, h: np.ndarray, top: int, bottom: int) -> Any:
+    for row in range(top, bottom):
+        total = total + view(view(load(h, row * LANES), uint64) ^ (signs & _SIGN_BIT), float64)
+        signs = signs << 1
+    return total
+
+
+def _two_units_by_bits(law: Any, state: Any, h: np.ndarray, rows: int) -> Any:
+    even = odd = full(0.0, float64)
+    for top in range(0, rows, 16):
+        state, word = next_word(state)
+        even = _signed_sum(even, convert(word, uint64) << 32, h, top, min(top + 16, rows))
+        odd = _signed_sum(odd, convert(word, uint64) << 48, h, top, min(top + 16, rows))
+    return state, even, odd
+
+
+@overload(_two_units, jit_options=INLINE)
+def _(law: Any, state: Any, h: np.ndarray, rows: int) -> Any:
+    return _two_units_by_bits if law.instance_class is Rademacher else _two_units
+
+
+@inline
+def _activate_two_values(activate: int, z: np.ndarray, h: np.ndarray, units: int, pair: np.ndarray) -> None:
+    """For units that are all ±c, as after Rademacher weights on one feature."""
+    store(pair, 0, absolute(load(z, 0)))
+    store(pair, LANES, absolute(load(z, 0)) * -1.0)
+    call(activate, (pair, pair, 2 * LANES))
+    for unit in range(0, units * LANES, LANES):
+        store(h, unit, if_less(load(z, unit), 0.0, load(pair, LANES), load(pair, 0)))
+
+
 @kernel
 def _networks(
     weights: Any,
     biases: Any,
-    x: np.ndarray,
     layers: np.ndarray,
-    sides: tuple[float, float],
+    slopes: np.ndarray,
+    gaussian: bool,
     tie: float,
+    x: np.ndarray,
+    activation: tuple[int, float, float],
+    mixing: tuple[int, int, bool],
     address: Any,
     norms: np.ndarray,
     firsts: np.ndarray,
+    for_mixing: np.ndarray,
 ) -> None:
-    """For each map (width, Std w, Std b): Σh² of what enters it, and its first unit. No `x` means a redrawn one."""
-    size, count = max(len(x), int(layers[:, 0].max())) + 1, norms.shape[1]
-    h, z, counts = aligned(size * LANES, x.dtype), aligned(size * LANES, x.dtype), np.empty(LANES, uint32)
-    left, right = sides
+    """For each map (width, Std w, Std b): Σh² of what enters it, and its first unit. No `x` means a redrawn one.
+
+    An activation is its callback, or 0 and its two sides. What V needs is a probe's callback and units, or √Σh⁴.
+    """
+    (activate, left, right), (probe, probe_units, fourth_powers) = activation, mixing
+    count, last = norms.shape[2], len(layers) - 2
+    size = max(len(x), probe_units) + 1
+    for index in range(len(layers)):
+        size = max(size, int(layers[index, 0]) + 1)
+    h, z, probed = aligned(size * LANES, x.dtype), aligned(size * LANES, x.dtype), np.empty(2 * LANES)
+    pair, state = np.empty(2 * LANES, x.dtype), start_stream(address, 0, 0)
     for network in range(0, count, LANES):
-        state, rows = start_stream(address, network, 0), max(len(x), 1)
+        rows = max(len(x), 1)
         for row in range(len(x)):
             store(h, row * LANES, full(x[row], x.dtype))
         if not len(x):
@@ -54,60 +124,92 @@ def _networks(
             store(h, 0, convert(value, x.dtype))
         for index in range(len(layers)):
             width, weight_std, bias_std = int(layers[index, 0]), layers[index, 1], layers[index, 2]
-            norm = full(0.0, float64)
-            for row in range(rows):
-                entering = convert(load(h, row * LANES), float64)
-                norm = norm + entering * entering
+            norm = squared_norm(h, 0, LANES, rows)
             store(norms, index * count + network, norm)
-            state, positive = _fair_coins(state, width)
-            store(counts, 0, positive)
-            units = width if left else max(int(counts.max()), 1)
+            if fourth_powers and index == last:
+                store(for_mixing, _ROOT_FOURTH * count + network, root_fourth(h, 0, LANES, rows, norm))
+            if gaussian:
+                rows = 1
+                store(h, 0, convert(sqrt(norm), x.dtype))
+            units, positive = probe_units if index == last else width, full(0, uint32)
+            if not activate and index <= last:
+                state, positive = _fair_coins(state, width)
+                units = width if left else max(int(largest(positive)), 1)
+            q = norm * weight_std**2 + bias_std**2
             for unit in range(0, units, 2):
-                state, even, odd = two_units(weights, state, h, rows)
+                state, even, odd = _two_units(weights, state, h, rows)
                 even, odd = even * (weight_std * weights.unit), odd * (weight_std * weights.unit)
                 if bias_std:
                     state, first, second = next_pair(biases, state)
                     even = even + convert(first, x.dtype) * (bias_std * biases.unit)
                     odd = odd + convert(second, x.dtype) * (bias_std * biases.unit)
+                if tie:
+                    even, odd = (
+                        without_tie(even, convert(q * tie, x.dtype)),
+                        without_tie(odd, convert(q * tie, x.dtype)),
+                    )
                 store(z, unit * LANES, even)
                 store(z, (unit + 1) * LANES, odd)
-            if tie:
-                least = convert(sqrt(norm * weight_std**2 + bias_std**2) * tie, x.dtype)
+            store(firsts, min(index, len(firsts) - 1) * count + network, convert(load(z, 0), float64))
+            if index > last:
+                break
+            if activate and tie and rows == 1 and not bias_std:
+                _activate_two_values(activate, z, h, units, pair)
+            elif activate:
+                call(activate, (z, h, units * LANES))
+            else:
                 for unit in range(units):
-                    store(z, unit * LANES, load(z, unit * LANES) * less(least, absolute(load(z, unit * LANES))))
-            store(firsts, index * count + network, convert(load(z, 0), float64))
-            for unit in range(units):
-                is_positive = less(full(unit, x.dtype), convert(positive, x.dtype))
-                store(h, unit * LANES, absolute(load(z, unit * LANES)) * (is_positive * (right - left) + left))
-            rows = units
+                    side = if_less(unit, convert(positive, x.dtype), full(right, x.dtype), left)
+                    store(h, unit * LANES, absolute(load(z, unit * LANES)) * side)
+            if probe and index == last:
+                store(probed, 0, q)
+                call(probe, (z, h, units, LANES, slopes, probed))
+                store(for_mixing, _MEAN * count + network, load(probed, 0))
+                store(for_mixing, _SCATTER * count + network, load(probed, LANES))
+            rows = min(units, width)
 
 
-def forward_fused(ensemble: Ensemble, networks: range) -> Trace:
-    network, rows = ensemble.network, ensemble.inputs.rows
-    assert network.nonlinearity.sides is not None
-    layers = np.array([(each.width, each.weight_variance**0.5, each.bias_variance**0.5) for each in ensemble.layers])
-    norms, firsts = np.empty((2, len(layers), len(networks)))
-    # Without biases their law is moot, and the weights' own needs no other machine code.
-    laws = (
-        compiled_law(network.weight_law),
-        compiled_law(network.bias_law if network.bias_variance else network.weight_law),
-    )
-    sides, tie = tuple(map(float, network.nonlinearity.sides)), TIE * network.weight_law.lattice
-    address = (*divmod(ensemble.key, 2**32), networks.start, 0, 0, 0)
+class FusedNetworks:
+    """The forward pass of one ensemble. What every block shares is prepared once."""
 
-    def run(dtype: type) -> None:
+    def __init__(self, ensemble: Ensemble) -> None:
+        network, self._ensemble = ensemble.network, ensemble
+        self._probed, self._fourth_powers = not has_exact_mixing(network), needs_fourth_powers(network)
+        self._shared = (
+            compiled_law(network.weight_law),
+            # Without biases their law is moot, and the weights' own needs no other machine code.
+            compiled_law(network.bias_law if network.bias_variance else network.weight_law),
+            np.array([(each.width, each.weight_variance**0.5, each.bias_variance**0.5) for each in ensemble.layers]),
+            slopes_for(network) if self._probed else NO_SLOPES,
+            network.weight_law.rotation_invariant,
+            TIE * network.weight_law.lattice,
+        )
+        self._in_type = cache(self._arguments_in)
+
+    def _arguments_in(self, dtype: type) -> tuple[Any, ...]:
+        phi, rows = self._ensemble.network.nonlinearity, self._ensemble.inputs.rows
         x = np.empty(0, dtype) if rows is None else rows[0].astype(dtype)
-        _networks(*laws, x, layers, sides, tie, address, norms, firsts)
+        sides = phi.sides if phi.homogeneous else None
+        activation = (0, *map(float, sides)) if sides else (compiled_activation(phi, x.dtype).address, 0.0, 0.0)
+        probe = compiled_probe(phi, x.dtype).address if self._probed else 0
+        return *self._shared, x, activation, (probe, self._ensemble.probe_units, self._fourth_powers)
 
-    if in_range := ensemble.suits_float32:
-        run(np.float32)
-        in_range = not any_outside(norms, *FLOAT32_NORMS)
-    if not in_range:
-        run(np.float64)
-        norms[0] = norms[0] if rows is None else input_norm(rows)
-    trace = Trace(ensemble)
-    for index in range(network.depth - 1 if in_range else 0, len(layers)):
-        trace.enter(index, norms[index, None], None, checked=in_range)
-    trace.output = firsts[-1:]
-    trace.preactivations = list(firsts[:-1, None]) if ensemble.by_layer else []
-    return trace
+    def __call__(self, networks: range) -> Trace:
+        ensemble, count, last = self._ensemble, len(networks), self._ensemble.network.depth - 1
+        norms, for_mixing = np.empty((last + 2, 1, count)), np.empty((3, 1, count))
+        firsts = np.empty((last + 2 if ensemble.by_layer else 1, 1, count))
+        address = (*ensemble.key_words, networks.start, 0, 0, _STREAM)
+
+        def run(dtype: type) -> bool:
+            """Whether every norm is so moderate that it needs no other check."""
+            _networks(*self._in_type(dtype), address, norms, firsts, for_mixing)
+            return ensemble.moderate and not any_outside(norms, *FLOAT32_NORMS)
+
+        in_range, trace = (ensemble.suits_float32 and run(np.float32)) or run(np.float64), Trace(ensemble)
+        for index in range(last if in_range else 0, last + 2):
+            fourth = for_mixing[_ROOT_FOURTH] if self._fourth_powers and index == last else None
+            trace.enter(index, norms[index], fourth, checked=in_range)
+        if self._probed:
+            trace.probe = Probe(ensemble.probe_units, for_mixing[_MEAN], for_mixing[_SCATTER])
+        *trace.preactivations, trace.output = firsts
+        return trace

@@ -7,17 +7,16 @@ stream reachable at once, and SFC32 then gives a word for a tenth of Philox's wo
 import math
 from typing import Any, NamedTuple
 
-import numba
 import numpy as np
 from numba.extending import overload
 from numpy import float32, uint32, uint64
 from scipy.special import erfinv
 
+from gmdist.jit import INLINE, inline
 from gmdist.network import Law
 from gmdist.network.laws import CUT_MASS, CUT_STD
-from gmdist.sampling.lanes import convert, full, sqrt, view
-
-inline: Any = numba.njit(forceinline=True, error_model="numpy")
+from gmdist.sampling.elementary import ONE_BITS, exp2m1, fit, log, polynomial, quarter_sine
+from gmdist.sampling.lanes import convert, sqrt, view
 
 
 @inline
@@ -47,50 +46,14 @@ def next_word(state: Any) -> Any:
     return (b ^ (b >> 9), c + (c << 3), ((c << 21) | (c >> 11)) + word, counter + 1), word
 
 
-@inline
-def _polynomial(x: Any, coefficients: Any) -> Any:
-    total = full(coefficients[0], float32)
-    for coefficient in coefficients[1:]:
-        total = total * x + coefficient
-    return total
-
-
-def _fit(function: Any, low: float, high: float, degree: int) -> tuple[Any, ...]:
-    """Float32 coefficients, highest first, that interpolate `function` at Chebyshev points."""
-    series = np.polynomial.Chebyshev.interpolate(function, degree, domain=[low, high])
-    return tuple(series.convert(kind=np.polynomial.Polynomial).coef[::-1].astype(float32))
-
-
 def _cut_quantile_ratio(w: np.ndarray) -> np.ndarray:
     x = np.sqrt(-np.expm1(-w))
     return erfinv(x) / x * math.sqrt(2) / CUT_STD
 
 
-# Each is good to about one float32 rounding.
-_LOG = _fit(lambda x: np.log1p(x) / x, math.sqrt(0.5) - 1, math.sqrt(2) - 1, 8)
-_SINE = _fit(lambda s: np.sinc(np.sqrt(s) / 2) * math.pi / 2, 0, 1, 4)
-_COSINE = _fit(lambda s: np.cos(np.sqrt(s) * math.pi / 2) / (1 - s), 0, 1, 4)
-_EXP2M1 = _fit(lambda x: np.expm1(x * math.log(2)) / x, -0.5, 0.5, 5)
-CUT_QUANTILE = _fit(_cut_quantile_ratio, 0, -math.log1p(-(CUT_MASS**2)), 6)
-_SQRT_HALF_BITS = 0x3F3504F3
-_ONE_BITS = 0x3F800000
+_COSINE = fit(lambda s: np.cos(np.sqrt(s) * math.pi / 2) / (1 - s), 0, 1, 4)
+CUT_QUANTILE = fit(_cut_quantile_ratio, 0, -math.log1p(-(CUT_MASS**2)), 6)
 BELOW_ONE = 1 - 2.0**-24
-
-
-@inline
-def _log(x: Any) -> Any:
-    bits = view(x, uint32) + (_ONE_BITS - _SQRT_HALF_BITS)
-    fraction = view((bits & 0x7FFFFF) + _SQRT_HALF_BITS, float32) - 1.0
-    return convert((bits >> 23) - 127, float32) * math.log(2) + fraction * _polynomial(fraction, _LOG)
-
-
-@inline
-def exp2m1(x: Any) -> Any:
-    """2^x − 1, for 0 ≤ x < 127."""
-    rounded = x + 1.5 * 2**23  # leaves the nearest integer in the low bits
-    fraction = x - (rounded - 1.5 * 2**23)
-    power = view((view(rounded, uint32) << 23) + _ONE_BITS, float32)
-    return power * fraction * _polynomial(fraction, _EXP2M1) + (power - 1.0)
 
 
 @inline
@@ -112,12 +75,6 @@ def _signed(x: Any, word: Any) -> Any:
 
 
 @inline
-def _sine(x: Any) -> Any:
-    """sin(πx/2)."""
-    return x * _polynomial(x * x, _SINE)
-
-
-@inline
 def _two_words(state: Any) -> Any:
     state, first = next_word(state)
     state, second = next_word(state)
@@ -127,7 +84,7 @@ def _two_words(state: Any) -> Any:
 @inline
 def _cut_normal(word: Any) -> Any:
     x = _centred(word) * CUT_MASS
-    return x * _polynomial(0.0 - _log((1.0 - x) * (1.0 + x)), CUT_QUANTILE)
+    return x * polynomial(0.0 - log((1.0 - x) * (1.0 + x)), CUT_QUANTILE)
 
 
 @inline
@@ -135,7 +92,7 @@ def _student(state: Any, dof: float, low_bits: Any) -> Any:
     state, radial, angular = _two_words(state)
     # 47 bits of radius, because a polynomial tail keeps part of its variance beyond 2⁻³¹.
     u = (convert(radial >> 1, float32) + (convert(low_bits, float32) + 0.5) * 2.0**-16) * (2.0**-31 * BELOW_ONE)
-    return state, sqrt(exp2m1(_log(u) * (-2 / dof / math.log(2))) * (dof - 2)) * _sine(_centred(angular))
+    return state, sqrt(exp2m1(log(u) * (-2 / dof / math.log(2))) * (dof - 2)) * quarter_sine(_centred(angular))
 
 
 # A law is a type of its own, so that each gets its own machine code, compiled when it is first used.
@@ -153,9 +110,9 @@ class Normal(NamedTuple):
 
     def pair(law: Any, state: Any) -> Any:
         state, radial, angular = _two_words(state)
-        radius, x = sqrt(_log(_unit(radial)) * -2.0), _centred(angular)
-        cosine = (1.0 - x * x) * _polynomial(x * x, _COSINE)
-        return state, radius * _sine(x), _signed(radius * cosine, radial)
+        radius, x = sqrt(log(_unit(radial)) * -2.0), _centred(angular)
+        cosine = (1.0 - x * x) * polynomial(x * x, _COSINE)
+        return state, radius * quarter_sine(x), _signed(radius * cosine, radial)
 
 
 class Rademacher(NamedTuple):
@@ -163,7 +120,7 @@ class Rademacher(NamedTuple):
 
     def pair(law: Any, state: Any) -> Any:
         state, word = next_word(state)
-        return state, view((word & 0x80000000) | _ONE_BITS, float32), view((word << 31) | _ONE_BITS, float32)
+        return state, view((word & 0x80000000) | ONE_BITS, float32), view((word << 31) | ONE_BITS, float32)
 
 
 class Laplace(NamedTuple):
@@ -171,7 +128,7 @@ class Laplace(NamedTuple):
 
     def pair(law: Any, state: Any) -> Any:
         state, first, second = _two_words(state)
-        return state, _signed(_log(_unit(first)), first), _signed(_log(_unit(second)), second)
+        return state, _signed(log(_unit(first)), first), _signed(log(_unit(second)), second)
 
 
 class TruncatedNormal(NamedTuple):
@@ -198,7 +155,7 @@ def next_pair(law: Any, state: Any) -> Any:
     raise NotImplementedError
 
 
-@overload(next_pair, jit_options={"forceinline": True, "error_model": "numpy"})
+@overload(next_pair, jit_options=INLINE)
 def _next_pair(law: Any, state: Any) -> Any:
     return law.instance_class.pair
 

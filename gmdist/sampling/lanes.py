@@ -11,7 +11,7 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic, models, overload, register_model
+from numba.extending import intrinsic, models, overload, overload_attribute, register_model
 
 LANES = 16
 
@@ -125,36 +125,102 @@ def view(_: Any, value: Any, dtype: Any) -> Any:
 
 
 def _llvm_function(name: str) -> Any:
-    @intrinsic
-    def apply(_: Any, value: Any) -> Any:
-        def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            element = f"{'f' if isinstance(value.dtype, types.Float) else 'i'}{value.dtype.bitwidth}"
-            kind = ir.FunctionType(args[0].type, [args[0].type])
-            return builder.call(
-                cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}.v{LANES}{element}"), args
-            )
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        dtype = signature.return_type.dtype
+        element = f"{'f' if isinstance(dtype, types.Float) else 'i'}{dtype.bitwidth}"
+        kind = ir.FunctionType(args[0].type, [arg.type for arg in args])
+        return builder.call(
+            cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}.v{LANES}{element}"), args
+        )
 
-        return value(value), generate
+    if name == "copysign":
+        return intrinsic(lambda _, size, sign: (size(size, size), generate))
+    return intrinsic(lambda _, value: (value(value), generate))
 
-    return apply
 
-
-sqrt, absolute, count_bits = map(_llvm_function, ("sqrt", "fabs", "ctpop"))
+sqrt, absolute, copy_sign, nearest, count_bits, exact_sine = map(
+    _llvm_function, ("sqrt", "fabs", "copysign", "rint", "ctpop", "sin")
+)
 
 
 @intrinsic
-def less(_: Any, left: Any, right: Any) -> Any:
-    """1.0 where left < right, and 0.0 elsewhere."""
+def if_less(_: Any, left: Any, right: Any, then: Any, otherwise: Any) -> Any:
+    """Lane by lane. A NaN is not less, and integers count as signed. One of the four must be lanes."""
+    lanes = next(each for each in (then, otherwise, left, right) if isinstance(each, Lanes))
+    compared = next(each for each in (left, right, lanes) if isinstance(each, Lanes))
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.uitofp(builder.fcmp_ordered("<", *args), args[0].type)
+        kinds = zip(args, signature.args, (compared, compared, lanes, lanes), strict=True)
+        a, b, *choices = (_spread(context, builder, *each) for each in kinds)
+        compare = builder.fcmp_ordered if isinstance(compared.dtype, types.Float) else builder.icmp_signed
+        return builder.select(compare("<", a, b), *choices)
 
-    return left(left, left), generate
+    return lanes(left, right, then, otherwise), generate
 
 
 @intrinsic
-def minimum(_: Any, left: Any, right: Any) -> Any:
-    """NaN where `left` is."""
-    return left(left, left), lambda context, builder, _, args: builder.select(
-        builder.fcmp_ordered(">", *args), args[1], args[0]
-    )
+def any_above(_: Any, value: Any, bound: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        above = builder.fcmp_ordered(">", args[0], _spread(context, builder, args[1], bound, value))
+        return builder.icmp_unsigned("!=", builder.bitcast(above, ir.IntType(LANES)), ir.IntType(LANES)(0))
+
+    return types.boolean(value, bound), generate
+
+
+@intrinsic
+def largest(_: Any, words: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        kind = ir.FunctionType(ir.IntType(32), [args[0].type])
+        return builder.call(
+            cgutils.get_or_insert_function(builder.module, kind, f"llvm.vector.reduce.umax.v{LANES}i32"), args
+        )
+
+    return types.uint32(Lanes(types.uint32)), generate
+
+
+@intrinsic
+def two_to(_: Any, power: Any) -> Any:
+    """2 to a whole power that is within the type's normal range."""
+    shift, bias = {32: (23, 127), 64: (52, 1023)}[power.dtype.bitwidth]
+    words = Lanes(types.Integer.from_bitwidth(power.dtype.bitwidth))
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        in_low_bits = builder.fadd(args[0], ir.Constant(args[0].type, float(2**shift + bias)))
+        bits = builder.bitcast(in_low_bits, context.get_value_type(words))
+        return builder.bitcast(builder.shl(bits, ir.Constant(bits.type, shift)), args[0].type)
+
+    return power(power), generate
+
+
+@intrinsic
+def take(_: Any, array: Any, indices: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        data = context.make_array(array)(context, builder, args[0]).data
+        values = ir.Constant(context.get_value_type(signature.return_type), ir.Undefined)
+        for lane in map(ir.IntType(32), range(LANES)):
+            value = builder.load(builder.gep(data, [builder.extract_element(args[1], lane)]))
+            values = builder.insert_element(values, value, lane)
+        return values
+
+    return Lanes(array.dtype)(array, indices), generate
+
+
+@intrinsic
+def call(_: Any, address: Any, arguments: Any) -> Any:
+    """Call a `callback` by its address, so that a kernel need not be compiled again for each."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        values = [
+            context.make_array(kind)(context, builder, value).data if isinstance(kind, types.Array) else value
+            for kind, value in zip(arguments, cgutils.unpack_tuple(builder, args[1]), strict=True)
+        ]
+        function = ir.FunctionType(ir.VoidType(), [value.type for value in values])
+        builder.call(builder.inttoptr(args[0], function.as_pointer()), values)
+
+    return types.none(address, arguments), generate
+
+
+@overload_attribute(Lanes, "dtype", strict=False)
+def _dtype(value: Any) -> Any:
+    dtype = value.dtype
+    return lambda value: dtype

@@ -6,7 +6,7 @@ So few numbers a network are cheaper to draw on the host than to copy from a dev
 import numpy as np
 
 from gmdist.sampling.ensemble import Ensemble
-from gmdist.sampling.record import Trace, input_norm
+from gmdist.sampling.record import LEAST_NORM, Trace, input_norm
 
 
 def forward_norms(ensemble: Ensemble, networks: range) -> Trace:
@@ -33,7 +33,7 @@ def forward_norms(ensemble: Ensemble, networks: range) -> Trace:
             chi_square = 2 * right * rng.standard_gamma(positive / 2)
             if left:
                 chi_square += 2 * left * rng.standard_gamma((layer.width - positive) / 2)
-        norm = np.maximum(q * chi_square, ((norm > 0) & (chi_square > 0)) * 1e-300)
+        norm = np.maximum(q * chi_square, ((norm > 0) & (chi_square > 0)) * LEAST_NORM)
     return trace
 
 

@@ -1,26 +1,22 @@
 """From the few sums that a forward pass leaves, to the variables that are stored of each network."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 import numpy as np
 
 from gmdist.sampling.ensemble import Ensemble
+from gmdist.sampling.probe import Probe
 from gmdist.theory.mixing import unit_power
-
-if TYPE_CHECKING:
-    from gmdist.sampling.probe import Probe
 
 #: Squared norms that each type carries through the next layer at its full precision.
 FLOAT32_NORMS, FLOAT64_NORMS = (1e-26, 1e30), (1e-290, 1e290)
-#: Below this share of its standard deviation, a sum of ± terms has cancelled exactly.
-TIE = 1e-12
+#: A sum of ± terms whose square is below this share of its variance has cancelled exactly.
+TIE = 1e-24
+#: A squared norm that would underflow is held here.
+LEAST_NORM = 1e-300
 
 
 def input_norm(rows: np.ndarray) -> float:
     """Σx², kept above zero where it underflows, so that the input does not pass for a zero one."""
-    return max(float(np.sum(rows**2)), min(float(np.abs(rows).max()), 1e-300))
+    return max(float(np.sum(rows**2)), min(float(np.abs(rows).max()), LEAST_NORM))
 
 
 class Trace:
@@ -53,13 +49,13 @@ class Trace:
         network, (last, readout) = self.ensemble.network, self.ensemble.layers[-2:]
         (norm, root_fourth), (last_norm, last_root_fourth) = self._norms.values()
         spread = last.weight_variance * norm
-        values = {"output": self.output, "preactivation_variance": spread + last.bias_variance}
+        q = spread + last.bias_variance if last.bias_variance else spread
+        values = {"output": self.output, "preactivation_variance": q}
         if self.probe is None:
             power = unit_power(network, last, spread, None if root_fourth is None else root_fourth**2)
+            values["mixing_variance"] = network.weight_variance * power
         else:
-            power, error = self.probe.estimate()
-            values["mixing_variance_se"] = network.weight_variance * error
-        values["mixing_variance"] = network.weight_variance * power
+            values["mixing_variance"], values["mixing_variance_se"] = self.probe.estimate(network.weight_variance)
         if network.weight_law.rotation_invariant:
             values["readout_variance"] = readout.weight_variance * last_norm
         if last_root_fourth is not None:

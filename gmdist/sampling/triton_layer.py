@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gmdist.network import Law
 from gmdist.network.laws import CUT_MASS
-from gmdist.sampling.backends import Address, Portable
+from gmdist.sampling.backends import Address, Backend
 from gmdist.sampling.fused import ROWS_AT_ONCE, UNITS_PER_STREAM
 from gmdist.sampling.generator import BELOW_ONE, CUT_QUANTILE, compiled_law
 
@@ -137,7 +137,7 @@ def layer_kernel(
             tl.store(at + stride, odd, has_odd)
 
 
-class FusedCuda(Portable):
+class FusedCuda(Backend):
     def multiply(self, law: Law, h: Tensor, scale: float, out: Tensor, address: Address, *, add: bool) -> None:
         (fan_in, inputs, networks), width = h.shape, len(out)
         at_once = min(triton.next_power_of_2(inputs), INPUTS_PER_PROGRAM)

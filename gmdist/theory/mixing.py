@@ -12,7 +12,9 @@ from gmdist.network import Activation, Law, Layer, Network
 from gmdist.network.quadrature import bias_rule, unit_mean
 
 _LOG_LOW, _LOG_HIGH = -28.0, 24.0
-_ROUGH_SHIFT = 21
+#: A float32 shifted right by this is its exponent and first mantissa bits, which spares a logarithm.
+SLOPE_SHIFT = 21
+SLOPE_COUNT = 255 << 23 - SLOPE_SHIFT
 
 
 def has_exact_mixing(network: Network) -> bool:
@@ -62,26 +64,25 @@ class PowerCurve:
         spline = CubicSpline(knots, np.log(values))
         self._pieces = np.ascontiguousarray(spline.c.T)
         self._ends = np.round(spline(knots[[0, -1]], 1))
-        # Indexed by a float32's exponent and first mantissa bits, which spares a logarithm.
-        middles = ((np.arange(255 << 23 - _ROUGH_SHIFT, dtype=np.int32) * 2 + 1) << _ROUGH_SHIFT - 1).view(np.float32)
+        middles = ((np.arange(SLOPE_COUNT, dtype=np.int32) * 2 + 1) << SLOPE_SHIFT - 1).view(np.float32)
         logs = np.log(middles.astype(float)).clip(_LOG_LOW + 12, _LOG_HIGH)
-        self._slopes_by_bits = (spline(logs, 1) * np.exp(spline(logs) - logs)).clip(-1e6, 1e6).astype(np.float32)
+        #: The derivative near each s, by its leading bits.
+        self.slopes_by_bits = (spline(logs, 1) * np.exp(spline(logs) - logs)).clip(-1e6, 1e6).astype(np.float32)
         if activation.growth == 0:  # far out, a bounded φ² owes nothing to z²
-            self._slopes_by_bits[logs == _LOG_HIGH] = 0
+            self.slopes_by_bits[logs == _LOG_HIGH] = 0
         at_zero = float(power(np.zeros(1))[0])
         self._at_zero = at_zero if at_zero > 1e-290 else 0.0
 
     def __call__(self, spread: np.ndarray) -> np.ndarray:
+        import torch  # its float64 log and exp are vectorised where NumPy's are not
+
         from gmdist.theory.kernel_loops import spline_values
 
-        logs = np.log(np.fmax(spread, math.ulp(0)))
-        spline_values(logs.reshape(-1), self._pieces, _LOG_LOW, self._step, self._ends)
-        return np.where(spread == 0, self._at_zero, np.exp(logs))
-
-    def rough_slope(self, spread: np.ndarray) -> np.ndarray:
-        """The derivative at a nearby knot, in float32."""
-        bits = spread.astype(np.float32).view(np.int32)
-        return self._slopes_by_bits.take(bits >> _ROUGH_SHIFT, mode="clip")
+        logs = torch.from_numpy(np.fmax(spread, math.ulp(0))).log_()
+        spline_values(logs.numpy().reshape(-1), self._pieces, _LOG_LOW, self._step, self._ends)
+        values = logs.exp_().numpy()
+        values[spread == 0] = self._at_zero
+        return values
 
 
 power_curve = lru_cache(maxsize=256)(PowerCurve)
