@@ -5,11 +5,11 @@ import math
 from dataclasses import asdict
 from pathlib import Path
 
+from gmdist.arrays import read_numbers
 from gmdist.report.table import with_error
 from gmdist.stats.mmd import mmd_to_gaussian
 from gmdist.stats.samples import Samples
 from gmdist.stats.two_sample import mmd
-from gmdist.tables import read_numbers
 
 _LEVEL = 0.05
 

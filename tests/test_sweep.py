@@ -12,6 +12,7 @@ from gmdist import GmdistError, Network
 from gmdist.sweep import layout
 from gmdist.sweep.objects import Objects
 from gmdist.sweep.status import status
+from tests.reference import FOLDER
 from tests.specs import SMALL, assert_same_store, chunk_times, draws_of
 
 
@@ -190,3 +191,18 @@ def test_a_failed_task_fails_the_run(store, client):
     (store / "samples/output/c.0.0.0.0.0").mkdir()
     with pytest.raises(GmdistError, match="store: cannot use"):
         gmdist.run(SMALL, store, client)
+
+
+def test_a_store_from_the_first_release_opens_grows_and_mends(client, tmp_path):
+    store = tmp_path / "s.zarr"
+    shutil.unpack_archive(FOLDER / "store-0.1.0.tar.xz", store, filter="data")
+    before, draws = xr.open_zarr(store).load(), draws_of(store)
+    assert "statistics: up to date" in status(str(store)).lines()
+    spec = {"samples": 40, "network": {"depth": 2, "weights": "uniform", "activation": "tanh"}, "grid": {"width": [3]}}
+    np.testing.assert_allclose(gmdist.run(spec, store, client).mmd2_mixture, before.mmd2_mixture, rtol=1e-9)
+    gmdist.run(spec | {"samples": 3000}, store, client)
+    np.testing.assert_array_equal(draws_of(store).output[:, :40], draws.output)
+    # This version draws other networks, so the statistics must not pair its arrays with the old ones.
+    damaged = store / "samples/mixing_variance/c.0.0.0"
+    damaged.write_bytes(damaged.read_bytes()[::-1])
+    xr.testing.assert_equal(gmdist.run(spec, store, client), gmdist.run(spec, store, client))

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gmdist import GmdistError
-from gmdist.tables import read_numbers
+from gmdist.arrays import read_numbers
 
 CLEAN = [[1.5, -2], [1e6, 0.25]]
 

@@ -9,9 +9,10 @@ from pathlib import Path
 
 import numpy as np
 
+from gmdist.csv_table import read_csv
 from gmdist.errors import GmdistError, suggest
+from gmdist.files import reading
 from gmdist.network.inputs import as_rows
-from gmdist.tables import read_csv, reading
 
 IMAGES = ("mnist", "cifar10", "digits")
 SOURCES = {

@@ -32,6 +32,8 @@ class Activation:
     product: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None
     #: Whether φ is known to be smooth away from zero.
     smooth: bool = True
+    #: Of a user's function: its values at fixed points.
+    witness: tuple[float, ...] = ()
 
     @property
     def homogeneous(self) -> bool:

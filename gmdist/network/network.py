@@ -133,6 +133,11 @@ class Network:
         """The variance of a bias that follows an infinitely wide layer."""
         return self.bias_variance if self.bias_scaling == "constant" else 0.0
 
+    @property
+    def can_tie(self) -> bool:
+        """Whether a pre-activation can cancel to exactly zero."""
+        return self.weight_law.lattice and (self.bias_law.lattice or not self.bias_variance)
+
     def layers(self, features: int) -> list[Layer]:
         """The depth + 1 affine maps, for inputs with this many features."""
         if math.inf in self.widths:

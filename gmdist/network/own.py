@@ -4,6 +4,7 @@ import copy
 import hashlib
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -96,11 +97,14 @@ def _on_tensors(name: str, function: Callable[[Any], Any]) -> Callable[[Tensor],
 def _describe(name: str, function: Callable[[Tensor], Tensor]) -> Activation:
     sizes = torch.cat([torch.logspace(-12, 12, 2401, dtype=torch.float64), torch.ones(1, dtype=torch.float64)])
     left, right = function(-sizes), function(sizes)
-    odd = torch.allclose(left, -right, rtol=1e-13, atol=0)
+    witness = function(torch.linspace(-3, 3.1, 64, dtype=torch.float64).sinh()).nan_to_num().atan()
+    record = Activation(
+        name, function, odd=torch.allclose(left, -right, rtol=1e-13, atol=0), witness=tuple(witness.tolist())
+    )
     if all(torch.allclose(side, side[-1] * sizes, rtol=1e-13, atol=0) for side in (left, right)) and (
         left[-1] or right[-1]
     ):
-        return Activation(name, function, sides=(float(left[-1]), float(right[-1])), odd=odd)
+        return replace(record, sides=(float(left[-1]), float(right[-1])))
     reach = torch.maximum(left.abs(), right.abs()).nan_to_num(1e300, 1e300) + 1e-150
     power = math.log10(float(reach[2000:2400].max()) / float(reach[1200:1600].max())) / 8
-    return Activation(name, function, growth=min(max(math.ceil(power - 0.05), 0), 16), odd=odd, smooth=False)
+    return replace(record, growth=min(max(math.ceil(power - 0.05), 0), 16), smooth=False)

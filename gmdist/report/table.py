@@ -8,16 +8,7 @@ import xarray as xr
 
 _BRIEF = ("excess_kurtosis", "mmd2", "mmd2_mixture", "mmd2_joint", "validation_accuracy", "test_accuracy", "test_error")
 _FULL = (
-    *(
-        "n_samples",
-        "variance",
-        "excess_kurtosis",
-        "mmd2",
-        "p_value",
-        "mmd2_mixture",
-        "mmd2_limit",
-        "mixing_cv2",
-    ),
+    *("n_samples", "variance", "excess_kurtosis", "mmd2", "p_value", "mmd2_mixture", "mmd2_limit", "mixing_cv2"),
     *("mmd2_joint", "validation_accuracy", "test_accuracy", "validation_error", "test_error"),
 )
 

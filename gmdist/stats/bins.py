@@ -81,6 +81,11 @@ class Bins:
     def block_counts(self) -> np.ndarray:
         return np.bincount(self.blocks, self.moments[:, 0], BLOCKS)
 
+    def without_blocks(self) -> tuple[np.ndarray, np.ndarray]:
+        """The occupied bins, and the moments of each."""
+        firsts = np.flatnonzero(np.r_[True, np.diff(self.positions) != 0])
+        return self.positions[firsts], np.add.reduceat(self.moments, firsts)
+
     @cached_property
     def _core_table(self) -> tuple[np.ndarray, np.ndarray]:
         core = np.abs(self.positions) <= CORE

@@ -129,8 +129,7 @@ def _add_spectrum(
 
 def _gaussian_sums(bins: Bins, mean: np.ndarray, scale: np.ndarray) -> np.ndarray:
     """Σ exp(−(x − mean)² / 2 scale²) over each replicate's samples."""
-    firsts = np.flatnonzero(np.r_[True, np.diff(bins.positions) != 0])
-    positions, totals = bins.positions[firsts], np.add.reduceat(bins.moments, firsts)
+    positions, totals = bins.without_blocks()
     sums = np.array([_gaussian_sum(positions, totals, *each) for each in zip(mean, scale, strict=True)])
     for block in range(BLOCKS):
         own = bins.blocks == block

@@ -38,14 +38,12 @@ def by_permutation(x: Samples, y: Samples, bandwidth: float) -> float:
 
 def from_bins(bins: Bins, bandwidth: float) -> ChiSquareSum | None:
     """The centred kernel's spectrum, with each bin as one weighted point. None if there are too many."""
-    firsts = np.flatnonzero(np.r_[True, np.diff(bins.positions) != 0])
-    if len(firsts) > _MOST_BINS:
+    positions, moments = bins.without_blocks()
+    if len(positions) > _MOST_BINS:
         return None
-    counts, offsets = np.add.reduceat(bins.moments[:, :2], firsts).T
-    gram, shares = (
-        _gram((bins.positions[firsts] + offsets / counts)[:, None], bandwidth) + np.eye(len(firsts)),
-        counts / counts.sum(),
-    )
+    counts, offsets = moments.T[:2]
+    gram = _gram((positions + offsets / counts)[:, None], bandwidth) + np.eye(len(positions))
+    shares = counts / counts.sum()
     means = gram @ shares
     weights = np.linalg.eigvalsh((gram - means - means[:, None] + means @ shares) * np.sqrt(np.outer(shares, shares)))
     return ChiSquareSum(weights[weights > 1e-14], np.ones((weights > 1e-14).sum()))

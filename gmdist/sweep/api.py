@@ -53,8 +53,7 @@ def execute(
     store = Store(request.location)
     if report:
         check_folder(report_folder(request.location))
-    store.read_layout()  # a folder that is not ours must not get even the lock
-    with store.objects.locked():
+    with store.locked():
         plan = stage("plan", lambda: plan_for(request, store))
         at_start, drawn = plan.layout.n_samples[plan.cells], 0
 

@@ -46,9 +46,8 @@ class Chunks:
 
 def chunks_present(objects: Objects, layout: Layout) -> dict[int, np.ndarray]:
     """For each cell that has any, whether each of its chunks is there, in every array, at its full size."""
-    geometry = layout.geometry
+    geometry, strides = layout.geometry, layout.geometry.strides
     needed = sum(layout.has(name).astype(np.int8) for name in geometry.arrays)
-    strides = [int(stride) for stride in np.cumprod((1, *geometry.shape[::-1]))[-2::-1]]
     found: dict[int, bytearray] = {}
     for name, spec in geometry.arrays.items():
         key = re.compile(

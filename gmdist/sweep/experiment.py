@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 if TYPE_CHECKING:
     import numpy as np
     import xarray as xr
 
+    from gmdist.network import Activation
     from gmdist.stats.reduction import Statistic
     from gmdist.summary.variables import CellResult
     from gmdist.sweep.grid import Axes, Point
@@ -29,6 +30,12 @@ class Needs:
     seconds_per_sample: float
     #: Samples are drawn this many at a time.
     block: int
+    #: A few values that each piece of the user's own code gives, by which a store notices that it was edited.
+    witnesses: dict[str, list[float]] = field(default_factory=dict)
+
+
+def witnesses_of(activation: Activation) -> dict[str, list[float]]:
+    return {f"activation: {activation.name}": list(activation.witness)} if activation.witness else {}
 
 
 class Cell(Protocol):

@@ -22,7 +22,7 @@ from gmdist.inference.trials import VARIANCE_BINS, Design, trial
 from gmdist.network import Network
 from gmdist.stats.reduction import Statistic
 from gmdist.summary.variables import CellResult, gather
-from gmdist.sweep.experiment import ArraySpec, Needs
+from gmdist.sweep.experiment import ArraySpec, Needs, witnesses_of
 from gmdist.sweep.grid import NetworkTemplate, Point, checked_axes
 from gmdist.sweep.spec import Inference, Spec
 from gmdist.theory.nngp import require_kernel
@@ -92,7 +92,7 @@ class InferenceCell:
         arrays = {
             name: ArraySpec(_dims(name), (VARIANCE_BINS,) * (name in _BINNED), _LONG_NAMES[name]) for name in names
         }
-        return Needs(arrays, 0.05 + flops / _FLOPS, 1)
+        return Needs(arrays, 0.05 + flops / _FLOPS, 1, witnesses_of(self.network.nonlinearity))
 
     def draw(self, samples: range, device: str, threads: int) -> dict[str, np.ndarray]:
         experiment, rows = self.experiment, []

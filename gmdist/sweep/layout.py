@@ -37,6 +37,10 @@ class Geometry:
     def shape(self) -> tuple[int, ...]:
         return tuple(map(len, self.axes.values()))
 
+    @cached_property
+    def strides(self) -> tuple[int, ...]:
+        return tuple(math.prod(self.shape[axis + 1 :]) for axis in range(len(self.shape)))
+
     def index(self, cell: int) -> tuple[int, ...]:
         return tuple(map(int, np.unravel_index(cell, self.shape)))
 
@@ -71,7 +75,7 @@ class Geometry:
 
     def cells_of(self, axes: Axes) -> np.ndarray:
         """The numbers of a smaller grid's cells, in that grid's own order."""
-        strides = dict(zip(self.axes, np.cumprod((1, *self.shape[::-1]))[-2::-1], strict=True))
+        strides = dict(zip(self.axes, self.strides, strict=True))
         cells = np.zeros((), np.int64)
         for name, values in axes.items():
             position = {value: i for i, value in enumerate(self.axes[name])}
@@ -87,6 +91,8 @@ class Layout:
     n_samples: np.ndarray
     #: For each cell, one bit for each array that it has.
     stored: np.ndarray
+    #: Those of every cell's `Needs`.
+    witnesses: dict[str, list[float]]
 
     def has(self, name: str) -> np.ndarray:
         return self.stored >> list(self.geometry.arrays).index(name) & 1 > 0
@@ -99,9 +105,8 @@ class Layout:
 
     def dumps(self) -> bytes:
         per_cell = {"n_samples": self.n_samples.tolist(), "stored": self.stored.tolist()}
-        return json.dumps(
-            {"gmdist_format": FORMAT, "identity": self.identity, **asdict(self.geometry), **per_cell}
-        ).encode()
+        fields = {"gmdist_format": FORMAT, "identity": self.identity, **asdict(self.geometry), **per_cell}
+        return json.dumps(fields | ({"witnesses": self.witnesses} if self.witnesses else {})).encode()
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Layout:
@@ -109,7 +114,13 @@ class Layout:
             name: ArraySpec(tuple(dims), tuple(shape), text) for name, (dims, shape, text) in fields["arrays"].items()
         }
         geometry = Geometry(fields["axes"], fields["chunk_length"], arrays)
-        return cls(fields["identity"], geometry, np.array(fields["n_samples"]), np.array(fields["stored"]))
+        return cls(
+            fields["identity"],
+            geometry,
+            np.array(fields["n_samples"]),
+            np.array(fields["stored"]),
+            fields.get("witnesses", {}),
+        )
 
 
 def grown(old: Layout | None, request: Request) -> Layout:
@@ -133,7 +144,19 @@ def grown(old: Layout | None, request: Request) -> Layout:
         n_samples[kept], stored[kept] = old.n_samples, old.stored
     bits = {name: 1 << i for i, name in enumerate(geometry.arrays)}
     stored[geometry.cells_of(experiment.axes)] = [sum(map(bits.__getitem__, needs.arrays)) for needs in request.needs]
-    return Layout(identity, geometry, n_samples, stored)
+    return Layout(identity, geometry, n_samples, stored, _agreed_witnesses(old.witnesses if old else {}, request.needs))
+
+
+def _agreed_witnesses(known: dict[str, list[float]], needs: list[Needs]) -> dict[str, list[float]]:
+    found = {name: values for each in needs for name, values in each.witnesses.items()}
+    for name in found.keys() & known.keys():
+        was, now = np.array(known[name]), np.array(found[name])
+        # Another processor rounds differently.
+        if was.shape != now.shape or not np.allclose(now, was, rtol=1e-3, atol=1e-4 * np.abs(was).mean()):
+            raise GmdistError(
+                f"{name} gives other values than when the store was drawn; restore its code, or choose another --store"
+            )
+    return found | known
 
 
 def _chunk_length(needs: list[Needs], samples: int, arrays: dict[str, ArraySpec]) -> int:

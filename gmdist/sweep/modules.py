@@ -1,5 +1,6 @@
 """A sweep over a user's own torch module. The grid's axes are its factory's keyword arguments."""
 
+import hashlib
 import inspect
 import math
 import time
@@ -12,6 +13,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from gmdist.arrays import read_numbers
 from gmdist.compute import resolve_device
 from gmdist.errors import GmdistError, whole_number
 from gmdist.imports import resolve
@@ -24,7 +26,6 @@ from gmdist.summary.variables import ALL_NAMES, OF_OUTPUTS, CellResult, assemble
 from gmdist.sweep.experiment import ArraySpec, Needs
 from gmdist.sweep.grid import Point, checked_axes, distinct
 from gmdist.sweep.spec import Spec
-from gmdist.tables import read_numbers
 
 _MAX_RECORDED_VALUES = 2**16
 _MAX_RECORDED_NAMES = 32
@@ -37,7 +38,7 @@ class ModuleCell:
     @cached_property
     def needs(self) -> Needs:
         """From a trial, which also finds a factory that fails before anything is written."""
-        self._tried(1)
+        first = self._tried(1)["output"].ravel()
         start, trial = time.perf_counter(), self._tried(2)
         seconds = (time.perf_counter() - start) / 2
         shapes = {name: np.atleast_3d(array).shape[1:] for name, array in trial.items()}
@@ -48,7 +49,11 @@ class ModuleCell:
             )
         shapes["output"] = trial["output"].shape[1:]
         arrays = {name: ArraySpec(dims_of(name, len(shape)), shape, long_name(name)) for name, shape in shapes.items()}
-        return Needs(arrays, seconds, BLOCK)
+        outputs = trial["output"].ravel()
+        # A factory with a generator of its own does not repeat itself, so nothing can be held against it.
+        repeats = np.array_equal(first, outputs[: len(first)])
+        name = f"model: with {dict(sorted(self.ensemble.arguments.items()))}, it"
+        return Needs(arrays, seconds, BLOCK, {name: outputs[:: len(outputs) // 16 + 1].tolist()} if repeats else {})
 
     def _tried(self, count: int) -> dict[str, np.ndarray]:
         try:
@@ -95,13 +100,13 @@ class ModuleExperiment:
             raise GmdistError(
                 f"grid: the factory does not take these axes ({error}); make them match its arguments"
             ) from None
+        digest = hashlib.sha256(self._batch.double().numpy().tobytes()).hexdigest()[:16]
         self.identity = {
             "seed": spec.seed,
             "model": spec.model if isinstance(spec.model, str) else getattr(spec.model, "__qualname__", "callable"),
             "model_arguments": self._fixed,
             "record": list(self._record),
-            "inputs": f"shape {tuple(self._batch.shape)}, "
-            "{hashlib.sha256(self._batch.double().numpy().tobytes()).hexdigest()[:16]}",
+            "inputs": f"shape {tuple(self._batch.shape)}, {digest}",
         }
 
     def _factory(self) -> Callable[..., Any]:

@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from gmdist.arrays import read_numbers
 from gmdist.errors import whole_number
 from gmdist.network.inputs import REDRAWN, Inputs, as_inputs
 from gmdist.sampling.ensemble import LONG_NAMES, MAX_SAMPLES, MIN_SAMPLES, Ensemble
 from gmdist.summary.variables import ALL_NAMES, OF_OUTPUTS, OF_STRUCTURE, CellResult, JointSettings, assemble
-from gmdist.sweep.experiment import ArraySpec, Needs
+from gmdist.sweep.experiment import ArraySpec, Needs, witnesses_of
 from gmdist.sweep.grid import NetworkTemplate, Point, checked_axes
 from gmdist.sweep.spec import Spec
-from gmdist.tables import read_numbers
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -37,7 +37,9 @@ class PriorCell:
         arrays = {
             name: ArraySpec(("input", "layer")[: len(shape)], shape, LONG_NAMES[name]) for name, shape in shapes.items()
         }
-        return Needs(arrays, ensemble.seconds_per_network, ensemble.block("cpu"))
+        return Needs(
+            arrays, ensemble.seconds_per_network, ensemble.block("cpu"), witnesses_of(ensemble.network.nonlinearity)
+        )
 
     def draw(self, samples: range, device: str, threads: int) -> dict[str, np.ndarray]:
         from gmdist.sampling.draw import draw

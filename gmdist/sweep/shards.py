@@ -24,10 +24,9 @@ def parse_shard(text: str) -> tuple[int, int]:
 def run_shard(request: Request, shard: tuple[int, int], device: str, progress: stages.Progress) -> int:
     """Returns how many chunks it drew."""
     device, store = resolve_device(device), Store(request.location)
-    store.read_layout()  # a folder that is not ours must not get even the lock
     for attempts_left in reversed(range(_ATTEMPTS)):
         try:
-            with store.objects.locked(_PATIENCE_SECONDS):
+            with store.locked(_PATIENCE_SECONDS):
                 plan = plan_for(request, store)
                 job = stages.prepare(plan, store, device, default_threads())
             break

@@ -9,9 +9,9 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictBool, ValidationError
 
 from gmdist.errors import GmdistError, finite_number, suggest, whole_number
+from gmdist.files import read_text
 from gmdist.presets import presets
 from gmdist.sampling.ensemble import MAX_SAMPLES, MAX_SEED
-from gmdist.tables import read_text
 
 
 def _count(field: str, least: int = 1, most: int = MAX_SAMPLES) -> BeforeValidator:

@@ -90,7 +90,7 @@ def _reduce_large(
     def starts(cell: int) -> range:
         return range(0, int(counts[cell]), geometry.samples_at_once)
 
-    def totals(firsts: dict[int, Any]) -> Iterator[tuple[int, Any]]:
+    def one_pass(firsts: dict[int, Any]) -> Iterator[tuple[int, Any]]:
         parts = (
             (cell, range(start, min(start + each.step, each.stop)), firsts.get(cell))
             for cell in cells
@@ -106,12 +106,10 @@ def _reduce_large(
 
         for cell in cells:
             statistic = job.cell(cell).second_pass(firsts[cell]) if firsts else job.cell(cell).first_pass()
-            yield cell, functools.reduce(statistic.merge, counted(cell))
+            yield cell, statistic.finish(functools.reduce(statistic.merge, counted(cell)))
 
     if cells:
-        firsts = {cell: job.cell(cell).first_pass().finish(total) for cell, total in totals({})}
-        for cell, total in totals(firsts):
-            yield cell, job.cell(cell).second_pass(firsts[cell]).finish(total)
+        yield from one_pass(dict(one_pass({})))
 
 
 def _in_order(results: Iterable[tuple[Any, int]]) -> Iterator[Any]:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import json
 import platform
 import re
+from contextlib import AbstractContextManager
 from functools import cache
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
@@ -64,6 +65,10 @@ class Store:
         if layout is None:
             raise GmdistError(f"store: there is no gmdist store at {self.location}; `gmdist run` makes one")
         return layout
+
+    def locked(self, patience: float = 0) -> AbstractContextManager[None]:
+        self.read_layout()  # a folder that is not ours must not get even the lock
+        return self.objects.locked(patience)
 
     def write_layout(self, layout: Layout) -> None:
         self._refuse_if_overtaken()

@@ -80,23 +80,27 @@ def _draw(job: Job, cell: Cell, run: Run) -> None:
 def _read(job: Job, cell: Cell, number: int, samples: range) -> tuple[dict[str, np.ndarray], int]:
     """These draws of a cell, and the index of the first. A damaged chunk is drawn again."""
     job.check()
+    geometry, arrays = job.chunks.geometry, cell.needs.arrays
 
-    def whole(name: str, chunk: int) -> np.ndarray:
-        values = job.chunks.read(name, number, chunk)
-        if values is None:
-            key = job.chunks.geometry.key(name, number, chunk)
+    def whole(chunk: int, *, mend: bool = True) -> dict[str, Any]:
+        """Every array from one drawing, since another device or version may draw other networks."""
+        found = {name: job.chunks.read(name, number, chunk) for name in arrays}
+        for key in (geometry.key(name, number, chunk) for name, values in found.items() if values is None):
+            if not mend:
+                raise GmdistError(f"store: {key} does not read back as it was written; check the disk")
             _log.warning("%s is damaged, and is being drawn again", key)
             _draw(job, cell, Run(number, range(chunk, chunk + 1)))
-            if (values := job.chunks.read(name, number, chunk)) is None:
-                raise GmdistError(f"store: {key} does not read back as it was written; check the disk")
-        return values
+            return whole(chunk, mend=False)
+        return found
 
-    length = job.chunks.geometry.chunk_length
-    chunks = range(samples.start // length, job.chunks.geometry.chunks(samples.stop))
-    rows = slice(samples.start % length, samples.start % length + len(samples))
+    first, skipped = divmod(samples.start, geometry.chunk_length)
+    chunks, rows = (
+        [whole(chunk) for chunk in range(first, geometry.chunks(samples.stop))],
+        slice(skipped, skipped + len(samples)),
+    )
     return {
-        name: np.concatenate([whole(name, chunk) for chunk in chunks])[(rows, *map(slice, spec.shape))]
-        for name, spec in cell.needs.arrays.items()
+        name: np.concatenate([chunk[name] for chunk in chunks])[(rows, *map(slice, spec.shape))]
+        for name, spec in arrays.items()
     }, samples.start
 
 

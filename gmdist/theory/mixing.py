@@ -19,11 +19,9 @@ SLOPE_COUNT = 255 << 23 - SLOPE_SHIFT
 
 def has_exact_mixing(network: Network) -> bool:
     """Whether V is known from h. Otherwise the sampler estimates it from the last hidden layer's units."""
-    activation, weights = network.nonlinearity, network.weight_law
-    if weights.rotation_invariant:
-        return True
-    can_tie = weights.lattice and (network.bias_law.lattice or not network.bias_variance)
-    return activation.sides is not None and not (activation.growth == 0 and can_tie)
+    activation = network.nonlinearity
+    by_sides = activation.sides is not None and not (activation.growth == 0 and network.can_tie)
+    return by_sides or network.weight_law.rotation_invariant
 
 
 def needs_fourth_powers(network: Network) -> bool:

@@ -54,8 +54,8 @@ def _at_one_input(network: Network, row: np.ndarray | None) -> dict[str, object]
         var_a = mean_b - layer.width * second**2 * square_q + (layer.width * second) ** 2 * var_q
         if activation.one_sided:
             zero += (1 - zero) / Decimal(2) ** min(layer.width, 10_000)
-    if network.weight_law.lattice and (network.bias_law.lattice or not network.bias_variance):
-        zeros = [Decimal("NaN")] * len(zeros)  # sums can cancel exactly
+    if network.can_tie:
+        zeros = [Decimal("NaN")] * len(zeros)
     return {
         "variance": variances[-1],
         "excess_kurtosis": kurtoses[-1],

@@ -1,4 +1,4 @@
-"""Exact and published values. Each file names its source."""
+"""Exact and published values. Each file names its source. The store is one that gmdist 0.1.0 wrote."""
 
 from pathlib import Path
 

@@ -1,67 +1,20 @@
-"""The one reader of users' files of numbers: .npy, Zarr, and CSV as people really save it."""
+"""CSV as people really save it."""
 
 import csv
 import io
 import itertools
 import re
-import zipfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from gmdist.errors import GmdistError
+from gmdist.files import read_text, reading
 
-MAX_TEXT_BYTES = 2**30
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?", re.ASCII)
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 _NOT_A_NAME = re.compile(r"[^\w]*(\d[\d\W]*|nan|inf(inity)?|na|n/a|null|none)?", re.IGNORECASE)
-
-
-@contextmanager
-def reading(path: Path) -> Iterator[None]:
-    """Turn what goes wrong with a file into an error that names it."""
-    try:
-        yield
-    except GmdistError:
-        raise
-    except UnicodeDecodeError:
-        raise GmdistError(f"{path}: is not UTF-8 text; save it as UTF-8") from None
-    except OSError as error:
-        raise GmdistError(f"{path}: cannot be read ({error.strerror or error})") from None
-    except (ValueError, EOFError, zipfile.BadZipFile, csv.Error) as error:
-        raise GmdistError(f"{path}: cannot be read ({str(error).splitlines()[0]})") from None
-
-
-def read_text(path: Path) -> str:
-    with reading(path):
-        if path.stat().st_size > MAX_TEXT_BYTES:
-            raise GmdistError(f"{path}: is past the limit of {MAX_TEXT_BYTES >> 30} GiB for text; save it as .npy")
-        return path.read_text(encoding="utf-8-sig")
-
-
-def read_numbers(path: Path) -> Any:
-    """An array whose first axis is the rows. A .npy file is mapped and a Zarr array is lazy; neither is loaded."""
-    with reading(path):
-        if path.is_dir():
-            return _zarr_array(path)
-        return np.lib.format.open_memmap(path, mode="r") if path.suffix.lower() == ".npy" else read_csv(path).numbers()
-
-
-def _zarr_array(path: Path) -> Any:
-    import dask.array
-    import zarr
-
-    node = zarr.open(path, mode="r")
-    if isinstance(node, zarr.Group):
-        names = sorted(node.array_keys())
-        if len(names) != 1:
-            raise GmdistError(f"{path}: is a group of arrays ({', '.join(names[:5])}); name one, as {path / 'NAME'}")
-        node = node[names[0]]
-    return dask.array.from_zarr(node).squeeze()
 
 
 @dataclass(frozen=True)
