@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from gmdist.csv_table import read_csv
+from gmdist.csv_table import read_csv_numbers
 from gmdist.errors import GmdistError
 from gmdist.files import reading
 
@@ -15,7 +15,7 @@ def read_numbers(path: Path) -> Any:
     with reading(path):
         if path.is_dir():
             return _zarr_array(path)
-        return np.lib.format.open_memmap(path, mode="r") if path.suffix.lower() == ".npy" else read_csv(path).numbers()
+        return np.lib.format.open_memmap(path, mode="r") if path.suffix.lower() == ".npy" else read_csv_numbers(path)
 
 
 def _zarr_array(path: Path) -> Any:

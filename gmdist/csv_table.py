@@ -4,6 +4,7 @@ import csv
 import io
 import itertools
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,6 +13,7 @@ import numpy as np
 from gmdist.errors import GmdistError
 from gmdist.files import read_text, reading
 
+_HEAD_LINES = 20
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?", re.ASCII)
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 _NOT_A_NAME = re.compile(r"[^\w]*(\d[\d\W]*|nan|inf(inity)?|na|n/a|null|none)?", re.IGNORECASE)
@@ -73,7 +75,37 @@ class Table:
 
 def read_csv(path: Path) -> Table:
     """Fields are separated by tabs, semicolons, commas or spaces. The header is optional, and # starts a comment."""
+    return _table(path, read_text(path))
+
+
+def read_csv_numbers(path: Path) -> np.ndarray:
+    """`read_csv(path).numbers()`. Where the first lines settle the format, Arrow reads the rest, far faster."""
     text = read_text(path)
+    *first, rest = text.split("\n", _HEAD_LINES)
+    with suppress(ValueError):  # the whole table then names what is wrong
+        head = _table(path, "\n".join(first))
+        plain = head.delimiter != ";" and (np.strings.find(head.cells, ",") < 0).all()
+        if plain and head.lines[-2:] == [_HEAD_LINES - 1, _HEAD_LINES] and '"' not in rest:
+            values = np.vstack([head.numbers(), _plain_numbers(rest.rstrip("\n"), head.delimiter, head.cells.shape[1])])
+            if np.isfinite(values).all():
+                return values
+    return _table(path, text).numbers()
+
+
+def _plain_numbers(text: str, delimiter: str, width: int) -> np.ndarray:
+    import pyarrow.csv
+
+    names = list(map(str, range(width)))
+    table = pyarrow.csv.read_csv(
+        io.BytesIO(text.encode()),
+        pyarrow.csv.ReadOptions(column_names=names, use_threads=False),
+        pyarrow.csv.ParseOptions(delimiter=delimiter, ignore_empty_lines=False),
+        pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, "float64")),
+    )
+    return np.column_stack(table.columns)
+
+
+def _table(path: Path, text: str) -> Table:
     delimiter = _delimiter(text)
     rows: list[list[str]] = []
     lines: list[int] = []

@@ -1,11 +1,12 @@
 import numpy as np
 import pandas as pd
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gmdist import GmdistError
 from gmdist.arrays import read_numbers
+from gmdist.csv_table import read_csv
 
 CLEAN = [[1.5, -2], [1e6, 0.25]]
 
@@ -69,3 +70,24 @@ def test_a_broken_npy_file_is_named(tmp_path):
     (tmp_path / "x.npy").write_bytes((tmp_path / "x.npy").read_bytes()[:200])
     with pytest.raises(GmdistError, match=r"x\.npy: cannot be read"):
         read_numbers(tmp_path / "x.npy")
+
+
+FIELDS = ["1.5", "-2", "3e-2", "", "1,5", "1,234", "1.234", "nan", "1_0", "x", "#", '"4"', " 5 ", "−1", "0x1", "1e999"]
+
+
+@settings(max_examples=300)
+@given(st.sampled_from(",;\t |"), st.integers(1, 2), st.booleans(), st.sampled_from(FIELDS[:3]), st.data())
+def test_a_long_file_reads_as_its_whole_table_does(tmp_path_factory, mark, columns, header, usual, data):
+    rows = [["a", "b"][:columns]] * header + [[usual] * columns for _ in range(25)]
+    for line in data.draw(st.lists(st.sampled_from([0, 1, 18, 19, 20, 23, -1]), max_size=2)):
+        rows[line] = data.draw(st.lists(st.sampled_from(FIELDS), min_size=columns, max_size=columns + 1))
+    path = tmp_path_factory.getbasetemp() / "long.csv"
+    path.write_text("".join(mark.join(row) + "\n" for row in rows))
+
+    def outcome(read):
+        try:
+            return read().tolist()
+        except GmdistError as error:
+            return str(error)
+
+    assert outcome(lambda: read_numbers(path)) == outcome(lambda: read_csv(path).numbers())
