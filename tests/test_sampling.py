@@ -159,6 +159,14 @@ def test_a_draw_depends_on_its_index_alone(kind, start, count, threads):
         np.testing.assert_array_equal(values, whole[name][start : start + count])
 
 
+def test_a_draw_does_not_depend_on_whether_a_later_one_needs_float64():
+    network = Network(width=6, depth=25, activation="abs", weights="uniform", weight_variance=0.1)
+    whole = outputs(network, ONE, 2000)
+    assert 0.02 < np.mean(whole != whole.astype(np.float32)) < 0.98
+    for n in (1, 17, 100):
+        np.testing.assert_array_equal(outputs(network, ONE, n), whole[:n])
+
+
 @pytest.mark.parametrize("kind", range(len(KINDS)))
 def test_no_block_repeats_and_seeds_differ(kind):
     ensemble, whole = reference_draws(kind)

@@ -7,14 +7,14 @@ from functools import partial
 import numpy as np
 
 from gmdist.compute import in_threads, resolve_device
-from gmdist.sampling.ensemble import Ensemble
+from gmdist.sampling.ensemble import BLOCK_SIZES, Ensemble
 from gmdist.sampling.norms import forward_norms
 from gmdist.sampling.record import Trace
 
 
 def _method(ensemble: Ensemble, device: str) -> Callable[[range], Trace]:
     """The forward pass. Torch is loaded only for one that uses it."""
-    if ensemble.fuses_whole and device == "cpu":
+    if ensemble.runs_whole(device):
         from gmdist.sampling.fused_network import FusedNetworks
 
         return FusedNetworks(ensemble)
@@ -35,10 +35,11 @@ def draw(ensemble: Ensemble, wanted: range, device: str = "cpu", threads: int = 
     size, forward = ensemble.block(device), _method(ensemble, device)
 
     def draw_block(start: int) -> None:
+        low, high = max(start, wanted.start), min(start + size, wanted.stop)
+        stop = high + -high % BLOCK_SIZES[0] if ensemble.runs_whole(device) else start + size
         # Networks that leave float64's range are marked, not warned about.
         with np.errstate(all="ignore"):
-            values = forward(range(start, start + size)).variables()
-        low, high = max(start, wanted.start), min(start + size, wanted.stop)
+            values = forward(range(start, stop)).variables()
         for name, array in result.items():
             array[low - wanted.start : high - wanted.start] = values[name][low - start : high - start]
 

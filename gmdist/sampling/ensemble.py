@@ -86,11 +86,14 @@ class Ensemble:
 
     @cached_property
     def fuses_whole(self) -> bool:
-        """Whether one CPU kernel runs all the layers."""
+        """Whether one CPU kernel can run all the layers."""
         network, widest = self.network, max(layer.fan_in for layer in self.layers)
         compiles = network.nonlinearity.homogeneous or network.nonlinearity.compiles
         fits = widest <= self.tile and not (self.norm_only and max(network.widths) > _WIDEST_BY_UNITS)
         return compiles and fits and self.inputs.count == 1 and network.weight_law.independent
+
+    def runs_whole(self, device: str) -> bool:
+        return self.fuses_whole and device == "cpu"
 
     @cached_property
     def moderate(self) -> bool:
@@ -166,7 +169,7 @@ class Ensemble:
 
     def block(self, device: str) -> int:
         """How many networks are always drawn together. Fixed, so that no draw depends on the count."""
-        in_cache = self.norm_only or (self.fuses_whole and device == "cpu")
+        in_cache = self.norm_only or self.runs_whole(device)
         widest = 1 if in_cache else min(self.tile, max(layer.fan_in for layer in self.layers))
         values, seconds, most = (
             (2**19, (0.004 if in_cache else 0.01) + 0.0005 * len(self.layers), 10_000)

@@ -194,18 +194,21 @@ class FusedNetworks:
         probe = compiled_probe(phi, x.dtype).address if self._probed else 0
         return *self._shared, x, activation, (probe, self._ensemble.probe_units, self._fourth_powers)
 
+    def _run(self, networks: range, dtype: type) -> list[np.ndarray]:
+        ensemble, maps = self._ensemble, len(self._ensemble.layers)
+        arrays = [np.empty((rows, 1, len(networks))) for rows in (maps, maps if ensemble.by_layer else 1, 3)]
+        _networks(*self._in_type(dtype), (*ensemble.key_words, networks.start, 0, 0, _STREAM), *arrays)
+        return arrays
+
     def __call__(self, networks: range) -> Trace:
-        ensemble, count, last = self._ensemble, len(networks), self._ensemble.network.depth - 1
-        norms, for_mixing = np.empty((last + 2, 1, count)), np.empty((3, 1, count))
-        firsts = np.empty((last + 2 if ensemble.by_layer else 1, 1, count))
-        address = (*ensemble.key_words, networks.start, 0, 0, _STREAM)
-
-        def run(dtype: type) -> bool:
-            """Whether every norm is so moderate that it needs no other check."""
-            _networks(*self._in_type(dtype), address, norms, firsts, for_mixing)
-            return ensemble.moderate and not any_outside(norms, *FLOAT32_NORMS)
-
-        in_range, trace = (ensemble.suits_float32 and run(np.float32)) or run(np.float64), Trace(ensemble)
+        """Any start of a block, in whole lanes. No network depends on those after it."""
+        ensemble, last, (low, high) = self._ensemble, self._ensemble.network.depth - 1, FLOAT32_NORMS
+        norms, firsts, for_mixing = self._run(networks, np.float32 if ensemble.suits_float32 else np.float64)
+        in_range, trace = ensemble.moderate and not any_outside(norms, low, high), Trace(ensemble)
+        if ensemble.suits_float32 and not in_range:
+            kept = ((norms == 0) | (norms >= low) & (norms < high)).all(axis=0)
+            pairs = zip((norms, firsts, for_mixing), self._run(networks, np.float64), strict=True)
+            norms, firsts, for_mixing = (np.where(kept, *pair) for pair in pairs)
         for index in range(last if in_range else 0, last + 2):
             fourth = for_mixing[_ROOT_FOURTH] if self._fourth_powers and index == last else None
             trace.enter(index, norms[index], fourth, checked=in_range)
