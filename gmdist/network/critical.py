@@ -18,8 +18,11 @@ def critical_weight_variance(activation: Activation, bias: Law, bias_variance: f
     def square(z: torch.Tensor) -> torch.Tensor:
         return activation.function(z) ** 2
 
+    @torch.inference_mode(False)
+    @torch.enable_grad()
     def slope_square(z: torch.Tensor) -> torch.Tensor:
-        return torch.func.grad(lambda z: activation.function(z).sum())(z) ** 2
+        z = z.clone().requires_grad_()
+        return torch.autograd.grad(activation.function(z).sum(), z)[0] ** 2
 
     def mean(function: Callable[[torch.Tensor], torch.Tensor], *variances: float) -> np.ndarray:
         return unit_mean(function, np.array(variances), bias, bias_variance, activation.smooth)

@@ -28,6 +28,8 @@ class Law:
     upper_quantile: Callable[[np.ndarray], np.ndarray]
     #: One value from a pair of independent uniforms on (0, 1), on any device.
     from_uniforms: Callable[[Tensor, Tensor], Tensor]
+    #: E cos(tX), where it has a closed form.
+    characteristic: Callable[[np.ndarray], np.ndarray] | None = None
     #: Moments exist below this order.
     tail_index: float = math.inf
     #: Whether weighted sums can cancel exactly.
@@ -72,6 +74,7 @@ def _gaussian(name: str, *, independent: bool) -> Law:
         0.0,
         lambda p: -_special().ndtri(p),
         lambda u, v: (-2 * u.log()).sqrt() * (math.pi * v).cos(),
+        lambda t: np.exp(-t * t / 2),
         rotation_invariant=True,
         independent=independent,
     )
@@ -81,9 +84,21 @@ _PLAIN = {
     record.name: record
     for record in (
         _gaussian("normal", independent=True),
-        Law("uniform", -1.2, lambda p: math.sqrt(3) * (1 - 2 * p), lambda u, v: math.sqrt(3) * (2 * u - 1)),
-        Law("rademacher", -2.0, np.ones_like, lambda u, v: 2 * u.round() - 1, lattice=True),
-        Law("laplace", 3.0, lambda p: -np.log(2 * p) / math.sqrt(2), lambda u, v: (u / v).log() / math.sqrt(2)),
+        Law(
+            "uniform",
+            -1.2,
+            lambda p: math.sqrt(3) * (1 - 2 * p),
+            lambda u, v: math.sqrt(3) * (2 * u - 1),
+            lambda t: np.sinc(t * (math.sqrt(3) / math.pi)),
+        ),
+        Law("rademacher", -2.0, np.ones_like, lambda u, v: 2 * u.round() - 1, np.cos, lattice=True),
+        Law(
+            "laplace",
+            3.0,
+            lambda p: -np.log(2 * p) / math.sqrt(2),
+            lambda u, v: (u / v).log() / math.sqrt(2),
+            lambda t: 2 / (2 + t * t),
+        ),
         Law(
             "truncated_normal",
             (3 - (CUT**2 + 3) * _CUT_EDGE) / CUT_STD**4 - 3,

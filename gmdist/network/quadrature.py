@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from gmdist.compute import one_torch_thread
 from gmdist.network.laws import Law
 
 if TYPE_CHECKING:
@@ -37,8 +38,8 @@ def law_rule(law: Law, step: float = 0.1) -> tuple[np.ndarray, np.ndarray]:
 
 
 def characteristic_function(law: Law, t: np.ndarray) -> np.ndarray:
-    if law.rotation_invariant:
-        return np.exp(-t * t / 2)
+    if law.characteristic is not None:
+        return law.characteristic(t)
     nodes, weights = law_rule(law, 0.04)
     half = len(nodes) // 2  # the law is symmetric
     return np.cos(t[..., None] * nodes[half:]) @ (2 * weights[half:])
@@ -75,4 +76,6 @@ def unit_mean(
     """E function(√variance G + b), for each variance."""
     shifts, weights, extra = bias_rule(bias, bias_variance)
     spread = np.maximum(variance + extra, 1e-300)
-    return weights @ np.array([_gaussian_mean(function, shift, spread, smooth) for shift in shifts[:, None]])
+    parts = np.array_split(shifts[:, None], min(len(shifts), 1 + len(shifts) * len(spread) // (64 if smooth else 2)))
+    with one_torch_thread():  # torch's threads would wait on NumPy's
+        return weights @ np.concatenate([_gaussian_mean(function, part, spread, smooth) for part in parts])

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from gmdist.jit import kernel
+from gmdist.jit import inline, kernel
 from gmdist.stats.bins import INVERSE_FACTORIALS, ORDER, add_moments
 from gmdist.stats.jackknife import BLOCKS, replicates
 from gmdist.stats.moments import Extent
@@ -19,6 +19,7 @@ _FIRST_CODE = int(np.float64(_OFFSET).view(np.int64)) >> _SHIFT
 _U = np.arange(-7.5, 10.6, 0.3)
 FREQUENCIES = 0.75 * np.log1p(np.exp(_U))
 _STEPS = 0.3 * 0.75 / (1 + np.exp(-_U))
+_EXP_SERIES = tuple(1 / math.factorial(k) for k in range(11, 0, -1))
 
 
 def frequency_weights(stretch: np.ndarray) -> np.ndarray:
@@ -58,25 +59,34 @@ def scale_sums(v: np.ndarray, extent: Extent, blocks: np.ndarray, weights: np.nd
     return table
 
 
+@inline
+def _decay(y: float) -> float:
+    """exp(y) for y ≤ 0, to about 1e-14. Unlike the library's, it vectorises."""
+    x, grown = max(y, -42.0) / 128, 0.0
+    for factor in _EXP_SERIES:
+        grown = (grown + factor) * x
+    value = 1 + grown
+    for _ in range(7):
+        value *= value
+    return value if y > -42 else 0.0
+
+
 @kernel
 def _laplace(moments: np.ndarray, centres: np.ndarray, s: np.ndarray) -> np.ndarray:
     out = np.zeros(s.shape)
     for r in range(len(s)):
         for k in range(len(centres)):
-            m = moments[r, k]
-            for j in range(s.shape[1]):
-                x = -s[r, j]
-                if centres[k] * x < -42:  # s ascends, so the rest is zero too
-                    break
-                series = m[ORDER - 1]
-                for order in range(ORDER - 2, -1, -1):
-                    series = series * x + m[order]
-                out[r, j] += math.exp(centres[k] * x) * series
+            (m0, m1, m2, m3, m4, m5, m6, m7), centre, row, total = moments[r, k], centres[k], s[r], out[r]
+            for j in range(len(row)):
+                x = -row[j]
+                total[j] += _decay(centre * x) * (
+                    m0 + x * (m1 + x * (m2 + x * (m3 + x * (m4 + x * (m5 + x * (m6 + x * m7))))))
+                )
     return out
 
 
 def laplace_sums(sums: np.ndarray, s: np.ndarray) -> np.ndarray:
-    """Σ weight · exp(−s V/mean) for each replicate, at ascending `s` over (replicate, node)."""
+    """Σ weight · exp(−s V/mean) for each replicate, at `s` over (replicate, node)."""
     occupied = sums.any(axis=(0, 2))
     moments = np.ascontiguousarray(replicates(sums[:, occupied]) * INVERSE_FACTORIALS)
     # The series holds up to this s, which only a replicate that drops a dominant outlier exceeds.

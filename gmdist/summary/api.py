@@ -72,7 +72,8 @@ def summarize(draws: xr.Dataset, *, joint_bandwidth: float | None = None, joint_
     stats = assemble([result], {}, units=ensemble is None)
     if "input" in stats.dims:
         stats = stats.assign_coords({dim: stats[dim].copy(data=draws["input"].values) for dim in ("input", "input2")})
-    return stats.assign_attrs(draws.attrs)
+    stats.attrs = draws.attrs
+    return stats
 
 
 def limit_mixture(draws: xr.Dataset) -> GaussianMixture:

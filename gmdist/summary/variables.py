@@ -119,16 +119,24 @@ def _own_dims(name: str, units: bool) -> tuple[str, ...]:
 
 def assemble(results: Sequence[CellResult], grid: Mapping[str, Any], *, units: bool = False) -> xr.Dataset:
     """The statistics of networks. A single input, or a single unit, is no dimension."""
-    stats = gather(results, grid, lambda name: (_own_dims(name, units), long_name(name)))
-    return _with_coordinates(stats.isel({dim: 0 for dim in ("input", "unit") if stats.sizes.get(dim) == 1}))
+    import xarray as xr
+
+    data = gather(results, grid, lambda name: (_own_dims(name, units), long_name(name)))
+    for name, (dims, values, attributes) in data.items():
+        single = tuple(axis for axis, dim in enumerate(dims) if dim in ("input", "unit") and values.shape[axis] == 1)
+        data[name] = (
+            tuple(dim for axis, dim in enumerate(dims) if axis not in single),
+            values.squeeze(single),
+            attributes,
+        )
+    sizes = {dim: size for dims, values, _ in data.values() for dim, size in zip(dims, values.shape, strict=True)}
+    return xr.Dataset(data, {**grid, **_coordinates(sizes)})
 
 
 def gather(
     results: Sequence[CellResult], grid: Mapping[str, Any], describe: Callable[[str], tuple[tuple[str, ...], str]]
-) -> xr.Dataset:
-    """Results in C order over the grid, with each variable's own dimensions and long name. Gaps are NaN, or False."""
-    import xarray as xr
-
+) -> dict[str, tuple[tuple[str, ...], np.ndarray, dict[str, str]]]:
+    """A Dataset's variables, from results in C order over the grid. Gaps are NaN, or False."""
     shape = tuple(len(values) for values in grid.values())
     examples: dict[str, np.ndarray] = {}
     for result in results:  # the largest of each, since depths may differ
@@ -147,19 +155,17 @@ def gather(
     for name, dtype in (("n_samples", np.int64), ("note", object)):
         array = np.array([getattr(result, name) for result in results], dtype).reshape(shape)
         data[name] = (tuple(grid), array, {"long_name": long_name(name)})
-    return xr.Dataset(data, dict(grid))
+    return data
 
 
-def _with_coordinates(stats: xr.Dataset) -> xr.Dataset:
+def _coordinates(sizes: dict[str, int]) -> dict[str, Any]:
     low, high = HISTOGRAM_EDGES[:-1], HISTOGRAM_EDGES[1:]
     coords = {
-        "input": ("input", np.arange(stats.sizes.get("input", 0)), "row of the inputs"),
-        "input2": ("input2", np.arange(stats.sizes.get("input2", 0)), "row of the inputs"),
-        "unit": ("unit", np.arange(stats.sizes.get("unit", 0)), "output unit"),
-        "layer": ("layer", np.arange(stats.sizes.get("layer", 0)) + 1, "hidden layer"),
+        "input": ("input", np.arange(sizes.get("input", 0)), "row of the inputs"),
+        "input2": ("input2", np.arange(sizes.get("input2", 0)), "row of the inputs"),
+        "unit": ("unit", np.arange(sizes.get("unit", 0)), "output unit"),
+        "layer": ("layer", np.arange(sizes.get("layer", 0)) + 1, "hidden layer"),
         "bin": ("bin", (low + high) / 2, "centre of the bin, in standard deviations"),
         "bin_width": ("bin", high - low, "width of the bin, in standard deviations"),
     }
-    return stats.assign_coords(
-        {name: (dim, values, {"long_name": text}) for name, (dim, values, text) in coords.items() if dim in stats.dims}
-    )
+    return {name: (dim, values, {"long_name": text}) for name, (dim, values, text) in coords.items() if dim in sizes}

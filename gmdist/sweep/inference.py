@@ -170,7 +170,7 @@ class InferenceExperiment:
         def describe(name: str) -> tuple[tuple[str, ...], str]:
             return _dims(name), _LONG_NAMES.get(name) or f"standard error, over repeats, of {_LONG_NAMES[name[:-3]]}"
 
-        stats = gather(results, coords, describe)
+        stats = xr.Dataset(gather(results, coords, describe), coords)
         # Accuracy decides where there is one, and the error breaks its ties.
         merit = (stats.get("validation_accuracy", 0) - 1e-9 * stats["validation_error"]).fillna(-np.inf)
         tuned = [axis for axis in coords if any(self._template.fields.get(field) == axis for field in _TUNED)]
