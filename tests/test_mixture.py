@@ -141,3 +141,18 @@ def test_how_wide_until_the_distance_is_small():
     )
     assert gmdist.width_needed(level, "mmd2", "w", 1e-4).width == np.inf
     assert gmdist.width_needed(level, "mmd2_mixture", "w", 1e-9).width == pytest.approx(14_400, rel=0.15)
+
+
+@pytest.mark.parametrize("error", [0.003, 0.05])
+@pytest.mark.parametrize("width", [50, 1000, 10_000])
+@pytest.mark.parametrize("depth", [1, 3, 10])
+def test_the_widths_interval_covers_when_the_power_law_bends(depth, width, error):
+    def kurtosis(w):
+        return 3 * (1 + 5 / w) ** depth - 3
+
+    rng, x = np.random.default_rng(0), np.array([16, 32, 128, 256])
+    noisy = xr.concat([curve(x, kurtosis(x) * rng.normal(1, error, 4), error) for _ in range(60)], "trial")
+    found = gmdist.width_needed(noisy, "mmd2", "w", kurtosis(width))
+    assert ((found.width_low < width) & (width < found.width_high)).mean() > 0.88
+    assert found.width.median() == pytest.approx(width, rel=0.35)
+    assert error > 0.01 or (found.width_high / found.width_low).median() < 3

@@ -1,6 +1,7 @@
 """Power laws along an axis of a Dataset of estimates, and the width at which a distance becomes small."""
 
 import math
+from statistics import NormalDist
 
 import numpy as np
 import xarray as xr
@@ -10,8 +11,9 @@ from gmdist.errors import GmdistError, finite_number, suggest
 
 _LEVEL = 0.95
 _NO_FIT = (math.nan,) * 5
-#: `width_needed` extrapolates from this many of the widest points.
-_LAST_POINTS = 3
+_QUANTILE = NormalDist().inv_cdf((1 + _LEVEL) / 2)
+#: `width_needed` uses this many points, the nearest to its answer.
+_NEAREST_POINTS = 3
 
 
 def usable(stats: xr.Dataset, name: str) -> xr.DataArray:
@@ -44,7 +46,7 @@ def fit_rate(stats: xr.Dataset, name: str, along: str) -> xr.Dataset:
 def width_needed(stats: xr.Dataset, name: str, along: str, below: float) -> xr.Dataset:
     """The value of `along` from which `name` stays under `below`, with a 95% interval.
 
-    Between measured points this interpolates; past them it extrapolates a power law and says so. It is inf
+    Between measured points this interpolates; past them it extrapolates and says so. It is inf
     where the distance levels off above `below`, and NaN where the data cannot tell.
     """
     below = finite_number("below", below)
@@ -93,23 +95,16 @@ def power_law(x: np.ndarray, y: np.ndarray, se: np.ndarray) -> tuple[float, ...]
     x, y, se = x[good], y[good], se[good]
     if len(x) < 2 or y.min() < 0 < y.max():
         return _NO_FIT
-    coefficients, covariance, quantile = _weighted_line(x, y, se)
-    slope, half = coefficients[0], quantile * math.sqrt(covariance[0, 0])
-    return slope, slope - half, slope + half, math.exp(min(coefficients[1], 709)), len(x)
-
-
-def _weighted_line(x: np.ndarray, y: np.ndarray, se: np.ndarray) -> tuple[np.ndarray, np.ndarray, float]:
-    """The line through the logarithms, its covariance, and the multiple of an error that gives the interval."""
-    weights = 1 / np.maximum(se / np.abs(y), 1e-12)
-    logs = np.log(x), np.log(np.abs(y))
-    coefficients, covariance = np.polyfit(*logs, 1, w=weights, cov="unscaled")
-    quantile, dof = float(stdtrit(1e9, (1 + _LEVEL) / 2)), len(x) - 2
+    weights, logs = 1 / np.maximum(se / np.abs(y), 1e-12), (np.log(x), np.log(np.abs(y)))
+    (slope, intercept), covariance = np.polyfit(*logs, 1, w=weights, cov="unscaled")
+    quantile, dof = _QUANTILE, len(x) - 2
     if dof:
-        misfit = math.sqrt(np.sum((weights * (logs[1] - np.polyval(coefficients, logs[0]))) ** 2) / dof)
+        misfit = math.sqrt(np.sum((weights * (logs[1] - slope * logs[0] - intercept)) ** 2) / dof)
         # Scatter that the error bars explain leaves the interval alone; more than that sets it.
         if misfit > 1 + 1 / math.sqrt(dof):
             quantile = misfit * float(stdtrit(dof, (1 + _LEVEL) / 2))
-    return coefficients, covariance, quantile
+    half = quantile * math.sqrt(covariance[0, 0])
+    return slope, slope - half, slope + half, math.exp(min(intercept, 709)), len(x)
 
 
 def _crossing(*columns: np.ndarray, below: float) -> tuple[float, float, float, bool]:
@@ -125,15 +120,37 @@ def _crossing(*columns: np.ndarray, below: float) -> tuple[float, float, float, 
     # A limit that the axis does not lower is a floor: the axis is the last hidden layer's width.
     if bound == math.inf and limit[-1] >= below and limit[-1] > 0.8 * limit[0]:
         return math.inf, math.inf, math.inf, True
-    chosen = np.r_[last, after[0]] if len(after) else np.flatnonzero(np.isfinite(y))[-_LAST_POINTS:]
+    measured = np.flatnonzero(np.isfinite(y))
+    chosen = measured[measured <= (after[:2].max() if len(after) else last)][-_NEAREST_POINTS:]
     if len(chosen) < 2:
         return math.nan, x[last], bound, True
-    (slope, intercept), covariance, quantile = _weighted_line(x[chosen], y[chosen], se[chosen])
-    if not len(after) and slope + quantile * math.sqrt(covariance[0, 0]) >= 0:
-        return (math.inf if bound == math.inf and slope >= 0 else math.nan), x[last], bound, True
-    log_width = (math.log(below) - intercept) / slope
-    half = quantile * math.sqrt(np.array([log_width, 1]) @ covariance @ [log_width, 1]) / -slope
-    width, low, high = np.minimum(
-        np.exp(np.minimum(log_width + np.array([0, -half, half]), 700)), [bound, bound, math.inf]
-    )
-    return width, low, high, not len(after)
+    width, low, high = _where_one(x[chosen], y[chosen] / below, se[chosen] / below)
+    if width == math.inf and bound < math.inf:
+        return math.nan, x[last], bound, True
+    if len(chosen) == 2:  # they cannot show how the curve bends
+        low, high = x[last], bound
+    return min(width, bound), min(low, bound), high, not len(after)
+
+
+def _where_one(x: np.ndarray, y: np.ndarray, se: np.ndarray) -> tuple[float, float, float]:
+    """Where log y = a + b log x + c/x falls to zero, with an interval. Narrow networks bend a power law so."""
+    from scipy.interpolate import make_interp_spline
+
+    logs, errors = np.log(y), np.maximum(se / y, 1e-12)
+    u = np.log(x[0]) + np.sinh(np.linspace(0, 5, 2000))
+
+    def basis(at: np.ndarray) -> np.ndarray:
+        return np.stack([np.ones_like(at), at, x[0] * np.exp(-at)][: len(x)], axis=1)
+
+    def root(curve: np.ndarray) -> float:
+        for i in np.flatnonzero((curve[:-1] >= 0) & (curve[1:] < 0))[:1]:
+            return math.exp(u[i] + (u[i + 1] - u[i]) * curve[i] / (curve[i] - curve[i + 1]))
+        return math.inf if curve[-1] >= 0 else x[0]
+
+    solve = np.linalg.inv(basis(np.log(x)))
+    bent, chords = basis(u) @ solve @ logs, make_interp_spline(np.log(x), logs, k=1)(u)
+    # What the series leaves out is taken to be no more than its last term adds to the chords.
+    margin = _QUANTILE * np.linalg.norm(basis(u) @ solve * errors, axis=1) + np.abs(bent - chords)
+    bends = abs(solve[-1] @ logs) > _QUANTILE * np.linalg.norm(solve[-1] * errors)
+    width = root(bent if bends else chords)
+    return width, min(root(bent - margin), width), max(root(bent + margin), width)
