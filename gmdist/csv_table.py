@@ -61,7 +61,7 @@ class Table:
         if np.mean([bool(_NUMBER.fullmatch(cell)) for cell in cells[:, 0]]) > 0.5:
             return self.numbers([column])[:, 0]
         self._refuse([column], cells == "", "")
-        return np.array(cells[:, 0].tolist())
+        return np.array([" ".join(cell.split()) for cell in cells[:, 0]])  # a no-break space makes no new class
 
     def _refuse(self, columns: list[int] | slice, bad: np.ndarray, problem: str) -> None:
         for row, position in np.argwhere(bad)[:1]:
@@ -160,11 +160,11 @@ def _delimiter(text: str) -> str:
     lines = (line.strip() for line in io.StringIO(text))
     head = "\n".join(itertools.islice((line for line in lines if line and not _is_remark(line)), 50))
     unquoted = re.sub(r'"[^"]*"', "q", head)
-    body = unquoted.partition("\n")[2] or unquoted
-    for mark in "\t;|,":
-        if mark in body:
-            return mark
-    return " " if re.search(r"\d +[-+.\d]", body) and re.search(r"\S +\S", unquoted.partition("\n")[0]) else ","
+    first, _, body = unquoted.partition("\n")
+    body = body or first
+    if marks := [mark for mark in "\t;|," if mark in body]:
+        return next((mark for mark in marks if mark in first), marks[0])
+    return " " if re.search(r"\d +[-+.\d]", body) and re.search(r"\S +\S", first) else ","
 
 
 def _is_header(row: list[str]) -> bool:

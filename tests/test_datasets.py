@@ -92,3 +92,8 @@ def test_own_files(tmp_path):
     ):
         with pytest.raises(GmdistError, match=message):
             load_dataset(tmp_path / name, target=target)
+
+
+def test_a_label_may_hold_another_delimiter_and_any_space(tmp_path):
+    (tmp_path / "x.csv").write_text("a,kind\n1.5,salt; dry\n2.5,salt;\u00a0dry\n3.5,wet\n", encoding="utf-8")
+    assert load_dataset(tmp_path / "x.csv").y_train.tolist() == ["salt; dry", "salt; dry", "wet"]
