@@ -7,18 +7,19 @@ from benchmarks.timing import hardware
 
 MODULES = {
     "headline": ["sampler", "mmd", "paper", "reduction"],
-    "matrix": ["matrix", "others", "limits", "gpu"],
+    "sampling": ["by_law", "by_activation"],
     "sweeps": ["scaling", "sizes", "million", "start_up"],
-    "inference": ["kernels", "mnist_50k", "accuracies"],
-    "two_sample": ["two_sample"],
+    "inference": ["kernels", "kernel_by_activation", "mnist_50k", "accuracies"],
+    **{name: [name] for name in ("others", "interfaces", "limits", "gpu", "two_sample")},
 }
+GROUPS = {"matrix": ["by_law", "by_activation", "others", "kernel_by_activation", "interfaces", "start_up"]}
 BENCHMARKS = {name: module for module, names in MODULES.items() for name in names}
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument(
-    "names", nargs="*", metavar="NAME", help=f"any of {', '.join(BENCHMARKS)}; the first three by default"
+    "names", nargs="*", metavar="NAME", help=f"any of {', '.join([*BENCHMARKS, *GROUPS])}; the first three by default"
 )
-names = parser.parse_args().names or list(BENCHMARKS)[:3]
+names = [each for name in parser.parse_args().names for each in GROUPS.get(name, [name])] or list(BENCHMARKS)[:3]
 if unknown := set(names) - set(BENCHMARKS):
     parser.error(f"unknown benchmarks: {', '.join(unknown)}")
 print(hardware())

@@ -12,6 +12,9 @@ import numpy as np
 import gmdist
 from benchmarks.timing import duration, header, ratio, row
 from gmdist.inference.datasets import standardise_rows
+from gmdist.network import activations
+
+BY_QUADRATURE = ("tanh", "sigmoid", "silu", "elu", "softplus")
 
 
 def measure(side, n, settings, *, fit=False, warm=None, standardise=True):
@@ -46,6 +49,22 @@ def kernels():
             f"{ours['memory'] / 1e9:.1f} and {theirs['memory'] / 1e9:.1f}",
             f"{ours['check']:.6g} and {theirs['check']:.6g}",
         )
+
+
+def kernel_by_activation():
+    """Wall time on every core, once both sides are compiled. The peer's quadrature must fit in memory."""
+    sizes = {name: (37, 301 if name in BY_QUADRATURE else 3001) for name in activations.NAMES}
+
+    def times(side, python):
+        command = [python, Path(__file__).with_name("one_kernel_each.py"), side, json.dumps(sizes)]
+        return json.loads(subprocess.check_output(command, stderr=subprocess.DEVNULL))
+
+    peer = os.environ.get("NEURAL_TANGENTS_PYTHON")
+    ours, theirs = times("ours", sys.executable), times("theirs", peer) if peer else {}
+    header("Kernel at depth 5", "37 points", "3,001 points, or 301 by quadrature")
+    for name, own in ours.items():
+        ratios = [f"; {ratio(b / a)}" for a, b in zip(own, theirs[name], strict=True)] if peer else ["", ""]
+        row(name, *(duration(took) + text for took, text in zip(own, ratios, strict=True)))
 
 
 def mnist_50k():

@@ -128,14 +128,10 @@ def start_up():
             "run bad.toml",
             "run tiny.toml --no-prefect",
             "run tanh.toml --no-prefect",
-            "run tiny.toml",
-            "status runs/tiny.zarr",
-            "report runs/tiny.zarr",
         ):
             walls = []
             for _ in range(3):
-                if arguments.startswith("run"):
-                    shutil.rmtree(folder / "runs", ignore_errors=True)
+                shutil.rmtree(folder / "runs", ignore_errors=True)
                 walls.append(
                     seconds(
                         lambda arguments=arguments: subprocess.run(
