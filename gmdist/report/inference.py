@@ -29,7 +29,8 @@ def inference_plots(stats: xr.Dataset) -> Iterator[Plot]:
             f"{score}-{axis}",
             f"Test {score} against {axis}"
             + f", at the {', '.join(tuned)} that validation chose" * bool(tuned and axis in chosen.dims)
-            + ". Dashed lines are the NNGP. Bars and bands are one standard error over repeats.",
+            + ". Dashed lines are the NNGP" * bool(stats[axis].values[-1] == np.inf)
+            + ". Bars and bands are one standard error over repeats.",
             partial(_scores, lines, axis, f"test_{score}"),
             legend_lines=len(lines),
         )

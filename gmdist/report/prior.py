@@ -47,7 +47,8 @@ def prior_plots(stats: xr.Dataset) -> Iterator[Plot]:
         yield Plot(
             f"distances-{axis}",
             f"Squared MMD against {axis}. Dashed lines are the limit mixture's own distance to a Gaussian. "
-            f"Slopes are fitted to the upper half of {axis}, with 95% intervals. {MARKS}",
+            + f"Slopes are fitted to the upper half of {axis}, with 95% intervals. " * is_numeric(stats, axis)
+            + MARKS,
             partial(_distances, lines, axis, distances),
             (1, len(distances)),
             legend_lines=len(lines),
@@ -133,6 +134,9 @@ def _moments(lines: Curves, axis: str, names: list[str], panels: np.ndarray) -> 
             ax.locator_params("x", integer=True)
         if log:
             log_scale(ax, "y")
+            if ax.get_ylim()[0] < values.min() / 1e4:  # a bound at rounding error would flatten the rest
+                ax.set_ylim(values.min() / 3, values.max() * 3)
+                log_scale(ax, "y")
         else:
             ax.yaxis.set_major_formatter(tick_label)
     legend(panels[0, 0], loc="best")
