@@ -264,5 +264,21 @@ def test_a_store_notices_other_inputs_and_edited_code(fields, tmp_path, monkeypa
     prepare(OWN_CODE.format(slope=0.1) + "# a comment", grid={"width": [8, 3]})
     with pytest.raises(GmdistError, match="inputs: the spec has"):
         prepare(OWN_CODE.format(slope=0.1), inputs=[[1.0, -2.0], [0.5, 1.5]])
-    with pytest.raises(GmdistError, match="gives other values than when the store was drawn"):
-        prepare(OWN_CODE.format(slope=0.12))
+    for width in (8, 5):
+        with pytest.raises(GmdistError, match="gives other values than when the store was drawn"):
+            prepare(OWN_CODE.format(slope=0.12), grid={"width": [width]})
+
+
+@pytest.mark.parametrize("function", [lambda z: z**3, nn.Softshrink()], ids=["cube", "softshrink"])
+def test_a_steep_own_activation_leaves_the_mixing_variance_unbiased(function):
+    draws = gmdist.sample(Network([4], activation=function, weights="uniform", weight_variance=1), 50_000)
+    truth = function(torch.linspace(-(3**0.5), 3**0.5, 100_001).double()).square().mean().item()
+    assert draws.mixing_variance.mean() == pytest.approx(truth, rel=0.005)
+    result = gmdist.summarize(draws)  # one hidden layer has nothing to mix over
+    assert abs(result.mixing_cv2) < 4 * result.mixing_cv2_se
+    assert gmdist.limit_mixture(draws).atom == 0
+
+
+def test_an_own_step_has_no_mixing_variance_after_a_dead_layer():
+    draws = gmdist.sample(Network((3, 200), activation=lambda z: (z > 0) * 1.0), 50_000)
+    assert gmdist.limit_mixture(draws).atom == pytest.approx(1 / 8, abs=0.006)

@@ -260,3 +260,16 @@ def test_a_very_wide_layer_is_never_whole_in_memory(weights, monkeypatch):
 def test_bad_arguments_are_named(network, options, message):
     with pytest.raises(GmdistError, match=message):
         gmdist.sample(network, **options)
+
+
+@pytest.mark.parametrize(("widths", "inputs"), [((1,), [[1.0], [2.0]]), ((5, 1), [[1.0]])])
+def test_a_single_orthogonal_weight_can_cancel_its_bias(widths, inputs):
+    laws = {"weights": "orthogonal", "biases": "rademacher", "weight_variance": 1, "bias_variance": 1}
+    network = Network(widths, activation="sign", **laws)
+    assert agreement(outputs(network, inputs), literal_outputs(network, N, inputs)) > LEVEL
+
+
+@pytest.mark.parametrize("size", [1e6, 1e12])
+def test_the_probe_stays_finite_at_a_huge_scale(size):
+    network = Network((2, 1), activation="gelu", weights="uniform", weight_variance=size)
+    assert np.isfinite(gmdist.sample(network, 20_000, inputs=size).mixing_variance).all()

@@ -242,3 +242,16 @@ def test_what_cannot_be_summarised_is_named():
     ):
         with pytest.raises(GmdistError, match=message):
             gmdist.summarize(bad)
+
+
+@pytest.mark.parametrize("weights", ["normal", "uniform"])
+def test_the_first_order_kurtosis_holds_where_a_network_fades(weights):
+    for depth, x in ((3, 3e-81), (400, 1e-3)):
+        fields, inputs = {"width": 10**7, "depth": depth, "weights": weights, "weight_variance": 0.3}, as_inputs(x)
+        linear = exact_moments(Network(**fields, activation="linear"), inputs)["excess_kurtosis"]
+        assert first_order_kurtosis(Network(**fields, activation="tanh"), inputs) == pytest.approx(linear, rel=1e-3)
+
+
+@pytest.mark.parametrize(("weights", "x"), [("rademacher", 1.0), ("normal", 0.0)])
+def test_there_is_no_first_order_kurtosis_of_ties_or_of_a_constant(weights, x):
+    assert np.isnan(first_order_kurtosis(Network((9, 9), activation="step", weights=weights), as_inputs(x)))

@@ -72,11 +72,11 @@ def _leaky_relu(slope: float) -> Activation:
 
 
 # Left tails are held at about 1e-32, so that they never underflow into a false exact zero.
-_TAIL = -72.0
+TAIL = -72.0
 
 
 def _gelu(z: Tensor) -> Tensor:
-    return (z * -math.sqrt(0.5)).clamp(max=math.sqrt(-_TAIL)).erfc() * z * 0.5
+    return (z * -math.sqrt(0.5)).clamp(max=math.sqrt(-TAIL)).erfc() * z * 0.5
 
 
 def _smoothed_sin_square(y: np.ndarray, q: np.ndarray) -> np.ndarray:
@@ -116,11 +116,11 @@ _PLAIN = {
         Activation(
             "sin", lambda z: z.sin(), growth=0, odd=True, smoothed_square=_smoothed_sin_square, product=_sin_product
         ),
-        Activation("sigmoid", lambda z: z.clamp(min=_TAIL).sigmoid(), growth=0),
+        Activation("sigmoid", lambda z: z.clamp(min=TAIL).sigmoid(), growth=0),
         Activation("gelu", _gelu, product=_gelu_product),
-        Activation("silu", lambda z: z * z.clamp(min=_TAIL).sigmoid()),
+        Activation("silu", lambda z: z * z.clamp(min=TAIL).sigmoid()),
         Activation("elu", lambda z: z.relu() + z.clamp(max=0).expm1()),
-        Activation("softplus", lambda z: z.clamp(min=_TAIL).logaddexp(z.new_zeros(1))),
+        Activation("softplus", lambda z: z.clamp(min=TAIL).logaddexp(z.new_zeros(1))),
     )
 }
 NAMES = (*_PLAIN, "leaky_relu(0.25)")

@@ -97,7 +97,7 @@ def _on_tensors(name: str, function: Callable[[Any], Any]) -> Callable[[Tensor],
 def _describe(name: str, function: Callable[[Tensor], Tensor]) -> Activation:
     sizes = torch.cat([torch.logspace(-12, 12, 2401, dtype=torch.float64), torch.ones(1, dtype=torch.float64)])
     left, right = function(-sizes), function(sizes)
-    witness = function(torch.linspace(-3, 3.1, 64, dtype=torch.float64).sinh()).nan_to_num().atan()
+    witness = function(torch.linspace(-9, 9.1, 128, dtype=torch.float64).sinh()).nan_to_num().asinh()
     record = Activation(
         name, function, odd=torch.allclose(left, -right, rtol=1e-13, atol=0), witness=tuple(witness.tolist())
     )

@@ -61,7 +61,7 @@ def _gaussian_mean(
 
     shift, std = shift[..., None], np.sqrt(variance)[..., None]
     nodes, weights = unit_rule(0.025 if smooth else 0.001)
-    kink = np.clip(-shift / std, -_GAUSSIAN_REACH, _GAUSSIAN_REACH)
+    kink = np.clip(-shift / np.maximum(std, 1e-200), -_GAUSSIAN_REACH, _GAUSSIAN_REACH)
     total = np.zeros(kink.shape[:-1])
     for end in (-_GAUSSIAN_REACH, _GAUSSIAN_REACH):
         g = kink + (end - kink) * nodes
@@ -75,7 +75,7 @@ def unit_mean(
 ) -> np.ndarray:
     """E function(√variance G + b), for each variance."""
     shifts, weights, extra = bias_rule(bias, bias_variance)
-    spread = np.maximum(variance + extra, 1e-300)
+    spread = variance + extra
     parts = np.array_split(shifts[:, None], min(len(shifts), 1 + len(shifts) * len(spread) // (64 if smooth else 2)))
     with one_torch_thread():  # torch's threads would wait on NumPy's
         return weights @ np.concatenate([_gaussian_mean(function, part, spread, smooth) for part in parts])

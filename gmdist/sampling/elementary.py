@@ -16,6 +16,7 @@ from numpy.polynomial import Chebyshev, Polynomial
 from scipy import special
 
 from gmdist.jit import INLINE, inline
+from gmdist.network.activations import TAIL
 from gmdist.sampling.lanes import (
     Lanes,
     absolute,
@@ -97,7 +98,7 @@ def exp2m1(x: Any) -> Any:
 @inline
 def _decay(x: Any) -> Any:
     """exp(−x) for x ≥ 0. It stops short of float32's denormals, which are slow."""
-    power, rest = _exp2_parts(at_most(x, 72.0) * -_LOG2_E)
+    power, rest = _exp2_parts(at_most(x, -TAIL) * -_LOG2_E)
     return power + rest
 
 
@@ -141,7 +142,7 @@ def _new_zeros(z: Any, size: int) -> Any:
 @_method
 def _expm1(z: Any) -> Any:
     """For z < 87."""
-    return exp2m1(at_least(z, -72.0) * _LOG2_E)
+    return exp2m1(at_least(z, TAIL) * _LOG2_E)
 
 
 @_method

@@ -100,12 +100,18 @@ class Ensemble:
         """Whether no parameter or input is so extreme that one layer could leave float32's range unseen."""
         network, rows = self.network, self.inputs.rows
         sizes = [network.weight_variance, network.bias_variance, *([] if rows is None else np.abs(rows).max(axis=1))]
-        return all(1e-12 <= size <= 1e12 for size in sizes if size)
+        return all(1e-12 <= size <= 1e6 for size in sizes if size)
+
+    @cached_property
+    def drops_ties(self) -> bool:
+        """Whether a sum can cancel exactly. A 1 × 1 orthogonal matrix is ±1 too."""
+        weights, single = self.network.weight_law, any(layer.fan_in == layer.width == 1 for layer in self.layers)
+        return weights.lattice or (single and self.network.bias_law.lattice and not weights.independent)
 
     @property
     def suits_float32(self) -> bool:
         """Whether to start in float32. Exact ties need float64 throughout."""
-        return self.moderate and not self.network.weight_law.lattice
+        return self.moderate and not self.drops_ties
 
     @cached_property
     def variables(self) -> tuple[str, ...]:
@@ -133,7 +139,7 @@ class Ensemble:
         if has_exact_mixing(self.network):
             return last.width
         affordable = sum(layer.fan_in * layer.width for layer in self.layers) // (4 * last.fan_in)
-        return max(last.width, 8, min(64, affordable))
+        return max(last.width, 8 if self.network.nonlinearity.smooth else 64, min(64, affordable))
 
     def factors_first(self, layer: Layer) -> bool:
         """Whether a Gaussian layer is cheaper through a thin factor of its input than weight by weight."""

@@ -63,7 +63,7 @@ class _Incoming:
 
 def _forward(ensemble: Ensemble, backend: Backend, networks: range, dtype: torch.dtype) -> Trace:
     network, layers = ensemble.network, ensemble.layers
-    last, lattice = network.depth - 1, network.weight_law.lattice
+    last, ties = network.depth - 1, ensemble.drops_ties
     trace = Trace(ensemble)
     tiles = _input_tiles(AffineMap(ensemble, backend, networks, 0, layers[0], dtype))
     for index, layer in enumerate(layers):
@@ -80,8 +80,8 @@ def _forward(ensemble: Ensemble, backend: Backend, networks: range, dtype: torch
             fourth = None if incoming.fourth is None else _host(incoming.fourth)
             trace.enter(index, _host(incoming.norm), fourth, checked=in_range)
         probed = index == last and not has_exact_mixing(network)
-        q = layer.weight_variance * incoming.norm + layer.bias_variance if probed or lattice else None
-        if q is not None and lattice:
+        q = layer.weight_variance * incoming.norm + layer.bias_variance if probed or ties else None
+        if q is not None and ties:
             z_tiles = map(partial(backend.drop_ties, least_square=TIE * q), z_tiles)
         if index > last:
             trace.output = _host(next(iter(z_tiles))[0])

@@ -182,7 +182,7 @@ class FusedNetworks:
             np.array([(each.width, each.weight_variance**0.5, each.bias_variance**0.5) for each in ensemble.layers]),
             slopes_for(network) if self._probed else NO_SLOPES,
             network.weight_law.rotation_invariant,
-            TIE * network.weight_law.lattice,
+            TIE * ensemble.drops_ties,
         )
         self._in_type = cache(self._arguments_in)
 

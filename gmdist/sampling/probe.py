@@ -44,7 +44,8 @@ def slopes_for(network: Network) -> np.ndarray:
     activation = network.nonlinearity
     # Under a heavy law, z² would add its tail to a bounded φ².
     heavy = max(network.weight_law.cumulant, network.bias_law.cumulant) > 0
-    if activation.sides is not None or (heavy and not activation.growth):
+    # A steep φ² would make the mean negative, and nothing is known of a user's.
+    if activation.sides is not None or not activation.smooth or (heavy and not activation.growth):
         return NO_SLOPES
     return power_curve(activation, law("normal"), 0.0).slopes_by_bits
 

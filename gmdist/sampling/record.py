@@ -7,7 +7,7 @@ from gmdist.sampling.probe import Probe
 from gmdist.theory.mixing import unit_power
 
 #: Squared norms that each type carries through the next layer at its full precision.
-FLOAT32_NORMS, FLOAT64_NORMS = (1e-26, 1e30), (1e-290, 1e290)
+FLOAT32_NORMS, FLOAT64_NORMS = (1e-26, 1e26), (1e-290, 1e290)
 #: A sum of ± terms whose square is below this share of its variance has cancelled exactly.
 TIE = 1e-24
 #: A squared norm that would underflow is held here.
@@ -61,7 +61,7 @@ class Trace:
         if last_root_fourth is not None:
             # Two entries of an orthogonal readout have E[w₁² w₂²] = Var(w)² · d / (d + 2).
             d = np.float64(readout.fan_in)
-            distinct_pairs = 1 - (last_root_fourth / np.maximum(last_norm, 1e-300)) ** 2
+            distinct_pairs = 1 - (last_root_fourth / np.maximum(last_norm, LEAST_NORM)) ** 2
             values["readout_pair"] = distinct_pairs * d / max(d - 1, 1) * d / (d + 2)
         if self._lost is not None:
             values["output"] = np.where(self._lost, np.nan, self.output)

@@ -144,11 +144,14 @@ def grown(old: Layout | None, request: Request) -> Layout:
         n_samples[kept], stored[kept] = old.n_samples, old.stored
     bits = {name: 1 << i for i, name in enumerate(geometry.arrays)}
     stored[geometry.cells_of(experiment.axes)] = [sum(map(bits.__getitem__, needs.arrays)) for needs in request.needs]
-    return Layout(identity, geometry, n_samples, stored, _agreed_witnesses(old.witnesses if old else {}, request.needs))
+    return Layout(identity, geometry, n_samples, stored, _agreed_witnesses(old, request))
 
 
-def _agreed_witnesses(known: dict[str, list[float]], needs: list[Needs]) -> dict[str, list[float]]:
-    found = {name: values for each in needs for name, values in each.witnesses.items()}
+def _agreed_witnesses(old: Layout | None, request: Request) -> dict[str, list[float]]:
+    known = old.witnesses if old else {}
+    found = {name: values for each in request.needs for name, values in each.witnesses.items()}
+    if old and known and found and not found.keys() & known.keys():  # every cell is new, so an old one is tried
+        found |= request.experiment.cell(old.geometry.point(int(old.n_samples.argmax()))).needs.witnesses
     for name in found.keys() & known.keys():
         was, now = np.array(known[name]), np.array(found[name])
         # Another processor rounds differently.

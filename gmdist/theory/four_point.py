@@ -4,7 +4,7 @@ This is the four-point recursion of arXiv:1910.00019, with the fourth cumulants 
 """
 
 import math
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import numpy as np
 
@@ -16,6 +16,8 @@ _GRID = 2048
 _EXACT_TERMS = 8
 #: In the logarithm of a variance. A parabola through three knots is good to about 1e-6.
 _KNOT_STEP = 1 / 32
+#: Beyond variances of e^±100, the powers go on as power laws.
+_LAST_KNOT = 3200
 
 
 def has_first_order_kurtosis(network: Network) -> bool:
@@ -23,54 +25,64 @@ def has_first_order_kurtosis(network: Network) -> bool:
 
 
 def first_order_kurtosis(network: Network, inputs: Inputs) -> np.ndarray:
-    """One value for each input; NaN for a redrawn input, whose spread is not small in 1/width."""
-    if inputs.rows is None:
-        return np.full(1, np.nan)
+    """One value for each input. NaN for a redrawn input, or ties on a jump: the recursion leaves out their spread."""
+    if inputs.rows is None or (network.can_tie and _jumps_at_zero(network.nonlinearity)):
+        return np.full(inputs.count, np.nan)
     with np.errstate(all="ignore"):
         return np.array([_at_one_input(network, row) for row in inputs.rows])
 
 
+def _jumps_at_zero(activation: Activation) -> bool:
+    import torch
+
+    return bool(np.ptp(activation.function(torch.tensor([-1e-12, 0, 1e-12], dtype=torch.float64)).numpy()) > 1e-6)
+
+
 @lru_cache(maxsize=2**14)
-def _log_powers(activation: Activation, bias: Law, bias_variance: float, knot: int) -> np.ndarray:
+def _log_powers(activation: Activation, bias: Law, bias_variance: float, knot: float) -> np.ndarray:
     def mean(order: int) -> np.ndarray:
         spread = np.exp([knot * _KNOT_STEP])
         return unit_mean(lambda z: activation.function(z) ** order, spread, bias, bias_variance, activation.smooth)
 
-    return np.log(np.maximum(np.r_[mean(2), mean(4)], math.ulp(0)))
+    return np.log(np.r_[mean(2), mean(4)])
 
 
 def _powers(network: Network, layer: Layer, spread: float) -> tuple[float, float, float]:
-    """E φ², E φ⁴ and the slope of the first, when w·h has variance `spread`. Layers and inputs share the knots."""
+    """E φ², E φ⁴ over its square, and the first's logarithmic slope, when w·h has variance `spread`."""
+    at_knot = partial(_log_powers, network.nonlinearity, network.bias_law, layer.bias_variance)  # shared by all layers
     if not spread < math.inf:
         return math.nan, math.nan, math.nan
-    position = math.log(max(spread, 1e-300)) / _KNOT_STEP
-    knot, x = round(position), position - round(position)
-    below, at, above = (
-        _log_powers(network.nonlinearity, network.bias_law, layer.bias_variance, knot + step) for step in (-1, 0, 1)
-    )
-    slope, bend = (above - below) / 2, above - 2 * at + below
-    second, fourth = np.exp(at + x * (slope + x * bend / 2))
-    return second, fourth, second * (slope + x * bend)[0] / _KNOT_STEP / spread if spread else 0.0
+    if not spread:
+        logs, slope = at_knot(-math.inf), np.zeros(2)
+    else:
+        position = math.log(spread) / _KNOT_STEP
+        knot = round(min(max(position, -_LAST_KNOT), _LAST_KNOT))
+        below, at, above = (at_knot(knot + step) for step in (-1, 0, 1))
+        x, bend = position - knot, (above - 2 * at + below) * (abs(position - knot) < 1)
+        slope = (above - below) / 2 + x * bend
+        logs = at + x * (slope - x * bend / 2)
+    return np.exp(logs[0]), np.exp(logs[1] - 2 * logs[0]), slope[0] / _KNOT_STEP
 
 
 def _at_one_input(network: Network, row: np.ndarray) -> float:
+    """In ratios, since a deep network's powers leave float64's range."""
     first, *middle, readout = network.layers(len(row))
     if network.weight_law.rotation_invariant:
-        second, fourth, _ = _powers(network, first, first.weight_variance * row @ row)
+        second, flatness, _ = _powers(network, first, first.weight_variance * row @ row)
     else:
-        second, fourth = _first_layer_powers(network, first, row)
-    # The variance of the mean of φ² over a layer's units.
-    fluctuation = (fourth - second**2) / first.width
+        second, flatness = _first_layer_powers(network, first, row)
+    # The relative variance of the mean of φ² over a layer's units.
+    fluctuation = (flatness - 1) / first.width
     for layer in middle:
-        second, fourth, slope = _powers(network, layer, network.weight_variance * second)
-        fluctuation = (fourth - second**2) / layer.width + (network.weight_variance * slope) ** 2 * fluctuation
-    cumulant = network.weight_variance**2 * (3 * fluctuation + network.weight_law.cumulant * fourth / readout.fan_in)
-    cumulant += network.bias_law.cumulant * readout.bias_variance**2
-    return float(cumulant / (network.weight_variance * second + readout.bias_variance) ** 2)
+        second, flatness, slope = _powers(network, layer, network.weight_variance * second)
+        fluctuation = (flatness - 1) / layer.width + (slope**2 * fluctuation if slope else 0)
+    share = network.weight_variance * second / (network.weight_variance * second + readout.bias_variance)
+    from_weights = 3 * fluctuation + network.weight_law.cumulant * flatness / readout.fan_in
+    return float(share**2 * from_weights + network.bias_law.cumulant * (1 - share) ** 2)
 
 
 def _first_layer_powers(network: Network, layer: Layer, row: np.ndarray) -> tuple[float, float]:
-    """E φ² and E φ⁴ in the first layer, which is far from Gaussian when the input has few features."""
+    """The first two of `_powers` in the first layer, which is far from Gaussian when the input has few features."""
     import torch
 
     sizes = np.sort(np.abs(row[row != 0]))[::-1] * math.sqrt(layer.weight_variance)
@@ -93,4 +105,5 @@ def _first_layer_powers(network: Network, layer: Layer, row: np.ndarray) -> tupl
         # Half a step off zero, where an activation may jump.
         z, weights = (np.fft.fftfreq(_GRID) * _GRID + 0.5) * step, np.fft.irfft(transform * np.exp(0.5j * step * t))
     squares = network.nonlinearity.function(torch.from_numpy(z)).numpy() ** 2
-    return weights @ squares, weights @ squares**2
+    second = weights @ squares
+    return second, weights @ (squares / second) ** 2
