@@ -61,9 +61,9 @@ def kernel_by_activation():
 
     peer = os.environ.get("NEURAL_TANGENTS_PYTHON")
     ours, theirs = times("ours", sys.executable), times("theirs", peer) if peer else {}
-    header("Kernel at depth 5", "37 points", "3,001 points, or 301 by quadrature")
+    header("Kernel at depth 5", "37 points, again", "3,001 points, or 301 by quadrature", "41 points, once")
     for name, own in ours.items():
-        ratios = [f"; {ratio(b / a)}" for a, b in zip(own, theirs[name], strict=True)] if peer else ["", ""]
+        ratios = [f"; {ratio(b / a)}" for a, b in zip(own, theirs[name], strict=True)] if peer else [""] * len(own)
         row(name, *(duration(took) + text for took, text in zip(own, ratios, strict=True)))
 
 

@@ -32,7 +32,10 @@ def theirs(name):
 def times(kernel, sizes):
     for n in sizes:
         x = np.random.default_rng(0).standard_normal((n, 37))
-        yield min(timeit.repeat(lambda x=x: kernel(x), number=1, repeat=3))
+        _, *later = timeit.repeat(lambda x=x: kernel(x), number=1, repeat=4)
+        yield min(later)
+    # The peer compiles for each new shape.
+    yield timeit.timeit(lambda: kernel(x[:41]), number=1)
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ SHAPES = ((3, 3), (11, 1), (11, 3), (37, 3), (37, 40), (3001, 1), (701, 2))
 
 def cell(width, depth, inputs=1, **fields):
     x = np.random.default_rng(0).standard_normal((inputs, 1 if inputs == 1 else 7))
-    ours, theirs = sampler_times(gmdist.Network(width=width, depth=depth, **fields), x, 0.03)
+    ours, theirs = sampler_times(gmdist.Network(width=width, depth=depth, **fields), x, 0.08)
     return ratio(min(theirs.values()) / ours)
 
 

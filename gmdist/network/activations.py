@@ -84,22 +84,24 @@ def _smoothed_sin_square(y: np.ndarray, q: np.ndarray) -> np.ndarray:
 
 
 def _erf_product(c: Tensor, p: Tensor, q: Tensor) -> Tensor:
-    return (c * (p / (p + 0.5)).sqrt() * (q / (q + 0.5)).sqrt()).asin() * (2 / math.pi)
+    return (c * (p / (p + 0.5)).sqrt()).mul_((q / (q + 0.5)).sqrt()).asin_().mul_(2 / math.pi)
 
 
 def _sin_product(c: Tensor, p: Tensor, q: Tensor) -> Tensor:
     """exp(−(p + q)/2) sinh(cov), arranged so that nothing overflows."""
-    root, gap = p.sqrt() * q.sqrt(), (p.sqrt() - q.sqrt()) ** 2
-    return -c.sign() * (-gap / 2 - root * (1 - c.abs())).exp() * (-2 * root * c.abs()).expm1() / 2
+    root, gap, size = p.sqrt() * q.sqrt(), p.sqrt() - q.sqrt(), c.abs()
+    decay = (size - 1).mul_(root).addcmul_(gap, gap, value=-0.5).exp_()
+    return size.mul_(root).mul_(-2).expm1_().mul_(decay).mul_(0.5).copysign_(c)
 
 
 def _gelu_product(c: Tensor, p: Tensor, q: Tensor) -> Tensor:
     """In terms of the shares p/(1 + p) and q/(1 + q)."""
     a, b = p / (1 + p), q / (1 + q)
-    shrunk = c * (a * b).sqrt()
-    cosine = (1 - shrunk * shrunk).clamp(min=1e-300).sqrt()
-    even = ((a * b).sqrt() * (1 + c * c * (1 - a - b)) / cosine + c * shrunk.asin()) / (2 * math.pi)
-    return p.sqrt() * q.sqrt() * (c / 4 + even)
+    root = a.sqrt() * b.sqrt()
+    shrunk = c * root
+    cosine = (1 - shrunk * shrunk).clamp_(min=1e-300).sqrt_()
+    smoothed = ((1 - a) - b).mul_(c).mul_(shrunk).add_(root).div_(cosine)
+    return smoothed.addcmul_(c, shrunk.asin_().add_(math.pi / 2)).mul_(p.sqrt() / (2 * math.pi)).mul_(q.sqrt())
 
 
 _PLAIN = {

@@ -6,7 +6,7 @@ Arrays are (unit, input, network), contiguous, and the number of networks is a m
 from typing import Any
 
 import numpy as np
-from numpy import uint32
+from numpy import float32, uint32
 
 from gmdist.jit import inline, kernel
 from gmdist.sampling.generator import next_pair, philox
@@ -78,7 +78,8 @@ def _two_by_three(weights: np.ndarray, w: int, packed: np.ndarray, p: int, rows:
     if packed.itemsize == 8:
         return _one_by_three(weights, w, packed, p, rows), _one_by_three(weights, w + LANES, packed, p, rows)
     for row in range(rows):
-        a, b = load(weights, w + 2 * row * LANES), load(weights, w + (2 * row + 1) * LANES)
+        a = convert(load(weights, w + 2 * row * LANES), packed.dtype)
+        b = convert(load(weights, w + (2 * row + 1) * LANES), packed.dtype)
         at = p + 3 * row * LANES
         x, y, z = load(packed, at), load(packed, at + LANES), load(packed, at + 2 * LANES)
         a0, b0, a1, b1, a2, b2 = a0 + a * x, b0 + b * x, a1 + a * y, b1 + b * y, a2 + a * z, b2 + b * z
@@ -89,7 +90,7 @@ def _two_by_three(weights: np.ndarray, w: int, packed: np.ndarray, p: int, rows:
 def _one_by_three(weights: np.ndarray, w: int, packed: np.ndarray, p: int, rows: int) -> Any:
     a0 = a1 = a2 = full(0.0, packed.dtype)
     for row in range(rows):
-        a, at = load(weights, w + 2 * row * LANES), p + 3 * row * LANES
+        a, at = convert(load(weights, w + 2 * row * LANES), packed.dtype), p + 3 * row * LANES
         a0, a1, a2 = a0 + a * load(packed, at), a1 + a * load(packed, at + LANES), a2 + a * load(packed, at + 2 * LANES)
     return a0, a1, a2
 
@@ -108,7 +109,7 @@ def many_inputs(law: Any, h: np.ndarray, scale: float, out: np.ndarray, address:
     """As `one_input`, but a cache-sized patch of weights is kept while every input uses it."""
     (fan_in, inputs, networks), width = h.shape, len(out)
     packed = aligned((inputs + 2) * fan_in * LANES, out.dtype)
-    weights = aligned(UNITS_PER_STREAM * min(fan_in, ROWS_AT_ONCE) * LANES, out.dtype)
+    weights = aligned(UNITS_PER_STREAM * min(fan_in, ROWS_AT_ONCE) * LANES, float32)
     scale *= law.unit
     for network in range(0, networks, LANES):
         for i in range(inputs):
@@ -121,8 +122,8 @@ def many_inputs(law: Any, h: np.ndarray, scale: float, out: np.ndarray, address:
                 rows = min(ROWS_AT_ONCE, fan_in - top)
                 for pair in range((units + 1) // 2 * rows):
                     state, first, second = next_pair(law, state)
-                    store(weights, 2 * pair * LANES, convert(first, out.dtype))
-                    store(weights, (2 * pair + 1) * LANES, convert(second, out.dtype))
+                    store(weights, 2 * pair * LANES, first)
+                    store(weights, (2 * pair + 1) * LANES, second)
                 for i in range(0, inputs, 3):
                     for unit in range(0, units, 2):
                         even, odd = _two_by_three(

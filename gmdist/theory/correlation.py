@@ -50,8 +50,10 @@ def _two_sided(activation: Activation) -> tuple[float, float]:
 
 def propagate(activation: Activation, cosines: Tensor, rows: Scales, columns: Scales, *, fused: bool) -> None:
     """From the cosines between inputs to the correlations between outputs, in place."""
-    if fused and activation.homogeneous:
-        kernel_loops.homogeneous_layers(cosines.numpy(), rows.shares, columns.shares, *_two_sided(activation))
+    if fused and activation.sides is not None and activation.growth:
+        kernel_loops.power_layers(
+            cosines.numpy(), rows.shares, columns.shares, activation.growth, *_two_sided(activation)
+        )
         return
     series = activation.sides is None and activation.product is None
     step = max(1, _CPU_PATCH // cosines.shape[1]) if fused and not series else len(cosines)
@@ -60,14 +62,15 @@ def propagate(activation: Activation, cosines: Tensor, rows: Scales, columns: Sc
         for layer in range(len(rows.shares)):
             if layer and series:
                 _by_series(activation, c, part, columns, layer - 1, fused=fused)
-            elif layer:
-                c.copy_(_closed_form(activation, c, part, columns, layer - 1))
+            after = _closed_form(activation, c, part, columns, layer - 1) if layer and not series else c
+            if fused:
+                kernel_loops.mix_rows(after.numpy(), c.numpy(), part.shares[layer], columns.shares[layer])
+                continue
             (a, b), (others_a, others_b) = (
                 torch.from_numpy(each.shares[layer]).to(c.device) for each in (part, columns)
             )
-            c.mul_(a[:, None]).mul_(others_a).addr_(b, others_b)
-            if max(c.max(), -c.min()) > 1 - kernel_loops.SAME:
-                c.copy_(torch.where(c.abs() > 1 - kernel_loops.SAME, c.sign(), c))
+            mixed = (after * a[:, None]).mul_(others_a).addr_(b, others_b)
+            torch.where(mixed.abs() > 1 - kernel_loops.SAME, mixed.sign(), mixed, out=c)
 
 
 def _at_layer(c: Tensor, scales: Scales, layer: int) -> tuple[Tensor, Tensor]:
@@ -80,13 +83,13 @@ def _at_layer(c: Tensor, scales: Scales, layer: int) -> tuple[Tensor, Tensor]:
 def _closed_form(activation: Activation, c: Tensor, rows: Scales, columns: Scales, layer: int) -> Tensor:
     if activation.product is not None:
         (p, left), (q, right) = _at_layer(c, rows, layer), _at_layer(c, columns, layer)
-        return activation.product(c, p[:, None], q) * left[:, None] * right
+        return activation.product(c, p[:, None], q).mul_(left[:, None]).mul_(right)
     # The arc-cosine kernels, for a function that is a power on each side of zero.
     opposite, kink = _two_sided(activation)
     if activation.growth == 0:
-        return 1 - (1 - opposite) / math.pi * c.acos()
+        return c.acos().mul_((opposite - 1) / math.pi).add_(1)
     if activation.growth == 2:
-        return (1 + 2 * c * c) / 3
+        return kernel_loops.after_square(c)
     size = c.abs()
     return torch.where(c > 0, c, -opposite * c) + kink * (((1 - size) * (1 + size)).sqrt() - size * size.acos())
 

@@ -1,10 +1,11 @@
 """The theory's inner loops on the CPU. Each works in place, most on rows of the NNGP's correlations."""
 
 import math
+from typing import Any
 
 import numpy as np
 
-from gmdist.jit import kernel
+from gmdist.jit import inline, kernel
 
 #: Correlations this close to ±1 are ±1. Rounding must not part two equal inputs, since layers can magnify the gap.
 SAME = 1e-14
@@ -37,6 +38,28 @@ def mix(row: np.ndarray, a: float, b: float, others_a: np.ndarray, others_b: np.
 
 
 @kernel
+def mix_rows(before: np.ndarray, c: np.ndarray, shares: np.ndarray, others: np.ndarray) -> None:
+    for i in range(len(c)):
+        source, row = before[i], c[i]
+        for j in range(len(row)):
+            row[j] = source[j]
+        mix(row, shares[0, i], shares[1, i], others[0], others[1])
+
+
+@kernel
+def place(c: np.ndarray, std: np.ndarray, others_std: np.ndarray, out: np.ndarray, top: int, mirror: bool) -> None:
+    """Correlations as covariances, in the rows of `out` from `top`; and, to `mirror` them, in its columns."""
+    for i in range(len(c)):
+        source, row, scale = c[i], out[top + i], std[top + i]
+        for j in range(len(source)):
+            row[j] = source[j] * scale * others_std[j]
+    for j in range(c.shape[1] * mirror):
+        column, scale = out[j], others_std[j]
+        for i in range(max(j + 1 - top, 0), len(c)):
+            column[top + i] = c[i, j] * std[top + i] * scale
+
+
+@kernel
 def _arc_cosine(row: np.ndarray, opposite: float, kink: float) -> None:
     for j in range(len(row)):
         c = row[j]
@@ -49,14 +72,26 @@ def _arc_cosine(row: np.ndarray, opposite: float, kink: float) -> None:
         row[j] = (c if c > 0 else -opposite * c) + kink * u * math.sqrt(u) * (low + x4 * x4 * high)
 
 
+def after_square(c: Any) -> Any:
+    return c * c * (2 / 3) + 1 / 3
+
+
+_after_square = inline(after_square)
+
+
 @kernel
-def homogeneous_layers(c: np.ndarray, shares: np.ndarray, others: np.ndarray, opposite: float, kink: float) -> None:
+def power_layers(
+    c: np.ndarray, shares: np.ndarray, others: np.ndarray, growth: int, opposite: float, kink: float
+) -> None:
     """Every layer on one stretch of a row while it is in cache. Shares are over (map, weights or bias, input)."""
     for start in range(0, c.shape[1], 512):
         for i in range(len(c)):
             row = c[i, start : start + 512]
             for layer in range(len(shares)):
-                if layer:
+                if layer and growth == 2:
+                    for j in range(len(row)):
+                        row[j] = _after_square(row[j])
+                elif layer and kink:  # without one, the activation is linear
                     _arc_cosine(row, opposite, kink)
                 mix(row, shares[layer, 0, i], shares[layer, 1, i], others[layer, 0, start:], others[layer, 1, start:])
 

@@ -141,14 +141,11 @@ def kernel_tile(rows: Points, columns: Points | None, device: str, threads: int 
             )
         elif kernel_loops.look_up(c, table):
             c[c > 2] = _at_cosines(rows, c[c > 2] - 4)
-        c *= std[start:stop, None]
-        np.multiply(c, others_std[:end], out=out[start:stop, :end])
-        if symmetric:
-            out[:start, start:stop] = out[start:stop, :start].T
-            lower = np.tril(out[start:stop, start:stop], -1)
-            out[start:stop, start:stop] = lower + lower.T + np.diag(rows.variance[start:stop])
+        kernel_loops.place(c, std, others_std, out, start, symmetric)
 
     in_threads(fill, range(0, len(rows), _ROWS_AT_ONCE)[::-1], threads)
+    if symmetric:
+        np.fill_diagonal(out, rows.variance)
     return out
 
 
