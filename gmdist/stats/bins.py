@@ -4,11 +4,16 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
 
 from gmdist.jit import kernel
 from gmdist.stats.jackknife import BLOCKS
+from gmdist.stats.moments import Extent
 
 #: With 8 moments, and 8 bins to a bandwidth, a Gaussian kernel's mean is right to about 1e-13.
 ORDER = 8
@@ -18,19 +23,26 @@ INVERSE_FACTORIALS = 1 / np.cumprod([1.0, *range(1, ORDER)])
 CORE = 512
 
 
-@kernel
-def add_moments(row: np.ndarray, offset: float, weight: float) -> None:
-    square = offset * offset
-    fourth = square * square
-    a, b, c, d = weight, weight * offset, weight * square, weight * offset * square
-    row[0] += a
-    row[1] += b
-    row[2] += c
-    row[3] += d
-    row[4] += a * fourth
-    row[5] += b * fourth
-    row[6] += c * fourth
-    row[7] += d * fourth
+@intrinsic
+def add_moments(_: Any, table: Any, row: Any, offset: Any, weight: Any) -> Any:
+    """Add weight · offsetᵏ to one row of a contiguous table, as vectors. Numba would add the eight one by one."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        vector, word = ir.VectorType(ir.DoubleType(), ORDER), ir.IntType(32)
+
+        def where_bit(bit: int, value: Any) -> Any:
+            ones = ir.Constant(vector, [1.0] * ORDER)
+            picks = ir.Constant(ir.VectorType(word, ORDER), [0 if k & bit == bit else ORDER + k for k in range(ORDER)])
+            return builder.shuffle_vector(builder.insert_element(ones, value, word(0)), ones, picks)
+
+        terms, power = where_bit(0, args[3]), args[2]
+        for bit in (1, 2, 4):
+            terms, power = builder.fmul(terms, where_bit(bit, power)), builder.fmul(power, power)
+        rows = builder.bitcast(context.make_array(table)(context, builder, args[0]).data, vector.as_pointer())
+        at = builder.gep(rows, [args[1]])
+        builder.store(builder.fadd(builder.load(at, align=8), terms), at, align=8)
+
+    return types.none(table, types.intp, types.float64, types.float64), generate
 
 
 @kernel
@@ -41,7 +53,7 @@ def _fill(x: np.ndarray, centre: float, scale: float, blocks: np.ndarray, low: f
         position = (x[i] - centre) * scale
         nearest = np.rint(position)
         if low <= nearest < low + len(table):
-            add_moments(table[np.uint32(nearest - low), blocks[i]], position - nearest, 1.0)
+            add_moments(table, int(nearest - low) * BLOCKS + blocks[i], position - nearest, 1.0)
         else:
             outside[count] = i
             count += 1
@@ -57,8 +69,10 @@ class Bins:
     moments: np.ndarray  # Σ offsetᵏ over (entry, k), in widths
 
     @classmethod
-    def of(cls, x: np.ndarray, centre: float, width: float, blocks: np.ndarray) -> Bins:
-        low, high = np.clip(np.rint((np.array([x.min(), x.max()]) - centre) / width), -CORE, CORE)
+    def of(cls, x: np.ndarray, centre: float, width: float, blocks: np.ndarray, extent: Extent | None = None) -> Bins:
+        """An `extent` spares a pass over the samples."""
+        ends = (x.min(), x.max()) if extent is None else (extent.low, extent.high)
+        low, high = np.clip(np.rint((np.array(ends) - centre) / width), -CORE, CORE)
         table = np.zeros((int(high - low) + 1, BLOCKS, ORDER))
         outside = _fill(x, centre, 1 / width, blocks, low, table)
         rows, columns = np.nonzero(table[:, :, 0])

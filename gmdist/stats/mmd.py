@@ -68,7 +68,7 @@ def standardised_mmd(extent: Extent, bandwidth: float) -> Statistic[np.ndarray, 
     """Bins are centred on the mean, and `bandwidth / BINS_PER_BANDWIDTH` standard deviations wide."""
 
     def summarise(x: np.ndarray, start: int) -> Bins:
-        return Bins.of(x, extent.mean, extent.std * bandwidth / BINS_PER_BANDWIDTH, blocks_of(start, len(x)))
+        return Bins.of(x, extent.mean, extent.std * bandwidth / BINS_PER_BANDWIDTH, blocks_of(start, len(x)), extent)
 
     def finish(bins: Bins) -> MMDResult:
         mean, std = _replicate_moments(bins)

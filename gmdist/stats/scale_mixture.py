@@ -47,8 +47,8 @@ def _fill(
     table: np.ndarray,
 ) -> None:
     for i in range(len(v)):
-        k = np.uint32(_bin_of(v[i] * scale))
-        add_moments(table[blocks[i], k], v[i] * scale - centres[k], weights[i] if len(weights) else 1.0)
+        k = min(np.uint32(_bin_of(v[i] * scale)), np.uint32(len(centres) - 1))
+        add_moments(table, blocks[i] * len(centres) + k, v[i] * scale - centres[k], weights[i] if len(weights) else 1.0)
 
 
 def scale_sums(v: np.ndarray, extent: Extent, blocks: np.ndarray, weights: np.ndarray | None = None) -> np.ndarray:

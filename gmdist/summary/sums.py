@@ -62,7 +62,7 @@ def _one_input(ensemble: Ensemble | None, extents: dict[str, Extent], columns: D
     if extent.std:
         sums["bins"] = standardised_mmd(extent, 1.0).summarise(output, start)
     if extent.std < _PAPER_MAX_STD or extent.count <= _PAPER_MAX_SPREAD_SAMPLES:
-        sums["paper_bins"] = Bins.of(output, 0.0, PAPER_BIN_WIDTH, blocks)
+        sums["paper_bins"] = Bins.of(output, 0.0, PAPER_BIN_WIDTH, blocks, extent)
     if ensemble is None:
         return sums
     if ensemble.by_layer:
