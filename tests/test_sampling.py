@@ -60,7 +60,7 @@ def test_norms_alone_match_a_literal_network(activation, monkeypatch):
 @pytest.mark.parametrize("widths", [(9, 8), (2, 9, 2)])
 @pytest.mark.parametrize("held", [0, 2**19])
 def test_both_orthogonal_methods_match_a_literal_network(held, widths, monkeypatch):
-    monkeypatch.setattr("gmdist.sampling.forward._HELD_VALUES", held)
+    monkeypatch.setattr("gmdist.sampling.ensemble._HELD_VALUES", held)
     network = Network(widths, activation="elu", weights="orthogonal", bias_variance=0.1)
     assert agreement(outputs(network, THREE), literal_outputs(network, N, THREE)) > LEVEL
 
@@ -91,7 +91,7 @@ def test_layers_in_several_tiles_keep_their_law(weights, inputs, monkeypatch):
     network = Network((130, 70, 3), activation="tanh", weights=weights, bias_variance=0.2)
     whole = gmdist.sample(network, 3000, inputs=inputs, seed=1)
     monkeypatch.setattr(Ensemble, "tile", 64)
-    monkeypatch.setattr("gmdist.sampling.forward._HELD_VALUES", 100 * len(inputs))
+    monkeypatch.setattr("gmdist.sampling.ensemble._HELD_VALUES", 100 * len(inputs))
     tiled = gmdist.sample(network, 3000, inputs=inputs)
     assert agreement(tiled.output.values, whole.output.values) > LEVEL
     assert stats.ks_2samp(*(each.preactivation_variance[:, 0] for each in (tiled, whole))).pvalue > LEVEL

@@ -17,6 +17,8 @@ MAX_SAMPLES = 4 * 10**9  # a draw's index is one 32-bit word of its counter
 MAX_SEED = 2**128
 #: Of two adjacent layers with i.i.d. weights, one is held in memory, with at most this many values a network.
 MAX_HELD = 2**22
+#: An orthogonal layer is held whole, and not in tiles, up to this many values a network.
+_HELD_VALUES = 2**19
 #: Each divides the next, so that round counts waste nothing. The last is for GPUs.
 BLOCK_SIZES = (16, 80, 400, 2000, 10_000, 50_000)
 
@@ -141,6 +143,10 @@ class Ensemble:
         affordable = sum(layer.fan_in * layer.width for layer in self.layers) // (4 * last.fan_in)
         return max(last.width, 8 if self.network.nonlinearity.smooth else 64, min(64, affordable))
 
+    def holds_whole(self, layer: Layer) -> bool:
+        m = self.inputs.count
+        return not self.network.weight_law.independent and m > 1 and max(layer.fan_in, layer.width) * m <= _HELD_VALUES
+
     def factors_first(self, layer: Layer) -> bool:
         """Whether a Gaussian layer is cheaper through a thin factor of its input than weight by weight."""
         m = self.inputs.count
@@ -176,7 +182,11 @@ class Ensemble:
     def block(self, device: str) -> int:
         """How many networks are always drawn together. Fixed, so that no draw depends on the count."""
         in_cache = self.norm_only or self.runs_whole(device)
-        widest = 1 if in_cache else min(self.tile, max(layer.fan_in for layer in self.layers))
+        widest = (
+            1
+            if in_cache
+            else max(each.fan_in if self.holds_whole(each) else min(self.tile, each.fan_in) for each in self.layers)
+        )
         values, seconds, most = (
             (2**19, (0.004 if in_cache else 0.01) + 0.0005 * len(self.layers), 10_000)
             if device == "cpu" or self.norm_only

@@ -18,9 +18,6 @@ from gmdist.sampling.probe import slopes_for
 from gmdist.sampling.record import FLOAT32_NORMS, TIE, Trace
 from gmdist.theory.mixing import has_exact_mixing, needs_fourth_powers
 
-#: An orthogonal layer is held whole when it has at most this many values a network.
-_HELD_VALUES = 2**19
-
 
 class _NeedsFloat64(Exception):
     pass
@@ -96,7 +93,7 @@ def _apply(affine: AffineMap, incoming: _Incoming) -> Iterable[Tensor]:
     if not law.rotation_invariant or (law.independent and not affine.ensemble.factors_first(affine.layer)):
         return affine.independent(incoming)
     inputs, layer = affine.ensemble.inputs.count, affine.layer
-    if not law.independent and inputs > 1 and max(layer.fan_in, layer.width) * inputs <= _HELD_VALUES:
+    if affine.ensemble.holds_whole(layer):
         h, *rest = incoming
         h = torch.cat([h, *rest]) if rest else h
         return affine.held_orthogonal(thin_factor([h], affine.backend) if 2 * inputs < min(len(h), layer.width) else h)

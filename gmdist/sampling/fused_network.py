@@ -53,6 +53,7 @@ def _fair_coins(state: Any, coins: int) -> Any:
 
 
 def _two_units(law: Any, state: Any, h: np.ndarray, rows: int) -> Any:
+    """Compiled code gets this, or for Rademacher weights the one that takes 32 of them from a word."""
     return two_units(law, state, h, rows)
 
 
@@ -144,10 +145,8 @@ def _networks(
                     even = even + convert(first, x.dtype) * (bias_std * biases.unit)
                     odd = odd + convert(second, x.dtype) * (bias_std * biases.unit)
                 if tie:
-                    even, odd = (
-                        without_tie(even, convert(q * tie, x.dtype)),
-                        without_tie(odd, convert(q * tie, x.dtype)),
-                    )
+                    least = convert(q * tie, x.dtype)
+                    even, odd = without_tie(even, least), without_tie(odd, least)
                 store(z, unit * LANES, even)
                 store(z, (unit + 1) * LANES, odd)
             store(firsts, min(index, len(firsts) - 1) * count + network, convert(load(z, 0), float64))
@@ -201,7 +200,7 @@ class FusedNetworks:
         return arrays
 
     def __call__(self, networks: range) -> Trace:
-        """Any start of a block, in whole lanes. No network depends on those after it."""
+        """A block's first networks, in whole lanes. None depends on those after it."""
         ensemble, last, (low, high) = self._ensemble, self._ensemble.network.depth - 1, FLOAT32_NORMS
         norms, firsts, for_mixing = self._run(networks, np.float32 if ensemble.suits_float32 else np.float64)
         in_range, trace = ensemble.moderate and not any_outside(norms, low, high), Trace(ensemble)
