@@ -6,13 +6,14 @@ import sys
 import tempfile
 import time
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 from benchmarks.headline import sampler_times
 from benchmarks.timing import command, duration, header, ratio, row, seconds
 from gmdist.sweep.grid import points
 from gmdist.sweep.request import make_request
-from tests.processes import prefect_server, python, started
+from tests.processes import prefect_server, python, started, until
 from tests.specs import write_spec
 
 SPECS = {
@@ -38,11 +39,16 @@ def deployment(folder):
         )
         path = f"/deployments/{api.get('/deployments/name/gmdist-sweep/refine').json()['id']}/create_flow_run"
 
+        def answer(request):
+            """A busy server turns a request away now and then."""
+            return until(lambda: (reply := request()).is_success and reply.json())
+
         def run(spec, store):
-            flow = api.post(path, json={"parameters": {"spec": str(spec), "store": str(store)}}).json()
+            flow = answer(lambda: api.post(path, json={"parameters": {"spec": str(spec), "store": str(store)}}))
+            poll = partial(api.get, f"/flow_runs/{flow['id']}")
             while flow["state_type"] in ("SCHEDULED", "PENDING", "RUNNING"):
                 time.sleep(0.25)
-                flow = api.get(f"/flow_runs/{flow['id']}").json()
+                flow = answer(poll)
             assert flow["state_type"] == "COMPLETED", flow["state"]
 
         with started(*python("prefect", "worker", "start", "--pool", "gmdist"), **here):

@@ -20,8 +20,9 @@ from gmdist.stats.moments import Extent, Moments, covariance, fraction
 from gmdist.stats.reduction import Statistic, combined
 from gmdist.summary.marks import marked
 from gmdist.summary.mixing import Mixing
+from gmdist.summary.result import CellResult
 from gmdist.summary.sums import PAPER_BIN_WIDTH, Draws, Extents, summarise
-from gmdist.summary.variables import HISTOGRAM_EDGES, OF_OUTPUTS, OF_STRUCTURE, CellResult, JointSettings
+from gmdist.summary.variables import HISTOGRAM_EDGES, OF_OUTPUTS, OF_STRUCTURE, JointSettings
 from gmdist.theory.moments import activation_tail_index, tail_index
 
 _MISSING = Estimate(math.nan, math.nan, reliable=False)

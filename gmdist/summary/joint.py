@@ -8,8 +8,9 @@ from gmdist.errors import GmdistError
 from gmdist.sampling.ensemble import Ensemble
 from gmdist.stats.joint import JointTest
 from gmdist.stats.reduction import GROUP, Statistic
+from gmdist.summary.result import CellResult
 from gmdist.summary.sums import Draws
-from gmdist.summary.variables import RESOLVED_AT, CellResult, JointSettings
+from gmdist.summary.variables import RESOLVED_AT, JointSettings
 from gmdist.theory.nngp import kernel_tile, prepare, why_no_kernel
 
 

@@ -10,8 +10,8 @@ from gmdist.errors import GmdistError
 from gmdist.network.inputs import MAX_INPUTS
 from gmdist.stats.reduction import Statistic, combined
 from gmdist.summary.cell import statistics
+from gmdist.summary.result import CellResult
 from gmdist.summary.sums import EXTENTS, Draws, Extents
-from gmdist.summary.variables import CellResult
 
 MAX_COLUMNS = 2048
 

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import math
-import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 if TYPE_CHECKING:
     import xarray as xr
+
+    from gmdist.summary.result import CellResult
 
 ESTIMATES = {
     "variance": "variance of the output",
@@ -58,33 +59,6 @@ RESOLVED_AT = 3.0
 # In eighths of a standard deviation, halfway between the MMD's own bins: even to 4σ, then ever wider.
 _UPPER = np.r_[np.arange(32), np.unique(np.rint(np.geomspace(33, 511, 20)))] + 0.5
 HISTOGRAM_EDGES = np.r_[-math.inf, -_UPPER[::-1], _UPPER, math.inf] / 8
-
-
-@dataclass
-class CellResult:
-    """The statistics of one network. Arrays are over (input, ...)."""
-
-    n_samples: int
-    values: dict[str, np.ndarray] = field(default_factory=dict)
-    note: str = ""
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """As plain bytes. Pickling so many tiny arrays would take a sixth as long as computing them."""
-        packed = [(name, each.dtype.char, each.shape, each.tobytes()) for name, each in self.values.items()]
-        return CellResult._unpacked, (self.n_samples, packed, self.note)
-
-    @staticmethod
-    def _unpacked(n_samples: int, packed: list[tuple[str, str, tuple[int, ...], bytes]], note: str) -> CellResult:
-        return CellResult(
-            n_samples, {sys.intern(name): np.ndarray(shape, kind, data) for name, kind, shape, data in packed}, note
-        )
-
-    @staticmethod
-    def union(results: list[CellResult]) -> CellResult:
-        values = {name: value for result in results for name, value in result.values.items()}
-        return CellResult(
-            results[0].n_samples, values, "; ".join(dict.fromkeys(each.note for each in results if each.note))
-        )
 
 
 @dataclass(frozen=True)
@@ -147,9 +121,9 @@ def gather(
     for name, example in sorted(examples.items()):
         array = np.full((len(results), *example.shape), False if example.dtype == bool else np.nan)
         for row, result in enumerate(results):
-            if name in result.values:
-                region: Any = (row, *map(slice, result.values[name].shape))
-                array[region] = result.values[name]
+            if (own := result.values.get(name)) is not None:
+                region: Any = (row, *map(slice, own.shape))
+                array[region] = own
         dims, text = describe(name)
         data[name] = ((*grid, *dims), array.reshape((*shape, *example.shape)), {"long_name": text})
     for name, dtype in (("n_samples", np.int64), ("note", object)):

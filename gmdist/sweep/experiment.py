@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
     from gmdist.network import Activation
     from gmdist.stats.reduction import Statistic
-    from gmdist.summary.variables import CellResult
+    from gmdist.summary.result import CellResult
     from gmdist.sweep.grid import Axes, Point
 
 

@@ -21,7 +21,8 @@ from gmdist.inference.posterior import factor_bytes
 from gmdist.inference.trials import VARIANCE_BINS, Design, trial
 from gmdist.network import Network
 from gmdist.stats.reduction import Statistic
-from gmdist.summary.variables import CellResult, gather
+from gmdist.summary.result import CellResult
+from gmdist.summary.variables import gather
 from gmdist.sweep.experiment import ArraySpec, Needs, witnesses_of
 from gmdist.sweep.grid import NetworkTemplate, Point, checked_axes
 from gmdist.sweep.spec import Inference, Spec

@@ -21,8 +21,9 @@ from gmdist.network.inputs import MAX_INPUT_VALUES
 from gmdist.sampling.ensemble import MAX_SAMPLES, MIN_SAMPLES
 from gmdist.sampling.modules import BLOCK, ModuleEnsemble, as_batch, checked_record, dims_of, long_name
 from gmdist.stats.reduction import Statistic
+from gmdist.summary.result import CellResult
 from gmdist.summary.units import check_columns, unit_extents, unit_statistics
-from gmdist.summary.variables import ALL_NAMES, OF_OUTPUTS, CellResult, assemble
+from gmdist.summary.variables import ALL_NAMES, OF_OUTPUTS, assemble
 from gmdist.sweep.experiment import ArraySpec, Needs
 from gmdist.sweep.grid import Point, checked_axes, distinct
 from gmdist.sweep.spec import Spec

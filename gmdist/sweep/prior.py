@@ -14,7 +14,8 @@ from gmdist.arrays import read_numbers
 from gmdist.errors import whole_number
 from gmdist.network.inputs import REDRAWN, Inputs, as_inputs
 from gmdist.sampling.ensemble import LONG_NAMES, MAX_SAMPLES, MIN_SAMPLES, Ensemble
-from gmdist.summary.variables import ALL_NAMES, OF_OUTPUTS, OF_STRUCTURE, CellResult, JointSettings, assemble
+from gmdist.summary.result import CellResult
+from gmdist.summary.variables import ALL_NAMES, OF_OUTPUTS, OF_STRUCTURE, JointSettings, assemble
 from gmdist.sweep.experiment import ArraySpec, Needs, witnesses_of
 from gmdist.sweep.grid import NetworkTemplate, Point, checked_axes
 from gmdist.sweep.spec import Spec

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 import numpy as np
 import xarray as xr
 
-from gmdist.summary.variables import CellResult
+from gmdist.summary.result import CellResult
 from gmdist.sweep import tasks
 from gmdist.sweep.chunks import Chunks
 from gmdist.sweep.plan import Plan, batches, task_seconds

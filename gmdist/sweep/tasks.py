@@ -14,7 +14,7 @@ import numpy as np
 from gmdist.compute import resolve_device
 from gmdist.errors import GmdistError
 from gmdist.imports import search_in
-from gmdist.summary.variables import CellResult
+from gmdist.summary.result import CellResult
 from gmdist.sweep.chunks import Chunks
 from gmdist.sweep.experiment import Cell, Experiment
 from gmdist.sweep.plan import Run
