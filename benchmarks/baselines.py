@@ -68,7 +68,9 @@ def linear_loop(network, x, n, rebuild=False):
 
 
 def batch_size(layers, n, values):
-    return max(1, min(n, values // max(layer.fan_in * layer.width for layer in layers)))
+    """Even batches, so that the last one does not draw many networks for nothing."""
+    most = max(1, values // max(layer.fan_in * layer.width for layer in layers))
+    return math.ceil(n / math.ceil(n / most))
 
 
 @torch.inference_mode()

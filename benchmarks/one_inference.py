@@ -1,9 +1,9 @@
 """One timed case, in a process of its own. It runs under the peer's interpreter too, so it imports little."""
 
 import json
-import resource
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 
@@ -47,5 +47,6 @@ if __name__ == "__main__":
     result = work(*arguments)
     cpu, wall = time.process_time() - cpu, time.perf_counter() - wall
     check = (result == data["labels"]).mean() if case["fit"] else result[0, 1]
-    memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    # getrusage would count the parent's peak too.
+    memory = int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
     print(json.dumps({"cpu": cpu, "wall": wall, "memory": memory, "check": float(check)}))
