@@ -52,7 +52,7 @@ class ModuleCell:
         arrays = {name: ArraySpec(dims_of(name, len(shape)), shape, long_name(name)) for name, shape in shapes.items()}
         outputs = trial["output"].ravel()
         # A factory with a generator of its own does not repeat itself, so nothing can be held against it.
-        repeats = np.array_equal(first, outputs[: len(first)])
+        repeats = np.array_equal(first, outputs[: len(first)]) and np.isfinite(outputs).all()
         name = f"model: with {dict(sorted(self.ensemble.arguments.items()))}, it"
         return Needs(arrays, seconds, BLOCK, {name: outputs[:: len(outputs) // 16 + 1].tolist()} if repeats else {})
 
