@@ -7,6 +7,7 @@ import sys
 import time
 from contextlib import ExitStack, contextmanager, suppress
 
+import gmdist.flows  # noqa: F401  (turns telemetry off for the servers that start here)
 import httpx
 import psutil
 
