@@ -82,22 +82,25 @@ def _read(job: Job, cell: Cell, number: int, samples: range) -> tuple[dict[str, 
     job.check()
     geometry, arrays = job.chunks.geometry, cell.needs.arrays
 
-    def whole(chunk: int, *, mend: bool = True) -> dict[str, Any]:
-        """Every array from one drawing, since another device or version may draw other networks."""
+    def read(chunk: int) -> tuple[dict[str, Any], str | None]:
+        """The chunk's arrays, and the key of the first that is damaged."""
         found = {name: job.chunks.read(name, number, chunk) for name in arrays}
-        for key in (geometry.key(name, number, chunk) for name, values in found.items() if values is None):
-            if not mend:
-                raise GmdistError(f"store: {key} does not read back as it was written; check the disk")
-            _log.warning("%s is damaged, and is being drawn again", key)
+        return found, next((geometry.key(name, number, chunk) for name in arrays if found[name] is None), None)
+
+    def whole(chunk: int) -> dict[str, Any]:
+        """Every array from one drawing, since another device or version may draw other networks."""
+        found, damaged = read(chunk)
+        if damaged:
+            _log.warning("%s is damaged, and is being drawn again", damaged)
             _draw(job, cell, Run(number, range(chunk, chunk + 1)))
-            return whole(chunk, mend=False)
+            found, damaged = read(chunk)
+        if damaged:
+            raise GmdistError(f"store: {damaged} does not read back as it was written; check the disk")
         return found
 
     first, skipped = divmod(samples.start, geometry.chunk_length)
-    chunks, rows = (
-        [whole(chunk) for chunk in range(first, geometry.chunks(samples.stop))],
-        slice(skipped, skipped + len(samples)),
-    )
+    chunks = [whole(chunk) for chunk in range(first, geometry.chunks(samples.stop))]
+    rows = slice(skipped, skipped + len(samples))
     return {
         name: np.concatenate([chunk[name] for chunk in chunks])[(rows, *map(slice, spec.shape))]
         for name, spec in arrays.items()
