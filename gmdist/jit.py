@@ -36,15 +36,14 @@ class _NamedByContent(IndexDataCacheFile):
 
 @cache
 def _sources(package: Path) -> str:
-    """Numba watches only a kernel's own file, but a kernel inlines its package's helpers and the networks' records."""
-    paths = sorted([*package.glob("*.py"), *Path(__file__).with_name("network").glob("*.py"), Path(__file__)])
-    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
+    """A digest of all the source. Numba watches only a kernel's own file, but a kernel can inline any of the rest."""
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(package.rglob("*.py")))).hexdigest()
 
 
 class _Cache(FunctionCache):
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__(function)
-        stamp = _sources(Path(function.__code__.co_filename).parent)
+        stamp = _sources(Path(__file__).parent)
         self._cache_file = _NamedByContent(self.cache_path, self._impl.filename_base, stamp)
 
     def _index_key(self, signature: Any, codegen: Any) -> Any:
