@@ -9,6 +9,7 @@ import gmdist
 from gmdist import GmdistError, Network
 from gmdist.network import activations, laws
 from gmdist.network.quadrature import characteristic_function, law_rule
+from gmdist.sampling.identity import canonical_form
 from tests.literal import ACTIVATIONS, CONTINUOUS, LAWS
 
 
@@ -51,7 +52,7 @@ def test_inits_fill_in_fields_and_explicit_fields_win():
 def test_spellings_give_one_network():
     spelt = Network(width=1e1, depth=2.0, activation="Leaky ReLU( .250 )", weights="Student-T(5.0)", init="He")
     assert spelt == Network([10, 10], activation="leaky_relu(0.25)", weights="student_t(5)")
-    assert Network(**spelt.fields()) == spelt
+    assert Network(**canonical_form(spelt)) == spelt
 
 
 @pytest.mark.parametrize(

@@ -44,7 +44,7 @@ def test_every_activation_and_law_matches_a_literal_network(activation, weights)
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_the_gaussian_factor_matches_a_literal_network(activation, monkeypatch):
-    monkeypatch.setattr(Ensemble, "factors_first", lambda self, layer: True)
+    monkeypatch.setattr("gmdist.sampling.forward.factors_first", lambda ensemble, layer: True)
     network = Network((5, 2, 4), activation=activation, weight_variance=1.3)  # the second Gram matrix is singular
     assert agreement(outputs(network, THREE), literal_outputs(network, N, THREE)) > LEVEL
 

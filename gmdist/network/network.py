@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 from gmdist.errors import GmdistError, finite_number, whole_number
@@ -152,10 +152,6 @@ class Network:
             )
             for fan_in, width in zip([features, *widths], [*widths, 1], strict=True)
         ]
-
-    def fields(self) -> dict[str, Any]:
-        """Keyword arguments that rebuild this network."""
-        return asdict(self)
 
 
 def _hidden_widths(widths: Iterable[float] | None, width: float | None, depth: int | None) -> tuple[float, ...]:

@@ -13,6 +13,7 @@ from gmdist.network import Network
 from gmdist.network.inputs import as_inputs
 from gmdist.sampling.draw import draw
 from gmdist.sampling.ensemble import LONG_NAMES, MAX_SAMPLES, MAX_SEED, Ensemble
+from gmdist.sampling.identity import canonical_form
 
 
 def sample(
@@ -53,5 +54,5 @@ def sample(
             for name, array in values.items()
         },
         coords,
-        {"network": json.dumps(network.fields()), "seed": str(seed)},
+        {"network": json.dumps(canonical_form(network)), "seed": str(seed)},
     )

@@ -1,7 +1,8 @@
-"""A network with its inputs and seed: everything that fixes the draws, and what they cost. No torch here."""
+"""A network with its inputs and seed, the method that draws it, and what is kept of a draw. No torch here.
 
-import hashlib
-import json
+The choice of method decides which random numbers a network gets, so it belongs to the stream version too.
+"""
+
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -10,6 +11,7 @@ import numpy as np
 from gmdist.errors import GmdistError
 from gmdist.network import Layer, Network
 from gmdist.network.inputs import Inputs
+from gmdist.sampling.identity import stream_key
 from gmdist.theory.mixing import has_exact_mixing
 
 MIN_SAMPLES = 8  # for statistics
@@ -19,8 +21,6 @@ MAX_SEED = 2**128
 MAX_HELD = 2**22
 #: An orthogonal layer is held whole, and not in tiles, up to this many values a network.
 _HELD_VALUES = 2**19
-#: Each divides the next, so that round counts waste nothing. The last is for GPUs.
-BLOCK_SIZES = (16, 80, 400, 2000, 10_000, 50_000)
 
 LONG_NAMES = {
     "output": "output of the network",
@@ -32,16 +32,6 @@ LONG_NAMES = {
     "preactivation": "pre-activation of one unit of each hidden layer",
 }
 
-# Rough nanoseconds on one core, for sizing blocks and tasks.
-_NS_PER_WEIGHT = {
-    "uniform": 0.17,
-    "rademacher": 0.1,
-    "laplace": 0.8,
-    "truncated_normal": 1.6,
-    "student_t": 2.2,
-}
-_NS_PER_NORMAL = 1.1
-_NS_PER_PRODUCT = 0.04
 #: Up to this width, drawing each unit is quicker than a binomial and a χ².
 _WIDEST_BY_UNITS = 32
 
@@ -69,11 +59,7 @@ class Ensemble:
 
     @cached_property
     def key(self) -> int:
-        """64 bits that depend on the seed and on this cell's own parameters alone."""
-        digest = hashlib.blake2b(digest_size=8)
-        digest.update(json.dumps([self.seed, self.network.fields(), self.inputs.features], sort_keys=True).encode())
-        digest.update(b"" if self.inputs.rows is None else self.inputs.rows.astype("<f8").tobytes())
-        return int.from_bytes(digest.digest(), "little")
+        return stream_key(self.network, self.inputs, self.seed)
 
     @property
     def key_words(self) -> tuple[int, int]:
@@ -146,53 +132,3 @@ class Ensemble:
     def holds_whole(self, layer: Layer) -> bool:
         m = self.inputs.count
         return not self.network.weight_law.independent and m > 1 and max(layer.fan_in, layer.width) * m <= _HELD_VALUES
-
-    def factors_first(self, layer: Layer) -> bool:
-        """Whether a Gaussian layer is cheaper through a thin factor of its input than weight by weight."""
-        m = self.inputs.count
-        saved = (layer.fan_in - m) * layer.width * (_NS_PER_NORMAL + _NS_PER_PRODUCT * m)
-        too_wide_to_hold = layer.fan_in > self.tile and layer.width > self.tile
-        return too_wide_to_hold or saved > self._factor_ns(layer.fan_in)
-
-    def _factor_ns(self, rows: int) -> float:
-        m = self.inputs.count
-        return 0 if m == 1 else rows * m * (1 + 0.1 * min(m, rows))
-
-    @cached_property
-    def seconds_per_network(self) -> float:
-        """A rough cost on one core."""
-        network, m = self.network, self.inputs.count
-        if self.norm_only:
-            return 60e-9 * len(self.layers)
-        per_weight = _NS_PER_WEIGHT.get(network.weight_law.family, _NS_PER_NORMAL) + _NS_PER_PRODUCT * (m - 1)
-        per_weight *= 0.35 if network.nonlinearity.one_sided and self.fuses_whole else 1
-        per_unit = (0.3 if network.nonlinearity.sides else 1.0) + (not self.fuses_whole) * m
-        total = 0.0
-        for layer in self.layers:
-            rows = layer.fan_in
-            if not network.weight_law.independent:
-                rows = min(rows, m)
-                total += 2 * self._factor_ns(max(layer.fan_in, layer.width)) + 2 * rows * layer.fan_in
-            elif network.weight_law.rotation_invariant and self.factors_first(layer):
-                rows = min(rows, m)
-                total += self._factor_ns(layer.fan_in)
-            total += 6 * m + layer.width * (per_unit + rows * per_weight)
-        return total * 1e-9
-
-    def block(self, device: str) -> int:
-        """How many networks are always drawn together. Fixed, so that no draw depends on the count."""
-        in_cache = self.norm_only or self.runs_whole(device)
-        widest = (
-            1
-            if in_cache
-            else max(each.fan_in if self.holds_whole(each) else min(self.tile, each.fan_in) for each in self.layers)
-        )
-        values, seconds, most = (
-            (2**19, (0.004 if in_cache else 0.01) + 0.0005 * len(self.layers), 10_000)
-            if device == "cpu" or self.norm_only
-            else (2**26, 20.0, BLOCK_SIZES[-1])
-        )
-        fitting = min(most, values / (widest * self.inputs.count), seconds / self.seconds_per_network)
-        if not in_cache and any(layer.fan_in > self.tile and layer.width > self.tile for layer in self.layers):
-            fitting = 0
-        return max(size for size in BLOCK_SIZES if size <= max(fitting, BLOCK_SIZES[0]))

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from gmdist.sampling.affine import AffineMap, Purpose, thin_factor
 from gmdist.sampling.backends import Backend
+from gmdist.sampling.blocks import factors_first
 from gmdist.sampling.cpu_backend import FusedCpu
 from gmdist.sampling.ensemble import Ensemble
 from gmdist.sampling.probe import slopes_for
@@ -90,7 +91,7 @@ def _forward(ensemble: Ensemble, backend: Backend, networks: range, dtype: torch
 def _apply(affine: AffineMap, incoming: _Incoming) -> Iterable[Tensor]:
     """Choose the layer's method. `incoming` has been read to its end when this returns."""
     law = affine.ensemble.network.weight_law
-    if not law.rotation_invariant or (law.independent and not affine.ensemble.factors_first(affine.layer)):
+    if not law.rotation_invariant or (law.independent and not factors_first(affine.ensemble, affine.layer)):
         return affine.independent(incoming)
     inputs, layer = affine.ensemble.inputs.count, affine.layer
     if affine.ensemble.holds_whole(layer):

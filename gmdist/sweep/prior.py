@@ -13,6 +13,8 @@ import numpy as np
 from gmdist.arrays import read_numbers
 from gmdist.errors import whole_number
 from gmdist.network.inputs import REDRAWN, Inputs, as_inputs
+from gmdist.sampling.blocks import block_size
+from gmdist.sampling.cost import seconds_per_network
 from gmdist.sampling.ensemble import LONG_NAMES, MAX_SAMPLES, MIN_SAMPLES, Ensemble
 from gmdist.summary.result import CellResult
 from gmdist.summary.variables import ALL_NAMES, OF_OUTPUTS, OF_STRUCTURE, JointSettings, assemble
@@ -39,7 +41,10 @@ class PriorCell:
             name: ArraySpec(("input", "layer")[: len(shape)], shape, LONG_NAMES[name]) for name, shape in shapes.items()
         }
         return Needs(
-            arrays, ensemble.seconds_per_network, ensemble.block("cpu"), witnesses_of(ensemble.network.nonlinearity)
+            arrays,
+            seconds_per_network(ensemble),
+            block_size(ensemble, "cpu"),
+            witnesses_of(ensemble.network.nonlinearity),
         )
 
     def draw(self, samples: range, device: str, threads: int) -> dict[str, np.ndarray]:
