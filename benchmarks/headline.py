@@ -103,11 +103,11 @@ def reduction():
     """The paper's reduction, and the same without the mixture, the two CDF distances, theory and the marks."""
     experiment = make_request("paper").experiment
     cells = [experiment.cell(point) for point in list(points(experiment.axes))[::7]]
-    draws = [[(cell.draw(range(50_000), "cpu", 1), 0)] for cell in cells]
+    draws = [cell.draw(range(50_000), "cpu", 1) for cell in cells]
 
     def reduce():
         for cell, each in zip(cells, draws, strict=True):
-            cell.second_pass(cell.first_pass().over(each)).over(each)
+            cell.second_pass(cell.first_pass().over_arrays(each)).over_arrays(each)
 
     nothing = Estimate(0.0, 0.0)
     fine = SimpleNamespace(zero=0, kolmogorov=lambda *_: nothing, wasserstein=lambda *_: nothing)

@@ -19,7 +19,7 @@ from gmdist.sweep.grid import points
 from gmdist.sweep.options import Options
 from gmdist.sweep.plan import plan_for
 from gmdist.sweep.request import make_request
-from gmdist.sweep.store import Store
+from gmdist.sweep.store.store import Store
 from tests.specs import write_spec
 
 MINUTE = {
@@ -94,8 +94,9 @@ def million():
     with tempfile.TemporaryDirectory() as folder, connect(Options()) as runner:
         request = make_request(spec, Path(folder, "s"))
         Path(request.location).mkdir()
-        plan = plan_for(request, store := Store(request.location))
-        job, planned = stages.prepare(plan, store, "cpu"), time.perf_counter() - start
+        plan = stages.prepare(plan_for(request, store := Store(request.location)), store)
+        job, planned = stages.job_for(plan, store, "cpu"), time.perf_counter() - start
+        runner.wait_for_a_worker()
         try:
             stages.sample(plan, job, runner, watch)
         except Enough:

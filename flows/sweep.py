@@ -8,15 +8,16 @@ from contextlib import nullcontext
 from contextvars import ContextVar
 from typing import Any, Literal
 
-from prefect import flow, task
+from prefect import flow, get_run_logger, task
 from prefect.artifacts import create_image_artifact, create_table_artifact
 from prefect.cache_policies import NO_CACHE
 
 from gmdist.report.table import summary_table
 from gmdist.sweep.api import Outcome, execute, no_progress
 from gmdist.sweep.clusters import connect
+from gmdist.sweep.forecast import time_line
 from gmdist.sweep.options import Options
-from gmdist.sweep.plan import plan_for
+from gmdist.sweep.plan import Plan, plan_for
 from gmdist.sweep.request import Request, make_request
 from gmdist.sweep.runner import Runner
 from gmdist.sweep.stages import Progress
@@ -35,6 +36,12 @@ def _as_task(name: str, work: Callable[[], Any]) -> Any:
 
     stage()
     return result[0]
+
+
+def _announce(plan: Plan, cores: int) -> None:
+    get_run_logger().info(line := time_line(plan, cores))
+    if prepared.get():  # the command line shows none of Prefect's log
+        print(line, flush=True)
 
 
 @flow(name="gmdist-sweep", flow_run_name="{spec}", persist_result=False)
@@ -59,7 +66,7 @@ def sweep(
     if ready is None:
         plan_for(request)
     with connect(options) if ready is None else nullcontext(ready) as runner:
-        outcome = execute(request, runner, progress=progress, stage=_as_task)
+        outcome = execute(request, runner, progress=progress, stage=_as_task, announce=_announce)
     _publish_artifacts(outcome)
     return outcome
 

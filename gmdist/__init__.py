@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from gmdist.sweep.api import run as run
     from gmdist.theory.nngp import nngp_kernel as nngp_kernel
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # Loaded on first use, so that `import gmdist` costs nothing.
 _HOMES = {

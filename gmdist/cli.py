@@ -74,7 +74,7 @@ def run(
             if prefect:
                 outcome = run_flow(spec, request, options, runner, terminal.progress_bar, server)
             else:
-                outcome = execute(request, runner, progress=terminal.progress_bar)
+                outcome = execute(request, runner, progress=terminal.progress_bar, announce=terminal.show_time)
             terminal.show_outcome(outcome)
 
 
@@ -97,7 +97,7 @@ def report(
     """Write one self-contained HTML page, and each figure as PNG and PDF."""
     from gmdist.report.page import write_report
     from gmdist.sweep.request import locate, report_folder
-    from gmdist.sweep.store import Store
+    from gmdist.sweep.store.store import Store
 
     location = locate(store)
     print(write_report(Store(location).require_statistics(), out or report_folder(location)).page)
@@ -112,7 +112,7 @@ def export(
     """Write a store's statistics as CSV, Parquet or NetCDF."""
     from gmdist.report.export import export
     from gmdist.sweep.request import locate
-    from gmdist.sweep.store import Store
+    from gmdist.sweep.store.store import Store
 
     left_out = export(Store(locate(store)).require_statistics(), file, replace=force)
     print(file, *([f"(only NetCDF has room for: {', '.join(left_out)})"] if left_out else []))

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from dask.system import CPU_COUNT
-from dask.utils import format_bytes, format_time
+from dask.utils import format_bytes
 from rich import box
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeElapsedColumn, TimeRemainingColumn
@@ -12,6 +12,7 @@ from rich.table import Table
 
 from gmdist.report.table import summary_table
 from gmdist.sweep.api import Outcome
+from gmdist.sweep.forecast import memory_line, time_line
 from gmdist.sweep.options import Options
 from gmdist.sweep.plan import Plan
 from gmdist.sweep.stages import Advance
@@ -28,12 +29,16 @@ def show_plan(plan: Plan, options: Options) -> None:
         if tasks == _COUNTED_TASKS:
             tasks = round(tasks * plan.sample_seconds / covered)
             break
-    seconds = (plan.sample_seconds + plan.reduce_seconds.sum()) / workers
     print(f"store: {plan.request.location}")
     print(f"cells: {len(plan.cells):,}, with {plan.layout.n_samples[plan.cells].sum():,} samples in all")
     print(f"tasks: {tasks:,}, to draw {plan.chunks_to_draw:,} chunks of {plan.layout.geometry.chunk_length:,} samples")
     print(f"disk: {format_bytes(int(plan.bytes_to_write))}")
-    print(f"time: roughly {format_time(seconds)} on {workers} cores, after start-up")
+    print(memory_line(plan))
+    show_time(plan, workers)
+
+
+def show_time(plan: Plan, cores: int) -> None:
+    print(time_line(plan, cores), flush=True)
 
 
 @contextmanager

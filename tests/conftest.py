@@ -21,6 +21,21 @@ def client():
 
 
 @pytest.fixture(scope="session")
+def address():
+    """Of a scheduler with two workers that other processes can join. The `client`'s is private."""
+    from tests.processes import dask_cluster
+
+    with dask_cluster([[], []]) as (address, _, _):
+        yield address
+
+
+@pytest.fixture(autouse=True)
+def no_grace(monkeypatch):
+    """Runs in this process need not wait for readers."""
+    monkeypatch.setattr("gmdist.sweep.store.rounds.GRACE_SECONDS", 0)
+
+
+@pytest.fixture(scope="session")
 def undisturbed(client, tmp_path_factory):
     """The store that every disturbed run of LONGER must equal."""
     from tests.specs import LONGER

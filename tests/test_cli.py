@@ -1,8 +1,15 @@
+import os
+import re
 import subprocess
 import sys
+from contextlib import suppress
 
+import numpy as np
+import psutil
 import pytest
+import xarray as xr
 
+from tests.processes import python, started
 from tests.specs import SMALL, assert_same_store, cli, write_spec
 
 
@@ -33,10 +40,35 @@ def test_a_dry_run_states_the_cost_and_writes_nothing(tmp_path):
         "cells",
         "tasks",
         "disk",
+        "memory",
         "time",
     ]
     assert "343, with 17,150,000" in result.stdout
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.cluster
+@pytest.mark.parametrize("flags", [[], ["--no-prefect"], ["--shard", "0/2"]])
+def test_a_long_run_says_so_as_it_starts(flags, tmp_path):
+    spec = write_spec(tmp_path, {"samples": 10**8, "network": {"widths": [9000, 9000], "weights": "laplace"}})
+    env = os.environ | {"PREFECT_HOME": str(tmp_path / "home")}
+    with started(*python("gmdist", "run", spec, *flags), cwd=tmp_path, env=env, stdout=subprocess.PIPE) as run:
+        assert re.match(rb"time: roughly [\d,]+ days", run.stdout.readline())
+
+
+@pytest.mark.cluster
+def test_many_inputs_take_bounded_memory_which_a_dry_run_states(tmp_path):
+    np.save(tmp_path / "x.npy", np.random.default_rng(0).standard_normal((512, 3)))
+    spec = write_spec(tmp_path, {"samples": 20_000, "inputs": "x.npy", "network": {"width": 4, "depth": 2}})
+    stated = float(re.search(r"memory: roughly ([\d.]+) MiB", cli("run", spec, "--dry-run").stdout)[1]) * 2**20
+    peak = 0
+    with started(*python("gmdist", "run", spec, "--no-prefect"), cwd=tmp_path) as run:
+        while run.poll() is None:
+            with suppress(psutil.Error):
+                peak = max(peak, *(each.memory_info().rss for each in [run, *run.children(recursive=True)]))
+                run.wait(0.05)
+    assert xr.open_zarr(tmp_path / "runs/sweep.zarr").covariance.notnull().all()
+    assert stated / 2 < peak < min(1.2e9, 1.5 * stated)
 
 
 def test_presets_are_listed_and_printed():

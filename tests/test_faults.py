@@ -62,9 +62,8 @@ def test_a_kill_and_a_rerun(victim, phase, undisturbed, client, tmp_path):
         assert result.returncode == 0, result.stderr
     else:
         assert "error: cluster: lost the scheduler" in result.stderr or (victim, result.returncode) == ("client", -9)
-        if phase == "growth":  # what the store had is still there, or is not shown; never half of it
-            left = xr.open_zarr(store).load()
-            assert not left.data_vars or left.equals(before)
+        if phase == "growth":  # what the store had is still there
+            xr.testing.assert_equal(xr.open_zarr(store).load(), before)
         gmdist.run(spec, store, client)
     assert_same_store(store, undisturbed)
 
@@ -82,7 +81,7 @@ def test_an_interrupted_command_leaves_no_process(how, undisturbed, client, tmp_
         *python("gmdist", "run", spec, "--store", store),
         env=env,
         start_new_session=True,
-        stderr=subprocess.DEVNULL,
+        stderr=subprocess.PIPE,
         preexec_fn=as_at_a_terminal,
     ) as run:
         until(lambda: has_chunks(store))
@@ -93,13 +92,14 @@ def test_an_interrupted_command_leaves_no_process(how, undisturbed, client, tmp_
             run.send_signal(signal.SIGTERM if how == "sigterm" else signal.SIGKILL)
         assert run.wait(40) != 0
         until(lambda: all_ended(family), 20)
+        assert how == "sigkill" or b"Traceback" not in run.stderr.read()
     assert len(family) >= 3
     stats = gmdist.run(LONGER, store, client)
     assert stats.variance.sel(width=500).notnull()
     assert stats.n_samples.min() == 20_000
 
 
-def test_two_runs_at_once(undisturbed, client, tmp_path):
+def test_two_runs_at_once(undisturbed, address, tmp_path):
     command = python(
         "gmdist",
         "run",
@@ -108,7 +108,7 @@ def test_two_runs_at_once(undisturbed, client, tmp_path):
         tmp_path / "s",
         "--no-prefect",
         "--cluster",
-        client.scheduler.address,
+        address,
     )
     with started(*command, stderr=subprocess.PIPE) as first, started(*command, stderr=subprocess.PIPE) as second:
         errors = [run.communicate(timeout=120)[1] for run in (first, second)]
@@ -145,18 +145,33 @@ def test_a_worker_that_cannot_see_the_store_is_caught_before_any_work(tmp_path):
 
 
 @needs_root
-def test_a_disk_that_fills_is_named(undisturbed, client, tmp_path):
+def test_a_disk_that_fills_is_named(undisturbed, client, address, tmp_path):
     disk, spec = tmp_path / "disk", write_spec(tmp_path, LONGER)
     disk.mkdir()
     subprocess.run(["mount", "-t", "tmpfs", "-o", "size=20m", "none", disk], check=True)
     try:
-        result = sabotaged(spec, disk / "s", client.scheduler.address, 2, "sampling", disk / "ballast")
+        result = sabotaged(spec, disk / "s", address, 2, "sampling", disk / "ballast")
         assert "is full; free some space and rerun" in result.stderr
         (disk / "ballast").unlink()
         gmdist.run(spec, disk / "s", client)
         assert_same_store(disk / "s", undisturbed)
     finally:
         subprocess.run(["umount", "--lazy", disk], check=True)
+
+
+@needs_root
+def test_a_disk_that_fills_keeps_the_last_report(undisturbed, tmp_path):
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=8m", "none", tmp_path], check=True)
+    try:
+        assert cli("report", undisturbed, "--out", tmp_path).returncode == 0
+        before = (tmp_path / "index.html").read_bytes()
+        (tmp_path / "ballast").write_bytes(bytes(shutil.disk_usage(tmp_path).free - 20_000))
+        assert "No space left" in cli("report", undisturbed, "--out", tmp_path).stderr
+        assert (tmp_path / "index.html").read_bytes() == before
+        (tmp_path / "ballast").unlink()
+        assert cli("report", undisturbed, "--out", tmp_path).returncode == 0
+    finally:
+        subprocess.run(["umount", "--lazy", tmp_path], check=True)
 
 
 @contextmanager

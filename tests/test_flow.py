@@ -27,9 +27,9 @@ def task_states(api, run):
     return {task["name"].partition("-")[0]: task["state_type"] for task in tasks}
 
 
-def test_the_flow_runs_on_a_server_and_joins_a_scheduler(server, client, tmp_path):
+def test_the_flow_runs_on_a_server_and_joins_a_scheduler(server, client, address, tmp_path):
     (env, api), spec = server, write_spec(tmp_path, SMALL)
-    result = cli("run", spec, "--store", tmp_path / "flow", "--cluster", client.scheduler.address, env=env)
+    result = cli("run", spec, "--store", tmp_path / "flow", "--cluster", address, env=env)
     assert result.returncode == 0, result.stderr
     run = flow_run(api, spec)
     assert run["state_type"] == "COMPLETED"
@@ -40,23 +40,23 @@ def test_the_flow_runs_on_a_server_and_joins_a_scheduler(server, client, tmp_pat
     assert_same_store(tmp_path / "flow", tmp_path / "plain")
 
 
-def test_a_failed_task_fails_the_flow(server, client, tmp_path):
+def test_a_failed_task_fails_the_flow(server, client, address, tmp_path):
     (env, api), spec, store = server, write_spec(tmp_path, SMALL), tmp_path / "s"
     gmdist.run(SMALL, store, client)
     (store / "samples/output/c.0.0.0.0.0").unlink()
     (store / "samples/output/c.0.0.0.0.0").mkdir()
-    result = cli("run", spec, "--store", store, "--cluster", client.scheduler.address, env=env)
+    result = cli("run", spec, "--store", store, "--cluster", address, env=env)
     assert result.returncode == 1
     assert "Traceback" not in result.stderr
     assert flow_run(api, spec)["state_type"] == "FAILED"
 
 
-def test_a_server_that_does_not_answer_is_named(client, tmp_path):
+def test_a_server_that_does_not_answer_is_named(address, tmp_path):
     env = os.environ | {
         "PREFECT_HOME": str(tmp_path),
         "PREFECT_API_URL": f"http://127.0.0.1:{free_port()}/api",
     }
-    result = cli("run", write_spec(tmp_path, SMALL), "--cluster", client.scheduler.address, cwd=tmp_path, env=env)
+    result = cli("run", write_spec(tmp_path, SMALL), "--cluster", address, cwd=tmp_path, env=env)
     assert result.stderr.startswith("error: prefect: no server answers")
 
 

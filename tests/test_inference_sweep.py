@@ -1,5 +1,6 @@
 import math
 import tomllib
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ import gmdist
 from gmdist import GmdistError
 from gmdist.inference.posterior import Posterior
 from gmdist.inference.trials import Design
+from gmdist.own_code.snapshot import Snapshot
 from gmdist.presets import presets
 from gmdist.sweep.inference import _place_for
 from gmdist.sweep.request import make_request
@@ -49,7 +51,7 @@ def test_a_sweep_scores_the_nngp_beside_trained_networks_and_resumes(tmp_path, c
 
 
 def fit_as_a_large_cell(x, y):
-    with _place_for(1e15, 1) as place:
+    with _place_for(1e15, 1, Snapshot.of([], Path.cwd())) as place:
         return type(place).__name__, Posterior(gmdist.Network(depth=2), x, y, 0.01, place, tile=16).mean(x)
 
 

@@ -1,11 +1,8 @@
 import json
 import pickle
 import random
-import runpy
 import shutil
-import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import cloudpickle
 import numpy as np
@@ -19,14 +16,9 @@ from torch import nn
 
 import gmdist
 from gmdist import GmdistError, Network
-from gmdist.network.activations import activation
 from gmdist.report.export import export
 from gmdist.sampling import modules
-from gmdist.sweep import stages
-from gmdist.sweep.plan import plan_for
-from gmdist.sweep.request import make_request
 from gmdist.sweep.status import status
-from gmdist.sweep.store import Store
 from gmdist.verdict import compare_files
 from tests import literal
 from tests.specs import SMALL, cli, draws_of, write_spec
@@ -236,37 +228,6 @@ def test_exports_hold_the_statistics(tmp_path, client):
         export(result, tmp_path / "out.csv")
     export(result.assign_coords(activation=["=1+1", "b"]), tmp_path / "out.csv", replace=True)
     assert ",'=1+1," in (tmp_path / "out.csv").read_text()
-
-
-OWN_CODE = """
-from torch import nn
-def model(width): return nn.Sequential(nn.Linear(2, width), nn.LeakyReLU({slope}), nn.Linear(width, 1))
-def bent(z): return z.tanh() + {slope} * z
-"""
-
-
-@pytest.mark.parametrize(
-    "fields", [{"model": "edited:model"}, {"network": {"depth": 1, "activation": "edited:bent"}}], ids=["model", "bent"]
-)
-def test_a_store_notices_other_inputs_and_edited_code(fields, tmp_path, monkeypatch):
-    def prepare(code, **changes):
-        (tmp_path / "edited.py").write_text(code)
-        monkeypatch.setitem(sys.modules, "edited", SimpleNamespace(**runpy.run_path(str(tmp_path / "edited.py"))))
-        monkeypatch.setattr("gmdist.network.own._REGISTERED", {})
-        activation.cache_clear()
-        spec = {"samples": 20, "inputs": INPUTS, "grid": {"width": [8]}} | fields | changes
-        request = make_request(spec, tmp_path / "s")
-        store = Store(request.location)
-        with store.locked():
-            stages.prepare(plan_for(request, store), store, "cpu")
-
-    prepare(OWN_CODE.format(slope=0.1))
-    prepare(OWN_CODE.format(slope=0.1) + "# a comment", grid={"width": [8, 3]})
-    with pytest.raises(GmdistError, match="inputs: the spec has"):
-        prepare(OWN_CODE.format(slope=0.1), inputs=[[1.0, -2.0], [0.5, 1.5]])
-    for width in (8, 5):
-        with pytest.raises(GmdistError, match="gives other values than when the store was drawn"):
-            prepare(OWN_CODE.format(slope=0.12), grid={"width": [width]})
 
 
 @pytest.mark.parametrize("function", [lambda z: z**3, nn.Softshrink()], ids=["cube", "softshrink"])

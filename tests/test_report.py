@@ -1,3 +1,4 @@
+import json
 import re
 import shutil
 import subprocess
@@ -42,7 +43,7 @@ def test_any_grid_gets_a_self_contained_page_and_both_kinds_of_picture(name, tmp
 def hostile_page(tmp_path, client):
     stats = gmdist.run({"samples": 50, "network": {"depth": 1}, "grid": {"width": [1, 2]}}, tmp_path / "s", client)
     text = "<script>alert(1)</script>$\\oops$"
-    stats = stats.assign_coords(width=[text, "b"]).assign_attrs(spec={"model": text})
+    stats = stats.assign_coords(width=[text, "b"]).assign_attrs(spec=json.dumps({"model": text}))
     return write_report(stats, tmp_path / "<i>name").page
 
 
@@ -84,6 +85,37 @@ def test_someone_elses_page_is_not_overwritten(tmp_path):
     with pytest.raises(GmdistError, match="not a gmdist report"):
         write_report(gmdist.summarize(gmdist.sample(gmdist.Network([2]), 20)), tmp_path)
     assert (tmp_path / "index.html").read_text() == "mine"
+
+
+@pytest.fixture(scope="module")
+def small_stats(client, tmp_path_factory):
+    spec = {"samples": 50, "network": {"depth": 1}, "grid": {"width": [1, 2]}}
+    return gmdist.run(spec, tmp_path_factory.mktemp("small") / "s", client)
+
+
+def test_only_files_that_gmdist_wrote_are_replaced(small_stats, tmp_path):
+    theirs = tmp_path / "moments.pdf"
+    theirs.write_bytes(b"%PDF by Matplotlib")
+    with pytest.raises(GmdistError, match=r"moments\.pdf exists"):
+        write_report(small_stats, tmp_path)
+    assert list(tmp_path.iterdir()) == [theirs]
+    theirs = theirs.rename(tmp_path / "paper.pdf")
+    write_report(small_stats, tmp_path)
+    figures = set(tmp_path.glob("*.pdf"))
+    write_report(small_stats.isel(width=[0]), tmp_path)
+    assert {theirs} < set(tmp_path.glob("*.pdf")) < figures  # those that this report lacks would mislead
+    edited = next(tmp_path.glob("*.png"))
+    edited.write_bytes(edited.read_bytes() + b"an arrow")
+    with pytest.raises(GmdistError, match="has been edited"):
+        write_report(small_stats, tmp_path)
+
+
+@pytest.mark.parametrize("length", [None, 0, 900])
+def test_a_report_from_before_the_record_is_replaced_even_if_a_full_disk_cut_it(length, small_stats, tmp_path):
+    page = write_report(small_stats, tmp_path).page
+    (tmp_path / ".gmdist-report.json").unlink()
+    page.write_bytes(page.read_bytes()[:length])
+    assert "</html>" in write_report(small_stats, tmp_path).page.read_text()
 
 
 def test_the_table_shows_only_digits_and_error_bars_that_mean_something():

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import xarray as xr
 from scipy import stats
 
 import gmdist
@@ -7,7 +8,6 @@ from gmdist import GmdistError, Network
 from gmdist.network.inputs import as_inputs
 from gmdist.stats import ecdf
 from gmdist.stats.moments import Extent
-from gmdist.summary import api
 from gmdist.theory.four_point import first_order_kurtosis
 from gmdist.theory.moments import exact_moments
 from tests import reference
@@ -198,14 +198,21 @@ def test_layer_by_layer():
         assert (abs(result[name] - result[f"{name}_exact"]) < 4 * result[f"{name}_se"]).all()
 
 
-def test_pieces_merge_to_the_whole(monkeypatch):
-    for fields in ({}, {"weights": "uniform", "activation": "tanh"}, {"weights": "orthogonal"}):
-        draws = gmdist.sample(Network((4, 5), **fields), 3000, inputs=[[1, 2], [2, 0]], by_layer=True)
-        monkeypatch.setattr(api, "PIECE", 10**6)
-        whole = gmdist.summarize(draws).drop_vars("note")
-        monkeypatch.setattr(api, "PIECE", 700)
-        for name, values in gmdist.summarize(draws).drop_vars("note").items():
-            np.testing.assert_allclose(values, whole[name], rtol=1e-6, atol=1e-12, err_msg=name)
+def test_pieces_and_sections_merge_to_the_whole(monkeypatch):
+    inputs = [[1, 2], [2, 0], [0, 3]]
+    networks = (
+        Network((4, 5), **each)
+        for each in ({}, {"weights": "uniform", "activation": "tanh"}, {"weights": "orthogonal"})
+    )
+    all_draws = [gmdist.sample(network, 3000, inputs=inputs, by_layer=True) for network in networks]
+    all_draws.append(xr.Dataset({"output": (("sample", "input", "unit"), all_draws[0].preactivation.values)}))
+    wholes = [gmdist.summarize(draws).drop_vars("note") for draws in all_draws]
+    monkeypatch.setattr("gmdist.summary.sections.MOST_SAMPLES", 1000)
+    monkeypatch.setattr("gmdist.summary.sections.MOST_SUMMARY_BYTES", 3e6)
+    monkeypatch.setattr("gmdist.summary.passes._INPUTS_PER_SECTION", 2)
+    monkeypatch.setattr("gmdist.summary.passes._COVARIANCE_ROWS_PER_SECTION", 2)
+    for draws, whole in zip(all_draws, wholes, strict=True):
+        xr.testing.assert_allclose(gmdist.summarize(draws).drop_vars("note"), whole, rtol=1e-6, atol=1e-12)
 
 
 @pytest.mark.parametrize(

@@ -9,10 +9,8 @@ import xarray as xr
 
 import gmdist
 from gmdist import GmdistError, Network
-from gmdist.sweep import layout
-from gmdist.sweep.objects import Objects
 from gmdist.sweep.status import status
-from tests.reference import FOLDER
+from gmdist.sweep.store.objects import Objects
 from tests.specs import SMALL, assert_same_store, chunk_times, draws_of
 
 
@@ -39,7 +37,7 @@ def test_a_cell_equals_the_same_network_in_a_notebook(finished):
 
 def test_xarray_alone_opens_the_store_without_a_warning(finished):
     code = """if True:
-        import sys, warnings, xarray as xr, zarr, dask.array
+        import json, sys, warnings, xarray as xr, zarr, dask.array
         sys.modules["gmdist"] = None
         warnings.simplefilter("error")
         stats, draws = xr.open_zarr(sys.argv[1]).load(), xr.open_zarr(sys.argv[1], group="samples")
@@ -48,7 +46,8 @@ def test_xarray_alone_opens_the_store_without_a_warning(finished):
         assert draws.output.dims == (*stats.mmd2.dims, "sample", "input") and draws.output.chunks
         assert draws.sizes["sample"] == 500 and (draws.n_samples == 500).all() and draws.output.notnull().all()
         assert all("long_name" in each.attrs for data in (stats, draws) for each in data.variables.values())
-        assert stats.gmdist_format == 1 and stats.spec["seed"] == 3 and "torch" in stats.versions
+        assert stats.gmdist_format == 2 and json.loads(stats.spec)["seed"] == 3
+        assert "torch" in json.loads(stats.versions)
     """
     assert subprocess.run([sys.executable, "-c", code, finished], check=False).returncode == 0
 
@@ -62,7 +61,7 @@ def test_a_rerun_draws_nothing(store, finished, client):
 
 @pytest.mark.parametrize("harm", ["missing", "truncated", "flipped", "stray"])
 def test_only_a_damaged_chunk_is_drawn_again(harm, store, finished, client):
-    victim = store / "samples/output/c.1.0.1.0.0"
+    victim = store / "samples/output/c.0.0.0.0.0"
     data = bytearray(victim.read_bytes())
     data[100] ^= harm == "flipped"
     (victim.with_suffix(".0.abc.partial") if harm == "stray" else victim).write_bytes(
@@ -81,8 +80,8 @@ def test_only_a_damaged_chunk_is_drawn_again(harm, store, finished, client):
 
 
 def test_damaged_statistics_are_rebuilt(store, finished, client):
-    (store / "mmd2/c/0/0/0").write_bytes(b"nonsense")
-    assert "statistics: none yet" in status(str(store)).lines()
+    (store / "mmd2/0.0.0").write_bytes(b"nonsense")
+    assert "statistics: damaged" in status(str(store)).lines()
     (store / "zarr.json").write_text("{")
     gmdist.run(SMALL, store, client)
     assert_same_store(store, finished)
@@ -135,7 +134,8 @@ def test_large_cells_are_reduced_in_parts(tmp_path, client, monkeypatch):
         "grid": {"depth": [1, 3]},
     }
     whole = gmdist.run(spec, tmp_path / "whole", client)
-    monkeypatch.setattr(layout, "MAX_CHUNK_VALUES", 6000)
+    monkeypatch.setattr("gmdist.sweep.chunk_length.MAX_CHUNK_VALUES", 6000)
+    monkeypatch.setattr("gmdist.summary.sections.MOST_SAMPLES", 2000)
     parts = gmdist.run(spec, tmp_path / "parts", client)
     assert len(list((tmp_path / "parts/samples/output").glob("c.*"))) > 10
     xr.testing.assert_allclose(parts.drop_vars("note"), whole.drop_vars("note"), rtol=1e-7, atol=1e-12)
@@ -191,18 +191,3 @@ def test_a_failed_task_fails_the_run(store, client):
     (store / "samples/output/c.0.0.0.0.0").mkdir()
     with pytest.raises(GmdistError, match="store: cannot use"):
         gmdist.run(SMALL, store, client)
-
-
-def test_a_store_from_the_first_release_opens_grows_and_mends(client, tmp_path):
-    store = tmp_path / "s.zarr"
-    shutil.unpack_archive(FOLDER / "store-0.1.0.tar.xz", store, filter="data")
-    before, draws = xr.open_zarr(store).load(), draws_of(store)
-    assert "statistics: up to date" in status(str(store)).lines()
-    spec = {"samples": 40, "network": {"depth": 2, "weights": "uniform", "activation": "tanh"}, "grid": {"width": [3]}}
-    np.testing.assert_allclose(gmdist.run(spec, store, client).mmd2_mixture, before.mmd2_mixture, rtol=1e-9)
-    gmdist.run(spec | {"samples": 3000}, store, client)
-    np.testing.assert_array_equal(draws_of(store).output[:, :40], draws.output)
-    # This version draws other networks, so the statistics must not pair its arrays with the old ones.
-    damaged = store / "samples/mixing_variance/c.0.0.0"
-    damaged.write_bytes(damaged.read_bytes()[::-1])
-    xr.testing.assert_equal(gmdist.run(spec, store, client), gmdist.run(spec, store, client))

@@ -1,6 +1,7 @@
 """Where tile steps run: in this process, or as tasks on a Dask cluster. Steps are the same in both."""
 
 import copy
+import operator
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -45,7 +46,9 @@ def _on_a_copy(function: Callable[..., Any], first: Any, *rest: Any) -> Any:
 class OnCluster:
     threads = 1
 
-    def __init__(self, client: Any) -> None:
+    def __init__(self, client: Any, call: Callable[..., Any] = operator.call) -> None:
+        """On a worker, `call(function, *arguments)` runs each step."""
+        self._call = call
         client.wait_for_workers(1, timeout=300)
         workers = client.scheduler_info(n_workers=-1)["workers"]
         self._client, self._workers = client, sorted(workers)
@@ -57,7 +60,7 @@ class OnCluster:
     def step(self, row: int, function: Callable[..., Any], *arguments: Any, overwrites: bool = False) -> Any:
         call = (_on_a_copy, function) if overwrites else (function,)
         worker = self._workers[row % len(self._workers)]
-        return self._client.submit(*call, *arguments, pure=False, workers=worker, allow_other_workers=True)
+        return self._client.submit(self._call, *call, *arguments, pure=False, workers=worker, allow_other_workers=True)
 
     def fetch(self, handle: Any) -> Any:
         return handle.result()

@@ -36,6 +36,10 @@ class Activation:
     witness: tuple[float, ...] = ()
 
     @property
+    def witnesses(self) -> dict[str, list[float]]:
+        return {f"activation: {self.name}": list(self.witness)} if self.witness else {}
+
+    @property
     def homogeneous(self) -> bool:
         """Whether φ is linear on each side of zero."""
         return self.sides is not None and self.growth == 1
@@ -128,12 +132,16 @@ _PLAIN = {
 NAMES = (*_PLAIN, "leaky_relu(0.25)")
 
 
-@cache
 def activation(text: str) -> Activation:
     if ":" in text:
         from gmdist.network.own import own_activation
 
         return own_activation(text)
+    return _built_in(text)
+
+
+@cache
+def _built_in(text: str) -> Activation:
     name, parameter = parse_name("activation", text, NAMES)
     return _PLAIN[name] if parameter is None else _leaky_relu(parameter)
 

@@ -13,10 +13,13 @@ import torch
 from torch import Tensor
 
 from gmdist.errors import GmdistError
-from gmdist.imports import resolve
 from gmdist.network.activations import Activation
+from gmdist.own_code.names import resolve
 
+#: Callables by the names that they were given.
 _REGISTERED: dict[str, Activation] = {}
+#: For each "module:function", the function that it last meant, and that one's record.
+_NAMED: dict[str, tuple[Callable[[Any], Any], Activation]] = {}
 _CALLABLE = "callable:"
 
 
@@ -42,15 +45,18 @@ def register(function: Callable[[Any], Any], known_as: str | None = None) -> str
 
 
 def is_loaded(name: str) -> bool:
-    return name in _REGISTERED
+    return name in _REGISTERED or name in _NAMED
 
 
 def own_activation(name: str) -> Activation:
-    if name not in _REGISTERED:
-        if name.startswith(_CALLABLE):
-            raise GmdistError(f"activation: {name!r} names a function of another process; pass the function itself")
-        _REGISTERED[name] = _describe(name, _on_tensors(name, resolve("activation", name)))
-    return _REGISTERED[name]
+    if name in _REGISTERED:
+        return _REGISTERED[name]
+    if name.startswith(_CALLABLE):
+        raise GmdistError(f"activation: {name!r} names a function of another process; pass the function itself")
+    function = resolve("activation", name)  # each time, since its module may have been loaded again
+    if name not in _NAMED or _NAMED[name][0] != function:
+        _NAMED[name] = function, _describe(name, _on_tensors(name, function))
+    return _NAMED[name][1]
 
 
 def _on_tensors(name: str, function: Callable[[Any], Any]) -> Callable[[Tensor], Tensor]:

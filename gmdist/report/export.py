@@ -1,6 +1,5 @@
 """A Dataset of statistics as a file for other programs."""
 
-import json
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -18,7 +17,6 @@ def export(stats: xr.Dataset, path: Path, *, replace: bool = False) -> list[str]
         raise GmdistError(f"{path}: its ending names no format; use {', '.join(_SUFFIXES)}")
     if path.exists() and not replace:
         raise GmdistError(f"{path}: exists; choose another name, or add --force")
-    attributes = {name: json.dumps(value) if isinstance(value, dict) else value for name, value in stats.attrs.items()}
     rows = [*stats["n_samples"].dims, *(dim for dim in ("input", "unit", "layer") if dim in stats.dims)]
     left_out = [] if suffix == ".nc" else [str(name) for name, each in stats.items() if not set(each.dims) <= set(rows)]
     try:
@@ -26,9 +24,9 @@ def export(stats: xr.Dataset, path: Path, *, replace: bool = False) -> list[str]
             draft = Path(folder, path.name)
             if suffix == ".nc":
                 text = {name: each.astype(object) for name, each in stats.variables.items() if each.dtype.kind == "T"}
-                stats.assign(text).drop_encoding().assign_attrs(attributes).to_netcdf(draft, engine="h5netcdf")
+                stats.assign(text).drop_encoding().to_netcdf(draft, engine="h5netcdf")
             else:
-                _write_table(stats.drop_dims(set(stats.dims) - set(rows)), rows, draft, attributes)
+                _write_table(stats.drop_dims(set(stats.dims) - set(rows)), rows, draft, stats.attrs)
             draft.replace(path)
     except OSError as error:
         raise GmdistError(f"{path}: cannot be written ({error.strerror})") from None

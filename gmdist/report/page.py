@@ -9,14 +9,13 @@ from typing import Any
 
 import xarray as xr
 
-from gmdist.errors import GmdistError
 from gmdist.report.drawing import Plot, render
+from gmdist.report.folder import PAGE, check_folder, replace_report
+from gmdist.report.slices import spec_of
 from gmdist.report.table import summary_table
 
 _TABLE_ROWS = 1000
 _SHOWN_INPUT_VALUES = 100
-_PAGE = "index.html"
-_SIGNATURE = b'<meta name="generator" content="gmdist">'
 
 
 @dataclass(frozen=True)
@@ -37,15 +36,6 @@ def _plots(stats: xr.Dataset) -> list[Plot]:
     return [*prior_plots(first), *paper_plots(first)]
 
 
-def check_folder(folder: Path) -> None:
-    """Refuse to overwrite a page that is not a gmdist report."""
-    page = folder / _PAGE
-    if folder.is_file() or (page.exists() and _SIGNATURE not in page.read_bytes()[:500]):
-        raise GmdistError(
-            f"report: {page if page.exists() else folder} exists and is not a gmdist report; move it away"
-        )
-
-
 def write_report(
     stats: xr.Dataset, folder: Path, apply: Callable[[Callable[[Any], Any], list[Any]], Iterable[Any]] = map
 ) -> Report:
@@ -55,7 +45,7 @@ def write_report(
     check_folder(folder)
     plots = _plots(stats)
     rendered = list(apply(render, plots))
-    spec = dict(stats.attrs.get("spec", {}))
+    spec = spec_of(stats)
     if isinstance(rows := spec.get("inputs"), list) and len(rows) * len(rows[0]) > _SHOWN_INPUT_VALUES:
         spec["inputs"] = f"{len(rows)} rows of {len(rows[0])}, in the store's attributes"
     page = (
@@ -70,17 +60,11 @@ def write_report(
             table=summary_table(stats, _TABLE_ROWS),
             notes=sorted(set(stats["note"].values.ravel().tolist()) - {""}),
             spec={key: json.dumps(value, ensure_ascii=False) for key, value in spec.items()},
-            versions=stats.attrs.get("versions", {}),
+            versions=json.loads(stats.attrs.get("versions", "{}")),
         )
     )
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        for plot, files in zip(plots, rendered, strict=True):
-            for kind, data in files.items():
-                (folder / f"{plot.name}.{kind}").write_bytes(data)
-        (folder / _PAGE).write_text(page, encoding="utf-8")
-    except OSError as error:
-        raise GmdistError(
-            f"report: cannot write {folder} ({error.strerror}); use `gmdist report STORE --out FOLDER`"
-        ) from None
-    return Report(folder / _PAGE, folder / f"{plots[0].name}.png" if plots else None)
+    files = {
+        f"{plot.name}.{kind}": data for plot, each in zip(plots, rendered, strict=True) for kind, data in each.items()
+    }
+    replace_report(folder, files | {PAGE: page.encode()})
+    return Report(folder / PAGE, folder / f"{plots[0].name}.png" if plots else None)

@@ -8,13 +8,13 @@ import xarray as xr
 
 from gmdist.report.drawing import COLOURS, MARKS, Plot, estimates, legend, log_scale
 from gmdist.report.prior import draw_density
-from gmdist.report.slices import grid_axes, only, spread
+from gmdist.report.slices import grid_axes, only, spec_of, spread
 
 _WIDTHS = ["d1", "d2", "d3"]
 
 
 def paper_plots(stats: xr.Dataset) -> Iterator[Plot]:
-    if sorted(grid_axes(stats)) != _WIDTHS or stats.attrs.get("spec", {}).get("network", {}).get("widths") != _WIDTHS:
+    if sorted(grid_axes(stats)) != _WIDTHS or spec_of(stats).get("network", {}).get("widths") != _WIDTHS:
         return
     tied = np.intersect1d(stats["d1"], stats["d2"])
     if len(tied) < 2:

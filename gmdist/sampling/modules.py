@@ -138,7 +138,8 @@ def dims_of(name: str, ndim: int) -> tuple[str, ...]:
 def checked_record(record: Sequence[str]) -> tuple[str, ...]:
     names = (record,) if isinstance(record, str) else tuple(dict.fromkeys(record))
     for name in names:
-        if not name.strip(".") or "/" in name or name in ("output", "sample", "input", "unit", "n_samples"):
+        taken = ("output", "sample", "input", "unit", "n_samples", "zarr.json", *(f"{each}_unit" for each in names))
+        if not name.strip(".") or "/" in name or not name.isprintable() or name in taken:
             raise GmdistError(f"record: {name!r} cannot name a variable of the draws; rename that submodule")
     return names
 

@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from gmdist.jit import kernel
-from gmdist.stats.jackknife import BLOCKS, Estimate, jackknife, plug_in, replicates
+from gmdist.stats.jackknife import BLOCKS, Estimate, plug_in, replicates
 
 #: An average of terms t is trusted when (Σt)² / Σt², the number of terms that matter, is at least this.
 MIN_EFFECTIVE_SAMPLES = 30
@@ -140,19 +140,3 @@ def fraction(hits: int, n: int) -> Estimate:
     """A binomial proportion. The error uses Laplace's rule, so that it is never zero."""
     smoothed = (hits + 1) / (n + 2)
     return Estimate(hits / n, math.sqrt(smoothed * (1 - smoothed) / n))
-
-
-def product_sums(x: np.ndarray, extents: list[Extent], blocks: np.ndarray) -> np.ndarray:
-    """Sums of products of standardised columns, over (block, column, column)."""
-    y = (x - [extent.mean for extent in extents]) / [extent.unit for extent in extents]
-    return np.stack([(rows := y[blocks == block]).T @ rows for block in range(BLOCKS)])
-
-
-def covariance(sums: np.ndarray, columns: list[Moments]) -> tuple[np.ndarray, np.ndarray]:
-    """The covariance matrix and its standard errors."""
-    counts = columns[0].counts
-    means = np.stack([column.mean for column in columns], axis=1)
-    n = counts[:, None, None]
-    values = (replicates(sums) - n * means[:, :, None] * means[:, None, :]) / np.maximum(n - 1, 1)
-    units = np.array([column.extent.unit for column in columns])
-    return values[0] * np.outer(units, units), jackknife(values, counts)[1] * np.outer(units, units)

@@ -16,13 +16,14 @@ from gmdist.stats.ecdf import KOLMOGOROV_FLOOR, WASSERSTEIN_FLOOR
 from gmdist.stats.jackknife import Estimate, plug_in
 from gmdist.stats.line import gaussian_distance
 from gmdist.stats.mmd import standardised_mmd
-from gmdist.stats.moments import Extent, Moments, covariance, fraction
-from gmdist.stats.reduction import Statistic, combined
+from gmdist.stats.moments import Extent, Moments, fraction
+from gmdist.stats.reduction import Statistic
 from gmdist.summary.marks import marked
 from gmdist.summary.mixing import Mixing
 from gmdist.summary.result import CellResult
-from gmdist.summary.sums import PAPER_BIN_WIDTH, Draws, Extents, summarise
-from gmdist.summary.variables import HISTOGRAM_EDGES, OF_OUTPUTS, OF_STRUCTURE, JointSettings
+from gmdist.summary.sections import Draws
+from gmdist.summary.sums import PAPER_BIN_WIDTH, Extents, summarise
+from gmdist.summary.variables import HISTOGRAM_EDGES, OF_OUTPUTS, OF_STRUCTURE
 from gmdist.theory.moments import activation_tail_index, tail_index
 
 _MISSING = Estimate(math.nan, math.nan, reliable=False)
@@ -30,31 +31,17 @@ _SPREADS = ("cov_y2", "cov_z2", "mixing_cv2")
 _STANDARDISED = ("mmd2", "mmd2_mixture", "kolmogorov", "wasserstein")
 
 
-def statistics(
-    ensemble: Ensemble | None, extents: Extents, joint: JointSettings | None = None
-) -> Statistic[Draws, CellResult]:
-    """The second pass over the draws, given the first's result. With no `ensemble`, only the outputs are used."""
-    alone: Statistic[Draws, CellResult] = Statistic(
-        partial(summarise, ensemble, extents), partial(_finish, ensemble, extents)
-    )
-    if ensemble is None or len(extents) == 1 or not all(each["output"].finite for each in extents):
-        return alone
-    from gmdist.summary.joint import against_nngp
-
-    return combined([alone, against_nngp(ensemble, joint)], CellResult.union)
+def statistics(ensemble: Ensemble | None, extents: Extents) -> Statistic[Draws, CellResult]:
+    """Those of each input alone, given the first pass's result. With no `ensemble`, only the outputs are used."""
+    return Statistic(partial(summarise, ensemble, extents), partial(_finish, ensemble, extents))
 
 
-def _finish(ensemble: Ensemble | None, extents: Extents, sums: dict[str, Any]) -> CellResult:
+def _finish(ensemble: Ensemble | None, extents: Extents, sums: list[dict[str, Any]]) -> CellResult:
     n = extents[0]["output"].count
-    columns = [_Column(ensemble, *each) for each in zip(extents, sums["inputs"], strict=True)]
+    columns = [_Column(ensemble, *each) for each in zip(extents, sums, strict=True)]
     values = {name: np.array([column.extras[name] for column in columns]) for name in columns[0].extras}
     estimates = {name: np.array([column.estimates[name] for column in columns]) for name in columns[0].estimates}
     values |= marked(ensemble, n, estimates, values)
-    if len(columns) > 1:
-        matrices = np.full((2, len(columns), len(columns)), np.nan)
-        if "products" in sums and (ensemble is None or tail_index(ensemble.network, ensemble.network.depth) > 2):
-            matrices[:] = covariance(sums["products"], [column.moments["output"] for column in columns])
-        values["covariance"], values["covariance_se"] = matrices
     reasons: dict[str, dict[str, None]] = defaultdict(dict)
     for column in columns:
         for name, reason in column.reasons.items():

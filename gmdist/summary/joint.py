@@ -9,13 +9,13 @@ from gmdist.sampling.ensemble import Ensemble
 from gmdist.stats.joint import JointTest
 from gmdist.stats.reduction import GROUP, Statistic
 from gmdist.summary.result import CellResult
-from gmdist.summary.sums import Draws
+from gmdist.summary.sections import Draws
 from gmdist.summary.variables import RESOLVED_AT, JointSettings
 from gmdist.theory.nngp import kernel_tile, prepare, why_no_kernel
 
 
-def against_nngp(ensemble: Ensemble, settings: JointSettings | None) -> Statistic[Draws, CellResult]:
-    settings, rows = settings or JointSettings(), ensemble.inputs.rows
+def against_nngp(ensemble: Ensemble, settings: JointSettings) -> Statistic[Draws, CellResult]:
+    rows = ensemble.inputs.rows
     assert rows is not None
     reason = why_no_kernel(ensemble.network)
     try:

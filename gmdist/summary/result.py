@@ -50,13 +50,6 @@ class CellResult:
         index = tuple((name, each.shape, each.dtype.char, offset) for (name, each), offset in placed)
         return _unpickled, (self.n_samples, index, b"".join(parts), self.note)
 
-    @staticmethod
-    def union(results: list[CellResult]) -> CellResult:
-        values = {name: value for result in results for name, value in result.values.items()}
-        return CellResult(
-            results[0].n_samples, values, "; ".join(dict.fromkeys(each.note for each in results if each.note))
-        )
-
 
 def _unpickled(n_samples: int, index: Index, data: bytes, note: str) -> CellResult:
     return CellResult(n_samples, _Packed(index, data), note)

@@ -1,7 +1,6 @@
 """The two passes over a network's draws: extents first, then sums in the units that those give."""
 
 import math
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -11,12 +10,11 @@ from gmdist.stats.bins import Bins
 from gmdist.stats.ecdf import FineHistogram
 from gmdist.stats.jackknife import blocks_of
 from gmdist.stats.mmd import standardised_mmd, unscaled_bin_width
-from gmdist.stats.moments import Extent, power_sums, product_sums
+from gmdist.stats.moments import Extent, power_sums
 from gmdist.stats.reduction import Statistic
 from gmdist.stats.scale_mixture import scale_sums
+from gmdist.summary.sections import Draws
 
-#: Variables over (sample, input, ...).
-Draws = Mapping[str, np.ndarray]
 #: For each input, the extent of each column.
 Extents = list[dict[str, Extent]]
 
@@ -40,14 +38,8 @@ def _extents(draws: Draws, start: int) -> Extents:
 EXTENTS: Statistic[Draws, Extents] = Statistic(_extents, lambda total: total)
 
 
-def summarise(ensemble: Ensemble | None, extents: Extents, draws: Draws, start: int) -> dict[str, Any]:
-    blocks = blocks_of(start, len(draws["output"]))
-    sums: dict[str, Any] = {
-        "inputs": [_one_input(ensemble, each, _columns(draws, index), start) for index, each in enumerate(extents)]
-    }
-    if len(extents) > 1 and all(each["output"].finite for each in extents):
-        sums["products"] = product_sums(draws["output"], [each["output"] for each in extents], blocks)
-    return sums
+def summarise(ensemble: Ensemble | None, extents: Extents, draws: Draws, start: int) -> list[dict[str, Any]]:
+    return [_one_input(ensemble, each, _columns(draws, index), start) for index, each in enumerate(extents)]
 
 
 def _one_input(ensemble: Ensemble | None, extents: dict[str, Extent], columns: Draws, start: int) -> dict[str, Any]:

@@ -69,6 +69,11 @@ class JointSettings:
     noise: float = 0.0
 
 
+def result_bytes(inputs: int, layers: int = 0) -> int:
+    """Roughly what the statistics of one cell take."""
+    return 8 * inputs * (100 + 2 * len(HISTOGRAM_EDGES) + 2 * inputs + 18 * layers)
+
+
 def long_name(name: str) -> str:
     known = ESTIMATES | _OTHERS
     if name in known:

@@ -2,26 +2,42 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
+import numpy as np
+
 if TYPE_CHECKING:
-    import numpy as np
     import xarray as xr
 
-    from gmdist.network import Activation
-    from gmdist.stats.reduction import Statistic
     from gmdist.summary.result import CellResult
+    from gmdist.summary.sections import Pass
     from gmdist.sweep.grid import Axes, Point
 
 
 class ArraySpec(NamedTuple):
-    """What is stored of each sample."""
+    """What is stored of each sample. A store has room for the largest that any cell needs."""
 
     dims: tuple[str, ...]
     shape: tuple[int, ...]
     long_name: str
+
+    def padded(self, values: np.ndarray) -> np.ndarray:
+        """A cell's values over (sample, ...) in this shape, with NaN for the layers or units that it lacks."""
+        if values.shape[1:] == self.shape:
+            return values
+        result = np.full((len(values), *self.shape), np.nan)
+        result[_corner(values.shape[1:], len(self.shape))] = values
+        return result
+
+    def unpadded(self, stored: np.ndarray) -> np.ndarray:
+        """The reverse, given the cell's own spec."""
+        return stored[_corner(self.shape, stored.ndim - 1)]
+
+
+def _corner(shape: tuple[int, ...], dimensions: int) -> tuple[Any, ...]:
+    return slice(None), *map(slice, shape), *[0] * (dimensions - len(shape))
 
 
 @dataclass(frozen=True)
@@ -30,12 +46,15 @@ class Needs:
     seconds_per_sample: float
     #: Samples are drawn this many at a time.
     block: int
-    #: A few values that each piece of the user's own code gives, by which a store notices that it was edited.
+    #: Roughly, what drawing a block takes beside its results, and what the cell's statistics take.
+    working_bytes: float
+    result_bytes: float
+    #: A few values that each piece of the user's own code gives; see `gmdist.own_code.witnesses`.
     witnesses: dict[str, list[float]] = field(default_factory=dict)
 
-
-def witnesses_of(activation: Activation) -> dict[str, list[float]]:
-    return {f"activation: {activation.name}": list(activation.witness)} if activation.witness else {}
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: spec.shape for name, spec in self.arrays.items()}
 
 
 class Cell(Protocol):
@@ -47,15 +66,19 @@ class Cell(Protocol):
     def draw(self, samples: range, device: str, threads: int) -> dict[str, np.ndarray]:
         """Arrays over (sample, ...), each row of which depends on its index alone."""
 
-    def first_pass(self) -> Statistic[Any, Any]: ...
+    def first_pass(self) -> Pass[Any]: ...
 
-    def second_pass(self, first: Any) -> Statistic[Any, CellResult]: ...
+    def second_pass(self, first: Any) -> Pass[CellResult]: ...
 
 
 class Experiment(Protocol):
     axes: Axes
-    #: Everything but the grid that fixes the draws, as plain JSON. A store is tied to it.
+    #: What fixes the draws of every cell alike, as plain JSON. A store is tied to it.
     identity: dict[str, Any]
+    #: The same with the settings that change only statistics, for the store's attributes.
+    description: dict[str, Any]
+    #: The [network] table, with the axes that are fields. Empty for a model.
+    network_table: dict[str, Any]
     #: Names that an axis cannot take, and the estimates whose precision can be asked for.
     reserved: frozenset[str]
 
@@ -63,5 +86,8 @@ class Experiment(Protocol):
     def estimates(self) -> tuple[str, ...]: ...
 
     def cell(self, point: Point) -> Cell: ...
+
+    def cell_identity(self, point: Point, network_table: Mapping[str, Any] | None = None) -> dict[str, Any]:
+        """What else fixes a cell's draws, with every default resolved. Another table may stand in for its own."""
 
     def assemble(self, results: Sequence[CellResult], coords: dict[str, Any]) -> xr.Dataset: ...

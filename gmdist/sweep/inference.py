@@ -3,7 +3,7 @@
 import hashlib
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -20,11 +20,15 @@ from gmdist.inference.places import InProcess, OnCluster, Place
 from gmdist.inference.posterior import factor_bytes
 from gmdist.inference.trials import VARIANCE_BINS, Design, trial
 from gmdist.network import Network
+from gmdist.network.template import NetworkTemplate, fields_at
+from gmdist.own_code.snapshot import Snapshot
+from gmdist.sampling.identity import canonical_form
 from gmdist.stats.reduction import Statistic
 from gmdist.summary.result import CellResult
+from gmdist.summary.sections import Pass, whole_pass
 from gmdist.summary.variables import gather
-from gmdist.sweep.experiment import ArraySpec, Needs, witnesses_of
-from gmdist.sweep.grid import NetworkTemplate, Point, checked_axes
+from gmdist.sweep.experiment import ArraySpec, Needs
+from gmdist.sweep.grid import Point, checked_axes, distinct
 from gmdist.sweep.spec import Inference, Spec
 from gmdist.theory.nngp import require_kernel
 
@@ -59,7 +63,7 @@ def _data(source: tuple[str, Path | None, str | None], expected: str | None) -> 
 
 
 @contextmanager
-def _place_for(size: float, threads: int) -> Iterator[Place]:
+def _place_for(size: float, threads: int, code: Snapshot) -> Iterator[Place]:
     """This worker, unless the factor would crowd it; then the whole cluster, one such cell at a time."""
     import distributed
 
@@ -71,7 +75,7 @@ def _place_for(size: float, threads: int) -> Iterator[Place]:
         yield InProcess(threads)
         return
     with distributed.worker_client() as client, distributed.Lock("gmdist-large-kernel"):
-        yield OnCluster(client)
+        yield OnCluster(client, code.call)
 
 
 @dataclass(frozen=True)
@@ -93,7 +97,9 @@ class InferenceCell:
         arrays = {
             name: ArraySpec(_dims(name), (VARIANCE_BINS,) * (name in _BINNED), _LONG_NAMES[name]) for name in names
         }
-        return Needs(arrays, 0.05 + flops / _FLOPS, 1, witnesses_of(self.network.nonlinearity))
+        rows = n + design.validation_size + design.test_size
+        working_bytes = 16 * rows * features + (factor_bytes(n, features) if infinite else 16 * weights)
+        return Needs(arrays, 0.05 + flops / _FLOPS, 1, working_bytes, 1000, self.network.nonlinearity.witnesses)
 
     def draw(self, samples: range, device: str, threads: int) -> dict[str, np.ndarray]:
         experiment, rows = self.experiment, []
@@ -101,16 +107,16 @@ class InferenceCell:
         for repeat in samples:
             parts = experiment.design.split(_data(experiment.source, experiment.digest)[0], repeat, self.train_size)
             seed = int(np.random.SeedSequence([repeat, experiment.design.seed]).generate_state(1)[0])
-            with _place_for(size, threads) as place:
+            with _place_for(size, threads, experiment.code) as place:
                 options = {"seed": seed, "place": place, "device": resolve_device(device), **experiment.options}
                 rows.append(trial(self.network, parts, **options))
         return {name: np.array([row[name] for row in rows], float) for name in self.needs.arrays}
 
-    def first_pass(self) -> Statistic[Any, Any]:
-        return Statistic(lambda draws, start: 0, int)
+    def first_pass(self) -> Pass[Any]:
+        return whole_pass(self.needs.arrays, Statistic(lambda draws, start: 0, int))
 
-    def second_pass(self, first: Any) -> Statistic[Any, CellResult]:
-        return Statistic(lambda draws, start: [draws], _over_repeats, list.__add__)
+    def second_pass(self, first: Any) -> Pass[CellResult]:
+        return whole_pass(self.needs.arrays, Statistic(lambda draws, start: [draws], _over_repeats, list.__add__))
 
 
 def _dims(name: str) -> tuple[str, ...]:
@@ -128,17 +134,19 @@ def _over_repeats(parts: list[dict[str, np.ndarray]]) -> CellResult:
 
 
 class InferenceExperiment:
-    reserved = frozenset([*_LONG_NAMES, "variance_bin", "selected", "n_samples", "note"])
+    reserved = frozenset(
+        [*_LONG_NAMES, *(f"{name}_se" for name in _LONG_NAMES), "variance_bin", "selected", "n_samples", "note"]
+    )
 
-    def __init__(self, spec: Spec, table: Inference, folder: Path) -> None:
+    def __init__(self, spec: Spec, table: Inference, code: Snapshot) -> None:
         spec.refuse("an inference sweep", "inputs", "by_layer", "joint", "model", "model_arguments", "record")
-        axes = checked_axes(spec.grid)
+        self.code, folder, axes = code, code.folder, checked_axes(spec.grid)
         if "train_size" in axes:
             if table.train_size is not None:
                 raise GmdistError("grid.train_size: is also set in [inference]; keep one of the two")
             axes["train_size"] = [whole_number("grid.train_size", value, 2, 10**9) for value in axes["train_size"]]
         self._template = NetworkTemplate(spec.network, axes, ("train_size",))
-        self.axes, name = self._template.axes, table.data.lower()
+        self.axes, self.network_table, name = distinct(self._template.axes), self._template.fields, table.data.lower()
         given = None if table.folder is None else folder / Path(table.folder).expanduser()
         source = name if name in IMAGES else str(folder / Path(table.data).expanduser())
         self.source = source, data_folder(name, given) if name in SOURCES else None, table.target
@@ -151,8 +159,10 @@ class InferenceExperiment:
         noise = (1e-10 if name in IMAGES else 1e-2) if table.noise is None else table.noise
         self.options: dict[str, Any] = {"noise": noise, "max_epochs": table.max_epochs}
         self.estimates = tuple(score for score in _SCORES if self.design.classify or score.endswith("error"))
-        settings = {"data": name if name in IMAGES else "file", "contents": self.digest, "train_size": table.train_size}
-        self.identity = {"network": self._template.fields, "inference": settings | vars(self.design) | self.options}
+        settings = {"data": name if name in IMAGES else "file", "contents": self.digest}
+        self.identity = {"inference": settings | vars(self.design) | self.options}
+        fixed_size = {} if "train_size" in axes else {"train_size": self._train_size}
+        self.description = {"inference": self.identity["inference"] | fixed_size}
 
     def cell(self, point: Point) -> InferenceCell:
         network, size = self._template.at(point), point.get("train_size", self._train_size)
@@ -166,6 +176,14 @@ class InferenceExperiment:
             if set(network.widths) != {math.inf}:
                 raise GmdistError("widths: mixes finite and infinite layers; make them all one or the other")
         return InferenceCell(self, network, size)
+
+    def cell_identity(self, point: Point, network_table: Mapping[str, Any] | None = None) -> dict[str, Any]:
+        network = Network(**fields_at(network_table or self.network_table, point))
+        # Format 1 has None where every row was used.
+        return {
+            "network": canonical_form(network),
+            "train_size": point.get("train_size", self._train_size) or self._most,
+        }
 
     def assemble(self, results: Sequence[CellResult], coords: dict[str, Any]) -> xr.Dataset:
         def describe(name: str) -> tuple[tuple[str, ...], str]:

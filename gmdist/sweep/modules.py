@@ -2,9 +2,10 @@
 
 import hashlib
 import inspect
+import json
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -16,14 +17,14 @@ import xarray as xr
 from gmdist.arrays import read_numbers
 from gmdist.compute import resolve_device
 from gmdist.errors import GmdistError, whole_number
-from gmdist.imports import resolve
 from gmdist.network.inputs import MAX_INPUT_VALUES
+from gmdist.own_code.names import resolve
 from gmdist.sampling.ensemble import MAX_SAMPLES, MIN_SAMPLES
 from gmdist.sampling.modules import BLOCK, ModuleEnsemble, as_batch, checked_record, dims_of, long_name
-from gmdist.stats.reduction import Statistic
+from gmdist.summary.passes import check_columns, module_extents, module_statistics
 from gmdist.summary.result import CellResult
-from gmdist.summary.units import check_columns, unit_extents, unit_statistics
-from gmdist.summary.variables import ALL_NAMES, OF_OUTPUTS, assemble
+from gmdist.summary.sections import Pass
+from gmdist.summary.variables import ALL_NAMES, OF_OUTPUTS, assemble, result_bytes
 from gmdist.sweep.experiment import ArraySpec, Needs
 from gmdist.sweep.grid import Point, checked_axes, distinct
 from gmdist.sweep.spec import Spec
@@ -54,7 +55,9 @@ class ModuleCell:
         # A factory with a generator of its own does not repeat itself, so nothing can be held against it.
         repeats = np.array_equal(first, outputs[: len(first)]) and np.isfinite(outputs).all()
         name = f"model: with {dict(sorted(self.ensemble.arguments.items()))}, it"
-        return Needs(arrays, seconds, BLOCK, {name: outputs[:: len(outputs) // 16 + 1].tolist()} if repeats else {})
+        witnesses = {name: outputs[:: len(outputs) // 16 + 1].tolist()} if repeats else {}
+        inputs, *units = shapes["output"]
+        return Needs(arrays, seconds, BLOCK, 0, math.prod(units) * result_bytes(inputs), witnesses)
 
     def _tried(self, count: int) -> dict[str, np.ndarray]:
         try:
@@ -65,13 +68,16 @@ class ModuleCell:
             raise GmdistError(f"model: with {dict(self.ensemble.arguments)}, it raised {error!r:.300}") from error
 
     def draw(self, samples: range, device: str, threads: int) -> dict[str, np.ndarray]:
-        return self.ensemble.draw(samples, resolve_device(device))
+        draws = self.ensemble.draw(samples, resolve_device(device))
+        for name in (name for name, shape in self.needs.shapes.items() if draws[name].shape[1:] != shape):
+            raise GmdistError(f"{name}: must be computed once in each pass, always with the same shape")
+        return draws
 
-    def first_pass(self) -> Statistic[Any, Any]:
-        return unit_extents(check_columns(self.needs.arrays["output"].shape))
+    def first_pass(self) -> Pass[Any]:
+        return module_extents(self.needs.shapes["output"])
 
-    def second_pass(self, first: Any) -> Statistic[Any, CellResult]:
-        return unit_statistics(first)
+    def second_pass(self, first: Any) -> Pass[CellResult]:
+        return module_statistics(self.needs.shapes["output"], first)
 
 
 class ModuleExperiment:
@@ -88,13 +94,11 @@ class ModuleExperiment:
             raise GmdistError(
                 f"inputs: past the limit of {MAX_INPUT_VALUES:,} numbers and {_MAX_RECORDED_NAMES} recorded names"
             )
-        self._model, self._seed, self._record, self._fixed = (
-            spec.model,
-            spec.seed,
-            checked_record(spec.record),
-            spec.model_arguments,
-        )
-        self.axes, self.reserved = distinct(checked_axes(spec.grid)), frozenset([*ALL_NAMES, "output", *self._record])
+        self._model, self._seed, self._record = spec.model, spec.seed, checked_record(spec.record)
+        self._fixed = {name: _plain_argument(name, value) for name, value in spec.model_arguments.items()}
+        self.axes = distinct(checked_axes(spec.grid))
+        self.network_table: dict[str, Any] = {}
+        self.reserved = frozenset([*ALL_NAMES, "output", *self._record, *(f"{name}_unit" for name in self._record)])
         try:
             inspect.signature(self._factory()).bind(**self._fixed, **self.axes)
         except TypeError as error:
@@ -106,9 +110,10 @@ class ModuleExperiment:
             "seed": spec.seed,
             "model": spec.model if isinstance(spec.model, str) else getattr(spec.model, "__qualname__", "callable"),
             "model_arguments": self._fixed,
-            "record": list(self._record),
+            "record": sorted(self._record),
             "inputs": f"shape {tuple(self._batch.shape)}, {digest}",
         }
+        self.description = self.identity
 
     def _factory(self) -> Callable[..., Any]:
         """By name each time, so that a worker imports it for itself."""
@@ -117,5 +122,20 @@ class ModuleExperiment:
     def cell(self, point: Point) -> ModuleCell:
         return ModuleCell(ModuleEnsemble(self._factory(), self._batch, self._seed, self._record, self._fixed | point))
 
+    def cell_identity(self, point: Point, network_table: Mapping[str, Any] | None = None) -> dict[str, Any]:
+        return {"grid": point}
+
     def assemble(self, results: Sequence[CellResult], coords: dict[str, Any]) -> xr.Dataset:
         return assemble(results, coords, units=True)
+
+
+def _plain_argument(name: str, value: Any) -> Any:
+    """The value, once it is known that a store can record it."""
+    value = value.item() if isinstance(value, np.generic) else value
+    try:
+        json.dumps(value, sort_keys=True)
+    except (TypeError, ValueError):
+        raise GmdistError(
+            f"model_arguments.{name}: must be numbers, text, booleans, or lists and tables of them, not {value!r:.60}"
+        ) from None
+    return value

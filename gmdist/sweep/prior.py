@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -12,20 +12,23 @@ import numpy as np
 
 from gmdist.arrays import read_numbers
 from gmdist.errors import whole_number
+from gmdist.network import Network
 from gmdist.network.inputs import REDRAWN, Inputs, as_inputs
+from gmdist.network.template import NetworkTemplate, fields_at
 from gmdist.sampling.blocks import block_size
-from gmdist.sampling.cost import seconds_per_network
+from gmdist.sampling.cost import bytes_per_block, seconds_per_network
 from gmdist.sampling.ensemble import LONG_NAMES, MAX_SAMPLES, MIN_SAMPLES, Ensemble
+from gmdist.sampling.identity import canonical_form
 from gmdist.summary.result import CellResult
-from gmdist.summary.variables import ALL_NAMES, OF_OUTPUTS, OF_STRUCTURE, JointSettings, assemble
-from gmdist.sweep.experiment import ArraySpec, Needs, witnesses_of
-from gmdist.sweep.grid import NetworkTemplate, Point, checked_axes
+from gmdist.summary.variables import ALL_NAMES, OF_OUTPUTS, OF_STRUCTURE, JointSettings, assemble, result_bytes
+from gmdist.sweep.experiment import ArraySpec, Needs
+from gmdist.sweep.grid import Point, checked_axes, distinct
 from gmdist.sweep.spec import Spec
 
 if TYPE_CHECKING:
     import xarray as xr
 
-    from gmdist.stats.reduction import Statistic
+    from gmdist.summary.sections import Pass
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,9 @@ class PriorCell:
             arrays,
             seconds_per_network(ensemble),
             block_size(ensemble, "cpu"),
-            witnesses_of(ensemble.network.nonlinearity),
+            bytes_per_block(ensemble),
+            result_bytes(ensemble.inputs.count, layers=ensemble.network.depth if ensemble.by_layer else 0),
+            ensemble.network.nonlinearity.witnesses,
         )
 
     def draw(self, samples: range, device: str, threads: int) -> dict[str, np.ndarray]:
@@ -52,15 +57,15 @@ class PriorCell:
 
         return draw(self.ensemble, samples, device, threads)
 
-    def first_pass(self) -> Statistic[Any, Any]:
-        from gmdist.summary.sums import EXTENTS
+    def first_pass(self) -> Pass[Any]:
+        from gmdist.summary.passes import network_extents
 
-        return EXTENTS
+        return network_extents(self.ensemble)
 
-    def second_pass(self, first: Any) -> Statistic[Any, CellResult]:
-        from gmdist.summary.cell import statistics
+    def second_pass(self, first: Any) -> Pass[CellResult]:
+        from gmdist.summary.passes import network_statistics
 
-        return statistics(self.ensemble, first, self.joint)
+        return network_statistics(self.ensemble, first, self.joint)
 
 
 class PriorExperiment:
@@ -72,17 +77,16 @@ class PriorExperiment:
         self._template = NetworkTemplate(spec.network, checked_axes(spec.grid))
         self._inputs, self._seed, self._by_layer = _inputs_of(spec, folder), spec.seed, spec.by_layer
         self._joint = JointSettings(spec.joint.bandwidth, spec.joint.noise)
-        self.axes = self._template.axes
+        self.axes, self.network_table = distinct(self._template.axes), self._template.fields
         self.estimates = OF_OUTPUTS + OF_STRUCTURE + ("mmd2_joint",) * (self._inputs.count > 1)
-        self.identity = {
-            "seed": spec.seed,
-            "inputs": self._inputs.plain(),
-            "by_layer": spec.by_layer,
-            "network": self._template.fields,
-        }
+        self.identity = {"seed": spec.seed, "inputs": self._inputs.plain(), "by_layer": spec.by_layer}
+        self.description = self.identity | {"joint": spec.joint.model_dump(exclude_none=True)}
 
     def cell(self, point: Point) -> PriorCell:
         return PriorCell(Ensemble(self._template.at(point), self._inputs, self._seed, self._by_layer), self._joint)
+
+    def cell_identity(self, point: Point, network_table: Mapping[str, Any] | None = None) -> dict[str, Any]:
+        return {"network": canonical_form(Network(**fields_at(network_table or self.network_table, point)))}
 
     def assemble(self, results: Sequence[CellResult], coords: dict[str, Any]) -> xr.Dataset:
         return assemble(results, coords)

@@ -1,17 +1,18 @@
 """A checked request for a sweep: everything that can be refused before a store or a cluster is touched."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 from gmdist.errors import GmdistError, suggest
-from gmdist.imports import search_in
+from gmdist.own_code.snapshot import Snapshot
 from gmdist.sweep.experiment import Experiment, Needs
 from gmdist.sweep.grid import points
 from gmdist.sweep.prior import PriorExperiment
 from gmdist.sweep.spec import Spec, SpecSource, load_spec
 
-_DIMENSIONS = ("sample", "input", "input2", "layer", "unit", "bin", "bin_width")
+_DIMENSIONS = ("samples", "sample", "input", "input2", "layer", "unit", "bin", "bin_width")
 
 
 @dataclass(frozen=True)
@@ -22,8 +23,8 @@ class Request:
     needs: list[Needs]
     #: An absolute path, or a URL.
     location: str
-    #: The spec's folder, where its own modules may be.
-    folder: str
+    #: The user's own modules, as they were when the spec was read.
+    code: Snapshot
 
 
 def locate(store: str | Path) -> str:
@@ -36,12 +37,21 @@ def locate(store: str | Path) -> str:
     return text.rstrip("/")
 
 
-def _experiment(spec: Spec, folder: Path) -> Experiment:
-    search_in(str(folder))
+def _own_functions(spec: Spec) -> list[str]:
+    """Each "module:function" that the spec names."""
+    activation = spec.network.get("activation", "activation")
+    on_axis = spec.grid.get(activation) if isinstance(activation, str) else None
+    activations = on_axis if isinstance(on_axis, Iterable) else [activation]
+    names = [str(name) for name in activations if isinstance(name, str) and ":" in name]
+    return [spec.model, *names] if isinstance(spec.model, str) else names
+
+
+def _experiment(spec: Spec, code: Snapshot) -> Experiment:
+    folder = code.folder
     if spec.inference is not None:
         from gmdist.sweep.inference import InferenceExperiment
 
-        return InferenceExperiment(spec, spec.inference, folder)
+        return InferenceExperiment(spec, spec.inference, code)
     if spec.model is not None:
         from gmdist.sweep.modules import ModuleExperiment
 
@@ -51,7 +61,16 @@ def _experiment(spec: Spec, folder: Path) -> Experiment:
 
 def make_request(source: SpecSource, store: str | Path | None = None) -> Request:
     spec, path = load_spec(source)
-    experiment = _experiment(spec, path.parent)
+    location = locate(Path("runs", f"{path.stem}.zarr") if store is None else store)
+    code = Snapshot.of(_own_functions(spec), path.parent)
+    with code.imported():
+        experiment = _experiment(spec, code)
+        _check_names(spec, experiment)
+        needs = [experiment.cell(point).needs for point in points(experiment.axes)]
+    return Request(spec, experiment, needs, location, code)
+
+
+def _check_names(spec: Spec, experiment: Experiment) -> None:
     for name in experiment.axes:
         if name in experiment.reserved or name in _DIMENSIONS:
             raise GmdistError(f"grid.{name}: the results use this name; give the axis another")
@@ -61,10 +80,6 @@ def make_request(source: SpecSource, store: str | Path | None = None) -> Request
             raise GmdistError(f"precision.statistic: {precision.statistic!r} is unknown; {fix}")
         if precision.max_samples < spec.samples:
             raise GmdistError(f"precision.max_samples: must be at least samples, {spec.samples:,}")
-    needs = [experiment.cell(point).needs for point in points(experiment.axes)]
-    return Request(
-        spec, experiment, needs, locate(Path("runs", f"{path.stem}.zarr") if store is None else store), str(path.parent)
-    )
 
 
 def report_folder(location: str) -> Path:

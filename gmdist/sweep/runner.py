@@ -3,7 +3,7 @@
 import asyncio
 import queue
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import CancelledError, wait
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
@@ -46,13 +46,18 @@ class Runner:
         device: str = "auto",
         patience: str = "5 minutes",
         tend: Callable[[bool], None] = lambda _: None,
+        workers_to_come: int = 1,
     ) -> None:
         """It gives up after `patience` with no worker, and calls `tend` about once a second with whether it has one."""
         self.client, self.device, self._tend = client, device, tend
-        self.threads = 0
+        self.threads, self._workers_to_come = 0, workers_to_come
         configured = dask.config.get("distributed.scheduler.no-workers-timeout", None)
         self._patience = float(parse_timedelta(configured or patience))
         self._polled = self._last_worker = time.monotonic()
+
+    def expected_threads(self) -> int:
+        with self._named_errors():
+            return max(self._poll(), self._workers_to_come)
 
     def wait_for_a_worker(self) -> None:
         with self._named_errors():
@@ -70,9 +75,17 @@ class Runner:
         return [result for result, _ in replies.values()]
 
     def map(
-        self, function: Callable[[Any, Item], Any], shared: Any, items: Iterable[tuple[Item, Tag]]
-    ) -> Iterator[tuple[Any, Tag]]:
-        """`function(shared, item)` with its tag, as each finishes. Items are taken only as there is room."""
+        self,
+        function: Callable[[Any, Item], Any],
+        shared: Any,
+        items: Iterable[tuple[Item, Tag]],
+        *,
+        in_order: bool = False,
+    ) -> Generator[tuple[Any, Tag], None, None]:
+        """`function(shared, item)` with its tag, as each finishes. Items are taken only as there is room.
+
+        `in_order` leaves a result on its worker until its turn comes, so that large ones do not pile up here.
+        """
         pending, finished = iter(items), queue.SimpleQueue[Future]()
         flying: dict[Future, Tag] = {}
         name, submitted = function.__name__, 0
@@ -88,7 +101,10 @@ class Runner:
                             _call, function, common, _Opaque(entry[0]), key=key, priority=-submitted
                         )
                         flying[future] = entry[1]
-                        future.add_done_callback(finished.put)
+                        if in_order:
+                            finished.put(future)
+                        else:
+                            future.add_done_callback(finished.put)
                     if not flying:
                         return
                     if time.monotonic() - self._polled > _POLL_SECONDS:

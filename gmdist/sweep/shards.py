@@ -5,9 +5,10 @@ import re
 from gmdist.compute import default_threads, resolve_device
 from gmdist.errors import GmdistError
 from gmdist.sweep import stages, tasks
+from gmdist.sweep.forecast import duration
 from gmdist.sweep.plan import plan_for
 from gmdist.sweep.request import Request
-from gmdist.sweep.store import Store
+from gmdist.sweep.store.store import Store
 
 #: Shards start together, and take turns to look at the store.
 _PATIENCE_SECONDS = 600
@@ -27,13 +28,13 @@ def run_shard(request: Request, shard: tuple[int, int], device: str, progress: s
     for attempts_left in reversed(range(_ATTEMPTS)):
         try:
             with store.locked(_PATIENCE_SECONDS):
-                plan = plan_for(request, store)
-                job = stages.prepare(plan, store, device, default_threads())
+                plan = stages.prepare(plan_for(request, store), store)
             break
         except GmdistError:  # a bucket has no lock, so another shard may have written the layout first
             if not attempts_left or store.objects.folder is not None:
                 raise
-    drawn = 0
+    job, drawn = stages.job_for(plan, store, device, default_threads()), 0
+    print(f"time: roughly {duration(plan.sample_seconds / shard[1] / job.threads)} for this shard", flush=True)
     with progress("sampling", plan.sample_seconds / shard[1]) as advance:
         for runs, seconds in plan.sample_tasks(shard[1], shard, on_gpus=device != "cpu"):
             tasks.sample(job, runs)

@@ -2,19 +2,28 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager
+import itertools
+import json
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, closing
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 import xarray as xr
 
 from gmdist.summary.result import CellResult
+from gmdist.summary.sections import Batch, Pass, most_samples
 from gmdist.sweep import tasks
-from gmdist.sweep.chunks import Chunks
 from gmdist.sweep.plan import Plan, batches, task_seconds
-from gmdist.sweep.store import Store
+from gmdist.sweep.store.chunks import Chunks
+from gmdist.sweep.store.layout import FORMAT
+from gmdist.sweep.store.provenance import Span, origins, versions, versions_that_drew, within
+from gmdist.sweep.store.rounds import Round
+from gmdist.sweep.store.store import Store
+from gmdist.sweep.store.zarr_tree import own_coordinates
 
 if TYPE_CHECKING:
     from gmdist.sweep.runner import Runner
@@ -29,21 +38,24 @@ class Progress(Protocol):
         """Follow a stage whose estimated cost is `seconds`."""
 
 
-def prepare(plan: Plan, store: Store, device: str, threads: int = 1) -> tasks.Job:
-    """Make the store match the plan's layout. Statistics that it has stay readable until new ones replace them."""
-    layout = plan.layout.dumps()
-    if store.objects.get(store.layout_key) != layout:
-        store.write_layout(plan.layout)
-    if not store.is_published():
-        store.publish(plan.layout, store.read_statistics())
-    chunks = Chunks(store.objects, plan.layout.geometry)
+def prepare(plan: Plan, store: Store) -> Plan:
+    """Give the store the plan's layout. Readers go on seeing the last round, if there is one, until the next."""
+    number = store.number
+    plan = replace(plan, layout=store.change(plan.old, plan.found, plan.layout))
+    published = Round(store.objects)
+    if not published.has_statistics and (store.number != number or not published.attributes):
+        store.publish(plan.layout, None, _attributes(plan, []))
+    return plan
+
+
+def job_for(plan: Plan, store: Store, device: str, threads: int = 1) -> tasks.Job:
+    request = plan.request
     return tasks.Job(
-        plan.request.experiment, chunks, device, (store.layout_key, tasks.digest(layout)), plan.request.folder, threads
+        request.experiment, request.code, Chunks(store.objects, plan.layout), store.number, device, threads
     )
 
 
 def sample(plan: Plan, job: tasks.Job, runner: Runner, progress: Progress) -> None:
-    runner.wait_for_a_worker()
     devices = runner.on_every_worker(tasks.check_worker, job)
     work = plan.sample_tasks(runner.threads, on_gpus=bool(devices) and "cpu" not in devices)
     with progress("sampling", plan.sample_seconds) as advance:
@@ -51,71 +63,92 @@ def sample(plan: Plan, job: tasks.Job, runner: Runner, progress: Progress) -> No
             advance(seconds)
 
 
-def reduce(plan: Plan, job: tasks.Job, store: Store, runner: Runner, progress: Progress) -> xr.Dataset:
-    layout, geometry = plan.layout, plan.layout.geometry
-    counts, requested = layout.n_samples.tolist(), set(plan.cells.tolist())
+def reduce(plan: Plan, job: tasks.Job, runner: Runner, progress: Progress) -> xr.Dataset:
+    counts = plan.layout.n_samples
     results = [CellResult(0, note="all: no spec has asked for this cell")] * len(counts)
+    spans: dict[int, list[Span]] = {}
     small, large = [], []
     for cell in np.flatnonzero(counts).tolist():
-        if cell not in requested and len(plan.missing(cell)):
+        if not plan.will_be_complete(cell):
             results[cell] = CellResult(0, note="all: its draws are not all there; rerun the spec that has this cell")
-        elif counts[cell] <= geometry.samples_at_once:
-            small.append(((cell, counts[cell]), plan.reduce_seconds[cell]))
+        # Such a cell is held twice: whole, and as the section that is being reduced.
+        elif counts[cell] <= most_samples(2 * sum(map(math.prod, plan.needs[cell].shapes.values()))):
+            small.append((cell, plan.reduce_seconds[cell]))
         else:
             large.append(cell)
     total = float(plan.reduce_seconds.sum())
     with progress("reducing", total) as advance:
-        work = ((batch, (batch, seconds)) for batch, seconds in batches(small, task_seconds(total, runner.threads)))
-        for finished, (batch, seconds) in runner.map(tasks.reduce_cells, job, work):
-            for (cell, _), result in zip(batch, finished, strict=True):
-                results[cell] = result
+        work = ((cells, (cells, seconds)) for cells, seconds in batches(small, task_seconds(total, runner.threads)))
+        for finished, (cells, seconds) in runner.map(tasks.reduce_cells, job, work):
+            for cell, (result, drawn_by) in zip(cells, finished, strict=True):
+                results[cell], spans[cell] = result, drawn_by
             advance(seconds)
-        for cell, result in _reduce_large(plan, job, runner, large, advance):
-            results[cell] = result
+        if large:
+            firsts, large_spans = _one_pass(plan, job, runner, dict.fromkeys(large), advance)
+            for cell, result in _one_pass(plan, job, runner, firsts, advance)[0].items():
+                results[cell], spans[cell] = result, large_spans[cell]
+    return _dataset(plan, results, spans)
+
+
+def _one_pass(
+    plan: Plan, job: tasks.Job, runner: Runner, firsts: dict[int, Any], advance: Advance
+) -> tuple[dict[int, Any], dict[int, list[Span]]]:
+    """The next pass over large cells, given each one's first or None. Returns its results, and who drew the cells.
+
+    Summaries are merged in a fixed order, so the number of workers changes no bit.
+    """
+    counts, chunk_length = plan.layout.n_samples, plan.layout.geometry.chunk_length
+    passes: dict[int, tuple[Pass[Any], list[Batch]]] = {}
+    with job.code.imported():
+        for cell, first in firsts.items():
+            one = job.cell(cell).first_pass() if first is None else job.cell(cell).second_pass(first)
+            passes[cell] = one, list(one.batches(plan.needs[cell].shapes, int(counts[cell]), chunk_length))
+    parts = (
+        tasks.Part(cell, firsts[cell], batch.sections, piece, len(batch.pieces) == 1)
+        for cell, (_, cell_batches) in passes.items()
+        for batch in cell_batches
+        for piece in batch.pieces
+    )
+    replies = runner.map(tasks.reduce_part, job, ((part, part.samples) for part in parts), in_order=True)
+    results, spans = {}, defaultdict[int, list[Span]](list)
+
+    def outcomes(cell: int, batch: Batch) -> Iterator[list[Any]]:
+        for (outcome, drawn_by), piece in itertools.islice(replies, len(batch.pieces)):
+            spans[cell] += drawn_by
+            advance(plan.reduce_seconds[cell] * len(piece) / counts[cell] / len(passes[cell][1]) / 2)
+            yield outcome
+
+    with closing(replies):
+        for cell, (one, cell_batches) in passes.items():
+            of_sections = [one.of_batch(batch, outcomes(cell, batch), job.code.call) for batch in cell_batches]
+            results[cell] = one.join([result for each in of_sections for result in each])
+    return results, {cell: within(each, range(counts[cell])) for cell, each in spans.items()}
+
+
+def _dataset(plan: Plan, results: list[CellResult], spans: dict[int, list[Span]]) -> xr.Dataset:
+    geometry = plan.layout.geometry
     stats = plan.request.experiment.assemble(results, geometry.coordinates())
     for name in geometry.axes:
         stats[name].attrs["long_name"] = name
-    unsorted = [name for name, values in geometry.axes.items() if values != sorted(values)]
-    stats = (stats.sortby(unsorted) if unsorted else stats).assign_attrs(store.attributes(layout))
-    store.publish(layout, stats)
-    return stats
+    # If the deepest or widest cell has no statistics, they would not line up with the draws.
+    for dim, values in own_coordinates(plan.layout).items():
+        if stats.sizes.get(dim, len(values)) < len(values):
+            marks = {name: False for name, variable in stats.items() if variable.dtype == bool}
+            stats = stats.reindex({dim: values}, fill_value=marks)
+    return stats.assign_attrs(_attributes(plan, origins(spans, geometry)))
 
 
-def _reduce_large(
-    plan: Plan, job: tasks.Job, runner: Runner, cells: list[int], advance: Advance
-) -> Iterator[tuple[int, CellResult]]:
-    """Cells in parts. Summaries are merged in a fixed order, so the number of workers changes no bit."""
-    geometry, counts = plan.layout.geometry, plan.layout.n_samples
-
-    def starts(cell: int) -> range:
-        return range(0, int(counts[cell]), geometry.samples_at_once)
-
-    def one_pass(firsts: dict[int, Any]) -> Iterator[tuple[int, Any]]:
-        parts = (
-            (cell, range(start, min(start + each.step, each.stop)), firsts.get(cell))
-            for cell in cells
-            for each in [starts(cell)]
-            for start in each
-        )
-        summaries = _in_order(runner.map(tasks.summarise, job, ((part, i) for i, part in enumerate(parts))))
-
-        def counted(cell: int) -> Iterator[Any]:
-            for _ in starts(cell):
-                yield next(summaries)
-                advance(plan.reduce_seconds[cell] / len(starts(cell)) / 2)
-
-        for cell in cells:
-            statistic = job.cell(cell).second_pass(firsts[cell]) if firsts else job.cell(cell).first_pass()
-            yield cell, statistic.finish(functools.reduce(statistic.merge, counted(cell)))
-
-    if cells:
-        yield from one_pass(dict(one_pass({})))
-
-
-def _in_order(results: Iterable[tuple[Any, int]]) -> Iterator[Any]:
-    early, due = {}, 0
-    for result, position in results:
-        early[position] = result
-        while due in early:
-            yield early.pop(due)
-            due += 1
+def _attributes(plan: Plan, drawn_by: list[dict[str, Any]]) -> dict[str, Any]:
+    """Tables are JSON text, since NetCDF's attributes cannot nest."""
+    layout = plan.layout
+    spec = {"samples": int(layout.n_samples.max()), **plan.request.experiment.description}
+    spec |= ({"network": layout.network} if layout.network else {}) | {"grid": layout.geometry.axes}
+    tables = {
+        "spec": json.loads(json.dumps(spec), parse_constant=lambda text: str(float(text))),  # strict JSON has no inf
+        "drawn_by": drawn_by,
+        "versions": versions_that_drew(drawn_by),
+        "reduced_by": versions(),
+    }
+    if witnesses := layout.network and layout.witnesses:  # for `summarize`, which needs the same activation
+        tables["witnesses"] = witnesses
+    return {"gmdist_format": FORMAT} | {name: json.dumps(table) for name, table in tables.items()}

@@ -1,24 +1,30 @@
-"""How complete a store is. This reads its JSON and statistics alone, so no code that it names is run."""
+"""How complete a store is. No code that it names is run."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from gmdist.sweep.chunks import chunks_present
-from gmdist.sweep.layout import Layout
-from gmdist.sweep.plan import missing_chunks
-from gmdist.sweep.store import Store
+from gmdist.sweep.grid import describe
+from gmdist.sweep.store.chunks import Chunks
+from gmdist.sweep.store.inventory import take_inventory
+from gmdist.sweep.store.layout import Layout
+from gmdist.sweep.store.provenance import Span, origins, within
+from gmdist.sweep.store.rounds import Round
+from gmdist.sweep.store.store import Store
 
 _EXAMPLES = 5
+_CURRENT = "up to date"
 
 
 @dataclass(frozen=True)
 class Status:
     layout: Layout
     missing: np.ndarray
-    #: None when there are no statistics; otherwise whether they cover every draw that counts.
-    statistics_current: bool | None
+    #: Who drew the chunks that are there; see `provenance.origins`.
+    origins: list[dict[str, Any]]
+    statistics: str
     #: Each reason for a NaN, with the number of cells that have it and one of them.
     notes: dict[str, tuple[int, str]]
 
@@ -26,34 +32,59 @@ class Status:
         geometry, counts = self.layout.geometry, self.layout.n_samples
         asked, total = counts > 0, int(geometry.chunks(counts).sum())
         least, most = counts[asked].min(), counts.max()
-        state = {None: "none yet", False: "out of date", True: "up to date"}[self.statistics_current]
         lines = [
             f"grid: {' × '.join(f'{name} ({len(values)})' for name, values in geometry.axes.items()) or 'one cell'}",
             f"samples: {least:,}" + f" to {most:,}" * bool(most > least) + " a cell",
             f"cells: {(asked & (self.missing == 0)).sum():,} of {asked.sum():,} complete",
             f"chunks: {total - self.missing.sum():,} of {total:,} present",
-            f"statistics: {state}",
+            *map(_drawn_by, self.origins),
+            f"statistics: {self.statistics}",
         ]
         for cell in np.flatnonzero(self.missing)[:_EXAMPLES]:
             lines.append(f"missing: {self.missing[cell]:,} chunks of {describe(geometry.point(int(cell)))}")
-        if self.missing.any() or not self.statistics_current:
+        if self.missing.any() or self.statistics != _CURRENT:
             lines.append("Rerun `gmdist run` with the same spec and store to finish.")
         return lines + [f"NaN in {count:,} cells, such as {cell}: {note}" for note, (count, cell) in self.notes.items()]
 
 
-def describe(point: dict[str, object]) -> str:
-    return ", ".join(f"{name}={value}" for name, value in point.items()) or "the only cell"
+def _drawn_by(origin: dict[str, Any]) -> str:
+    line = f"drawn by: gmdist {origin['versions']['gmdist']}, device {origin['device']}: {origin['draws']:,} draws"
+    for part in origin.get("parts", [])[:1]:
+        line += f", such as {part['samples'][0]:,} to {part['samples'][1] - 1:,} of {describe(part['cells'][0])}"
+    return line
+
+
+def _chunks_that_count(store: Store, layout: Layout) -> tuple[np.ndarray, list[dict[str, Any]]]:
+    """The number that each cell lacks, and who drew the rest. A chunk's checksum must be the one on its receipt."""
+    geometry, chunks = layout.geometry, Chunks(store.objects, layout)
+    missing = geometry.chunks(layout.n_samples)
+    listed = sorted(place for place in take_inventory(store.objects, layout).chunks() if place[1] < missing[place[0]])
+
+    def spans_of(place: tuple[int, int]) -> list[Span] | None:
+        if layout.format == 1:
+            return []
+        receipt = chunks.receipt(place[0], geometry.samples(place[1]))
+        matches = receipt is not None and chunks.stated_checksums(*place).items() <= receipt.checksums.items()
+        return receipt.spans if receipt and matches else None
+
+    by_cell: dict[int, list[Span]] = defaultdict(list)
+    for (cell, _), spans in zip(listed, store.objects.each(spans_of, listed), strict=True):
+        if spans is not None:
+            missing[cell] -= 1
+            by_cell[cell] += spans
+    counted = {cell: within(spans, range(layout.n_samples[cell])) for cell, spans in by_cell.items()}
+    return missing, origins(counted, geometry)
 
 
 def status(location: str) -> Status:
     store = Store(location)
-    layout = store.require_layout()
-    present = chunks_present(store.objects, layout)
-    missing = np.array([len(missing_chunks(layout, present, cell)) for cell in range(len(layout.n_samples))])
-    stats = store.read_statistics()
-    if stats is None:
-        return Status(layout, missing, None, {})
+    published, layout = Round(store.objects), store.require_layout()
+    missing, drawn_by = _chunks_that_count(store, layout)
+    if (stats := published.statistics) is None:
+        return Status(layout, missing, drawn_by, "damaged" if published.has_statistics else "none yet", {})
     reduced = {name: stats[name].values.tolist() for name in layout.geometry.axes}
+    if any(not set(values) <= set(layout.geometry.axes[name]) for name, values in reduced.items()):
+        return Status(layout, missing, drawn_by, "out of date", {})  # of format 1, whose newest layout was lost
     cells, counted = layout.geometry.cells_of(reduced), np.zeros_like(layout.n_samples)
     counted[cells] = stats["n_samples"].values.ravel()
     notes = stats["note"].values.ravel().tolist()
@@ -62,4 +93,6 @@ def status(location: str) -> Status:
         for note, count in Counter(notes).items()
         if note
     }
-    return Status(layout, missing, bool((counted == layout.n_samples).all()), reasons)
+    return Status(
+        layout, missing, drawn_by, _CURRENT if (counted == layout.n_samples).all() else "out of date", reasons
+    )

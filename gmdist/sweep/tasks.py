@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
-import hashlib
 import logging
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gmdist.compute import resolve_device
 from gmdist.errors import GmdistError
-from gmdist.imports import search_in
+from gmdist.own_code.snapshot import Snapshot
+from gmdist.own_code.witnesses import first_that_differs
 from gmdist.summary.result import CellResult
-from gmdist.sweep.chunks import Chunks
 from gmdist.sweep.experiment import Cell, Experiment
+from gmdist.sweep.grid import describe
 from gmdist.sweep.plan import Run
+from gmdist.sweep.store.chunks import Chunks, Drawn
+from gmdist.sweep.store.layout import digest
+from gmdist.sweep.store.provenance import Span, origin_here, within
+from gmdist.sweep.store.store import Store
 
 _PROCESS = uuid.uuid4()
 _log = logging.getLogger("gmdist")
@@ -25,104 +30,166 @@ _log = logging.getLogger("gmdist")
 
 @dataclass(frozen=True)
 class Job:
-    """What every task of a run shares. It is sent to each worker once."""
+    """What every task of a round shares. It is sent to each worker once."""
 
     experiment: Experiment
+    code: Snapshot
     chunks: Chunks
+    #: The number of the store's layout, by which a worker knows that it does not see an old copy.
+    layout_number: int
     #: "cpu", "cuda", or "auto" for a worker's GPU if it has one.
     device: str
-    #: An object of the store, and its digest, by which a worker knows that it sees the same store.
-    marker: tuple[str, str]
-    folder: str
     threads: int = 1
 
-    def check(self) -> None:
+    def check_store(self) -> None:
         if vars(self).get("checked_by") == _PROCESS:  # a job may be handed from one worker to the next
             return
-        key, expected = self.marker
-        if digest(self.chunks.objects.get(key) or b"") != expected:
+        objects = self.chunks.objects
+        if not objects.has_permit() or Store(objects.location).newest_layout() < self.layout_number:
             raise GmdistError(
-                f"store: a worker cannot see {self.chunks.objects.location}; "
+                f"store: a worker cannot see {objects.location}; unless it has just been deleted, "
                 "put the store on a filesystem that every node mounts at that path, or on S3"
             )
         vars(self)["checked_by"] = _PROCESS
 
     def cell(self, number: int) -> Cell:
-        search_in(self.folder)
-        return self.experiment.cell(self.chunks.geometry.point(number))
+        """The cell, once this process has shown that it means the same by it as the store does."""
+        layout = self.chunks.layout
+        point = layout.geometry.point(number)
+        if digest(self.experiment.cell_identity(point)) != layout.cell_digests[number]:
+            raise GmdistError(
+                f"cluster: a worker reads {describe(point)} as another network; give it the client's version of gmdist"
+            )
+        cell = self.experiment.cell(point)
+        if name := first_that_differs(layout.witnesses, cell.needs.witnesses):
+            raise GmdistError(
+                f"{name} gives other values on a worker than on the client; give both the same libraries, files and "
+                "settings, and restart workers that have imported older ones"
+            )
+        return cell
 
 
-def digest(data: Any) -> str:
-    return hashlib.sha256(data).hexdigest()
+class Part(NamedTuple):
+    """Some sections of a pass over a large cell, at a range of its samples."""
+
+    cell: int
+    #: The first pass's result, or None in that pass.
+    first: Any
+    sections: list[int]
+    samples: range
+    is_whole: bool
+
+
+def check_code(job: Job) -> None:
+    with job.code.imported():
+        job.cell(int(job.chunks.layout.n_samples.argmax()))
 
 
 def check_worker(job: Job) -> str:
     """Returns the device that this worker will use."""
-    job.check()
+    job.check_store()
     return resolve_device(job.device)
 
 
 def sample(job: Job, runs: list[Run]) -> None:
-    job.check()
-    for run in runs:
-        _draw(job, job.cell(run.cell), run)
+    job.check_store()
+    with job.code.imported():
+        for run in runs:
+            _write(job, job.cell(run.cell), run)
 
 
-def _draw(job: Job, cell: Cell, run: Run) -> None:
+def _write(job: Job, cell: Cell, run: Run) -> None:
     """Whole chunks, even past the count, so that a late task can only rewrite what is already there."""
-    length = job.chunks.geometry.chunk_length
-    draws = cell.draw(range(run.chunks.start * length, run.chunks.stop * length), job.device, job.threads)
-    for name, values in draws.items():
-        for i, chunk in enumerate(run.chunks):
-            job.chunks.write(name, run.cell, chunk, values[i * length : (i + 1) * length])
+    geometry = job.chunks.layout.geometry
+    start, stop = run.chunks.start * geometry.chunk_length, run.chunks.stop * geometry.chunk_length
+    parts = list(_carried_or_drawn(job, cell, run, range(start, stop)))
+    spans = [span for part in parts for span in part.spans]
+    arrays = parts[0].arrays
+    if len(parts) > 1:
+        arrays = {name: np.concatenate([part.arrays[name] for part in parts]) for name in arrays}
+    for chunk in run.chunks:
+        samples = geometry.samples(chunk)
+        job.chunks.write(run.cell, chunk, _only(Drawn(arrays, spans), start, samples))
 
 
-def _read(job: Job, cell: Cell, number: int, samples: range) -> tuple[dict[str, np.ndarray], int]:
-    """These draws of a cell, and the index of the first. A damaged chunk is drawn again."""
-    job.check()
-    geometry, arrays = job.chunks.geometry, cell.needs.arrays
-
-    def read(chunk: int) -> tuple[dict[str, Any], str | None]:
-        """The chunk's arrays, and the key of the first that is damaged."""
-        found = {name: job.chunks.read(name, number, chunk) for name in arrays}
-        return found, next((geometry.key(name, number, chunk) for name in arrays if found[name] is None), None)
-
-    def whole(chunk: int) -> dict[str, Any]:
-        """Every array from one drawing, since another device or version may draw other networks."""
-        found, damaged = read(chunk)
-        if damaged:
-            _log.warning("%s is damaged, and is being drawn again", damaged)
-            _draw(job, cell, Run(number, range(chunk, chunk + 1)))
-            found, damaged = read(chunk)
-        if damaged:
-            raise GmdistError(f"store: {damaged} does not read back as it was written; check the disk")
-        return found
-
-    first, skipped = divmod(samples.start, geometry.chunk_length)
-    chunks = [whole(chunk) for chunk in range(first, geometry.chunks(samples.stop))]
-    rows = slice(skipped, skipped + len(samples))
-    return {
-        name: np.concatenate([chunk[name] for chunk in chunks])[(rows, *map(slice, spec.shape))]
-        for name, spec in arrays.items()
-    }, samples.start
+def _only(drawn: Drawn, start: int, samples: range) -> Drawn:
+    """Some of the draws that begin at `start`."""
+    rows = slice(samples.start - start, samples.stop - start)
+    return Drawn({name: values[rows] for name, values in drawn.arrays.items()}, within(drawn.spans, samples))
 
 
-def reduce_cells(job: Job, cells: list[tuple[int, int]]) -> list[CellResult]:
-    """Both passes, for cells that fit in memory at once. Each comes with its number of draws."""
+def _carried_or_drawn(job: Job, cell: Cell, run: Run, wanted: range) -> Iterator[Drawn]:
+    """Consecutive parts. Draws that the store has are kept, since another device or version may draw others."""
+
+    def drawn(samples: range) -> Drawn:
+        specs, values = job.chunks.layout.geometry.arrays, cell.draw(samples, job.device, job.threads)
+        span = Span(samples.start, samples.stop, origin_here(resolve_device(job.device)))
+        return Drawn({name: specs[name].padded(each) for name, each in values.items()}, [span])
+
+    reached = wanted.start
+    for piece in run.carried:
+        useful = range(max(piece.start, reached), min(piece.stop, wanted.stop))
+        if useful and (carried := job.chunks.read_carried(run.cell, piece)):
+            if reached < useful.start:
+                yield drawn(range(reached, useful.start))
+            yield _only(carried, piece.start, useful)
+            reached = useful.stop
+    if reached < wanted.stop:
+        yield drawn(range(reached, wanted.stop))
+
+
+class _Reader:
+    """Reads a cell's draws, notes who drew them, and draws a chunk again if it is damaged or another's."""
+
+    def __init__(self, job: Job, number: int) -> None:
+        job.check_store()
+        self._job, self._number, self.cell = job, number, job.cell(number)
+        self.spans: list[Span] = []
+
+    def read(self, names: Sequence[str], samples: range, *, check_all: bool) -> Iterator[dict[str, np.ndarray]]:
+        geometry, specs = self._job.chunks.layout.geometry, self.cell.needs.arrays
+        for chunk in geometry.chunks_over(samples):
+            own = geometry.samples(chunk)
+            wanted = range(max(own.start, samples.start), min(own.stop, samples.stop))
+            drawn = _only(self._mended(chunk, list(specs) if check_all else names), own.start, wanted)
+            self.spans += drawn.spans
+            yield {name: specs[name].unpadded(drawn.arrays[name]) for name in names}
+
+    def _mended(self, chunk: int, names: Sequence[str]) -> Drawn:
+        chunks, number = self._job.chunks, self._number
+        if drawn := chunks.read(number, chunk, names):
+            return drawn
+        place = f"chunk {chunk} of {describe(chunks.layout.geometry.point(number))}"
+        chunks.objects.require_permit()
+        _log.warning("%s is damaged, and is being drawn again", place)
+        _write(self._job, self.cell, Run(number, range(chunk, chunk + 1)))
+        if drawn := chunks.read(number, chunk, names):
+            return drawn
+        raise GmdistError(f"store: {place} does not read back as it was written; check the disk")
+
+
+def reduce_cells(job: Job, numbers: list[int]) -> list[tuple[CellResult, list[Span]]]:
+    """Both passes, for cells that fit in memory at once."""
     results = []
-    for number, count in cells:
-        cell = job.cell(number)
-        draws = [_read(job, cell, number, range(count))]
-        results.append(cell.second_pass(cell.first_pass().over(draws)).over(draws))
+    with job.code.imported():
+        for number in numbers:
+            reader, samples = _Reader(job, number), range(job.chunks.layout.n_samples[number])
+            cell, names = reader.cell, list(reader.cell.needs.arrays)
+            blocks = list(reader.read(names, samples, check_all=True))
+            draws = {name: np.concatenate([block.pop(name) for block in blocks]) for name in names}
+            result = cell.second_pass(cell.first_pass().over_arrays(draws)).over_arrays(draws)
+            results.append((result, within(reader.spans, samples)))
     return results
 
 
-def summarise(job: Job, part: tuple[int, range, Any]) -> Any:
-    """One part of a large cell: the first pass, or the second if the first's result is given."""
-    number, samples, first = part
-    cell = job.cell(number)
-    statistic = cell.first_pass() if first is None else cell.second_pass(first)
-    return statistic.summarise(*_read(job, cell, number, samples))
+def reduce_part(job: Job, part: Part) -> tuple[list[Any], list[Span]]:
+    """The first pass also checks the arrays that no statistic reads."""
+    with job.code.imported():
+        reader, is_first = _Reader(job, part.cell), part.first is None
+        one_pass = reader.cell.first_pass() if is_first else reader.cell.second_pass(part.first)
+        read = partial(reader.read, check_all=is_first)
+        outcomes = one_pass.of_piece(part.sections, read, part.samples, finish=part.is_whole)
+    return outcomes, within(reader.spans, part.samples)
 
 
 def call(function: Callable[[Any], Any], item: Any) -> Any:

@@ -7,7 +7,7 @@ gc.disable()
 for _module in (
     "gmdist.sweep.runner",
     "gmdist.sweep.tasks",
-    "gmdist.summary.cell",
+    "gmdist.summary.passes",
     "gmdist.sampling.fused_network",
     "gmdist.report.paper",
     "dask.array",  # xarray asks for it on first use

@@ -1,7 +1,11 @@
 """The environment of the workers that gmdist starts, and a quick way to start local ones."""
 
 import multiprocessing.forkserver
+import multiprocessing.resource_tracker
 import os
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 WORKER_ENVIRONMENT = {
     **dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1"),
@@ -11,6 +15,20 @@ WORKER_ENVIRONMENT = {
 }
 
 
+@contextmanager
+def deaf_to_ctrl_c() -> Iterator[None]:
+    """Threads and processes that start within this never see Ctrl-C, which a terminal sends to all of them.
+
+    The client does, afterwards, and then closes its workers in good order.
+    """
+    multiprocessing.resource_tracker.ensure_running()  # starting it would unblock the signal
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
 def start_fork_server() -> None:
     """Workers then fork from one process, which loads their libraries while this one loads its own.
 
@@ -18,4 +36,5 @@ def start_fork_server() -> None:
     """
     os.environ.update(WORKER_ENVIRONMENT, DASK_DISTRIBUTED__WORKER__MULTIPROCESSING_METHOD="forkserver")
     multiprocessing.forkserver.set_forkserver_preload(["gmdist.sweep.warm_up"])
-    multiprocessing.forkserver.ensure_running()
+    with deaf_to_ctrl_c():
+        multiprocessing.forkserver.ensure_running()

@@ -1,4 +1,4 @@
-"""Exact and published values. Each file names its source. The store is one that gmdist 0.1.0 wrote."""
+"""Exact and published values. Each file names its source. The stores are by earlier releases; see released.py."""
 
 from pathlib import Path
 

@@ -1,7 +1,6 @@
-"""Users' own code, named as "module:function"."""
+"""Functions that are named as "module:function"."""
 
 import pkgutil
-import sys
 from typing import Any
 
 from gmdist.errors import GmdistError
@@ -15,12 +14,8 @@ def resolve(field: str, name: str) -> Any:
             f"{field}: cannot import {name!r} ({error}); write 'module:function', "
             "with the module installed or beside the spec"
         ) from None
+    except Exception as error:
+        raise GmdistError(f"{field}: importing {name!r} raised {error!r:.300}") from error
     if not callable(found):
         raise GmdistError(f"{field}: {name!r} is a {type(found).__name__}; name a function")
     return found
-
-
-def search_in(folder: str) -> None:
-    """Let modules in `folder` be imported, after the installed ones."""
-    if folder not in sys.path:
-        sys.path.append(folder)

@@ -1,0 +1,1 @@
+"""Users' own code: finding it by name, reading it, and running exactly what was read."""

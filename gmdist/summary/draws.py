@@ -1,0 +1,101 @@
+"""Which network a Dataset of draws is of. It may come from `gmdist.sample`, or be one cell of a store."""
+
+import json
+from importlib import import_module
+from typing import Any, NamedTuple
+
+import numpy as np
+import xarray as xr
+
+from gmdist.errors import GmdistError
+from gmdist.network import Network
+from gmdist.network.inputs import REDRAWN, as_inputs
+from gmdist.network.template import fields_at
+from gmdist.own_code.witnesses import first_that_differs
+from gmdist.sampling.ensemble import MIN_SAMPLES, Ensemble
+
+
+class Unpacked(NamedTuple):
+    #: None unless the draws are known to be a Network's.
+    ensemble: Ensemble | None
+    #: The variables that statistics need, over (sample, input, ...).
+    draws: xr.Dataset
+    #: Why the network of a store's cell is not known, and what to do.
+    why_unknown: str = ""
+
+
+class _Unknown(GmdistError):
+    pass
+
+
+def unpack(draws: xr.Dataset) -> Unpacked:
+    if not isinstance(draws, xr.Dataset) or "output" not in draws or "sample" not in draws.dims:
+        raise GmdistError(
+            "draws: must be a Dataset with an `output` over `sample`; for an array, use gmdist.mmd_to_gaussian"
+        )
+    extra = [dim for dim in draws["output"].dims if dim not in ("sample", "input", "unit")]
+    if several := [str(dim) for dim in extra if draws.sizes[dim] > 1]:
+        raise GmdistError(f"draws: has dimensions {', '.join(several)}; choose one cell with draws.sel(...)")
+    draws = draws.squeeze(extra)
+    if "n_samples" in draws:  # a cell of a store
+        draws = draws.isel(sample=slice(int(draws["n_samples"].values)))
+    if draws.sizes["sample"] < MIN_SAMPLES:
+        raise GmdistError(f"draws: has {draws.sizes['sample']} samples; statistics need at least {MIN_SAMPLES}")
+    if "input" not in draws.dims:
+        draws = draws.expand_dims("input")
+    ensemble, why_unknown = None, ""
+    if "network" in draws.attrs:
+        rows = np.atleast_2d(draws["x"].values) if "x" in draws.coords else REDRAWN
+        ensemble = _ensemble(_table(draws, "network"), rows, draws)
+    elif "gmdist_format" in draws.attrs and "inputs" in (spec := _table(draws, "spec")) and "network" in spec:
+        try:
+            ensemble = _of_a_cell(spec, draws)
+        except _Unknown as error:
+            why_unknown = str(error).removeprefix("draws: ")
+    draws = draws[list(ensemble.variables if ensemble else ["output"])].transpose("sample", "input", ...)
+    if ensemble and ensemble.by_layer:  # a store has room for its deepest cell
+        if draws.sizes.get("layer", 0) < ensemble.network.depth:
+            raise GmdistError("draws: lacks some layers; keep them all, or drop `preactivation`")
+        draws = draws.isel(layer=slice(ensemble.network.depth))
+    return Unpacked(ensemble, draws, why_unknown)
+
+
+def _table(draws: xr.Dataset, name: str) -> dict[str, Any]:
+    """An attribute that is JSON text; or, in a store of format 1, the table itself."""
+    value = draws.attrs.get(name, {})
+    return dict(json.loads(value) if isinstance(value, str) else value)
+
+
+def _of_a_cell(spec: dict[str, Any], draws: xr.Dataset) -> Ensemble:
+    point = {name: _chosen(name, values, draws) for name, values in spec["grid"].items()}
+    rows = spec["inputs"]
+    if rows != REDRAWN:
+        rows = np.array(rows)
+        if "input" in draws.coords:
+            rows = rows[draws["input"].values]
+        elif len(rows) != 1:
+            raise _Unknown("draws: their `input` was dropped; select without drop=True")
+    return _ensemble(fields_at(spec["network"], point), rows, draws)
+
+
+def _chosen(axis: str, values: list[Any], draws: xr.Dataset) -> Any:
+    if axis in draws.coords:
+        return np.asarray(draws[axis].values, object).item()
+    if len(values) > 1:
+        raise _Unknown(f"draws: their `{axis}` was dropped; select without drop=True")
+    return values[0]
+
+
+def _ensemble(fields: dict[str, Any], rows: Any, draws: xr.Dataset) -> Ensemble:
+    activation = fields.get("activation", "")
+    if ":" in activation and not import_module("gmdist.network.own").is_loaded(activation):
+        # A file's attributes never choose what is imported.
+        raise _Unknown(f"draws: they use the activation {activation}; build its Network first")
+    ensemble = Ensemble(Network(**fields), as_inputs(rows), 0, "preactivation" in draws)
+    if name := first_that_differs(_table(draws, "witnesses"), ensemble.network.nonlinearity.witnesses):
+        raise _Unknown(
+            f"draws: {name} gives other values than when they were drawn; restore its code, or reload its module"
+        )
+    if missing := [name for name in ensemble.variables if name not in draws]:
+        raise _Unknown(f"draws: lacks {', '.join(missing)}; keep every variable")
+    return ensemble

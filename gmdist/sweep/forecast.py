@@ -1,0 +1,68 @@
+"""What a run says of its time and memory before it starts."""
+
+import math
+import sys
+
+from dask.utils import format_bytes, format_time
+
+from gmdist.summary.sections import MOST_SUMMARY_BYTES, MOST_VALUES
+from gmdist.sweep.plan import Plan
+
+_WORTH_SAYING_SECONDS = 5.0
+#: Python with Dask, Numba and xarray; and torch, which most workers load.
+_BASE_BYTES, _TORCH_BYTES = 250e6, 200e6
+
+
+def seconds(plan: Plan, cores: int) -> float:
+    return float(plan.sample_seconds + plan.reduce_seconds.sum()) / cores
+
+
+def seconds_at_most(plan: Plan, cores: int) -> float:
+    """If every cell spends all that a [precision] allows this run."""
+    precision, extra = plan.request.spec.precision, 0.0
+    if precision is None:
+        return seconds(plan, cores)
+    for cell in plan.cells.tolist():
+        count = int(plan.layout.n_samples[cell])
+        more = max(min(precision.max_samples - count, precision.step), 0)
+        extra += more * (plan.needs[cell].seconds_per_sample + plan.reduce_seconds_per_sample[cell])
+    return seconds(plan, cores) + extra / cores
+
+
+def time_line(plan: Plan, cores: int) -> str:
+    line = f"time: roughly {duration(seconds(plan, cores))} on {cores} core{'s' * (cores > 1)}, after start-up"
+    if plan.request.spec.precision is not None:
+        line += f"; up to {duration(seconds_at_most(plan, cores))} to reach the precision"
+    return line
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds / 86400:,.0f} days" if seconds > 2 * 86400 else format_time(seconds)
+
+
+def announce_if_long(plan: Plan, cores: int) -> None:
+    if seconds_at_most(plan, cores) > _WORTH_SAYING_SECONDS:
+        print(time_line(plan, cores), file=sys.stderr, flush=True)
+
+
+def memory_line(plan: Plan) -> str:
+    worker, client = (format_bytes(int(size)) for size in (worker_bytes(plan), client_bytes(plan)))
+    return f"memory: roughly {worker} for each worker, and {client} here"
+
+
+def worker_bytes(plan: Plan) -> float:
+    """At the peak of sampling or of reducing. A user's own module is not counted."""
+    geometry, peak = plan.layout.geometry, 0.0
+    for cell, needs in plan.needs.items():
+        values, count = sum(map(math.prod, needs.shapes.values())), int(plan.layout.n_samples[cell])
+        at_once = min(geometry.chunks_at_once, geometry.chunks(count)) * geometry.chunk_length
+        # A block's results exist twice while they are gathered, and draws twice while they are cut into sections.
+        sampling = needs.working_bytes + 8 * values * (at_once + 2 * needs.block)
+        reducing = 16 * min(values * count, MOST_VALUES) + min(1000 * needs.result_bytes, 2 * MOST_SUMMARY_BYTES)
+        peak = max(peak, sampling, reducing + needs.result_bytes)
+    return _BASE_BYTES + _TORCH_BYTES + peak
+
+
+def client_bytes(plan: Plan) -> float:
+    """The statistics are held as results, as a Dataset, and as encoded chunks."""
+    return _BASE_BYTES + 4 * sum(needs.result_bytes for needs in plan.needs.values())

@@ -1,0 +1,150 @@
+"""The layout that has room for a request beside all that a store holds, or the reason why there is none."""
+
+import json
+import math
+import uuid
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+
+from gmdist.errors import GmdistError
+from gmdist.network.template import fields_at, spelt_out
+from gmdist.own_code.witnesses import first_that_differs
+from gmdist.sweep.experiment import ArraySpec, Needs
+from gmdist.sweep.grid import Axes, check_size, describe, kind_of, points
+from gmdist.sweep.request import Request
+from gmdist.sweep.store import format_1
+from gmdist.sweep.store.geometry import Geometry
+from gmdist.sweep.store.inventory import Inventory
+from gmdist.sweep.store.layout import Layout, digest
+from gmdist.sweep.store.objects import Objects
+
+_WAY_OUT = "restore it, or choose another --store"
+
+
+class Growth(NamedTuple):
+    #: Each cell keeps its count of draws, which is 0 for a new one. The plan sets those, and the chunk length.
+    layout: Layout
+    #: Of every cell that the store has or the request asks for.
+    needs: dict[int, Needs]
+
+
+def checked_against(old: Layout, found: Inventory, request: Request, objects: Objects) -> Layout:
+    """The store's layout, with all that format 1 left unsaid, if the request means the same by each of its cells."""
+    experiment = request.experiment
+    _check_axes(old.geometry.axes, experiment.axes)
+    for key in old.identity.keys() ^ experiment.identity.keys():  # another kind of sweep
+        _refuse(key, old.identity.get(key), experiment.identity.get(key))
+    _check_activations_are_named(old, request)
+    if old.format == 1:
+        old = format_1.with_proven_inputs(objects, format_1.with_cell_digests(old, experiment), found, experiment)
+    for difference in _differences("", old.identity, experiment.identity):
+        _refuse(*difference)
+    for cell in np.flatnonzero(old.n_samples).tolist():
+        point = old.geometry.point(cell)
+        if digest(now := experiment.cell_identity(point)) != old.cell_digests[cell]:
+            for difference in _differences("", experiment.cell_identity(point, old.network), now):
+                _refuse(*difference)
+            raise GmdistError(f"store: at {describe(point)}, it was drawn with another network; choose another --store")
+    for name, fingerprint in old.fingerprints.items():
+        if request.code.fingerprints.get(name, fingerprint) != fingerprint:
+            raise GmdistError(f"{name}: its code has been edited since the store was drawn; {_WAY_OUT}")
+    return old
+
+
+def grown(old: Layout | None, request: Request) -> Growth:
+    experiment = request.experiment
+    before = old.geometry.axes if old else {name: [] for name in experiment.axes}
+    # Sorted, so that the draws line up with the statistics, as a DataTree needs.
+    axes = {name: sorted({*values, *experiment.axes[name]}) for name, values in before.items()}
+    check_size(axes)
+    geometry = replace(old.geometry, axes=axes) if old else Geometry(axes, 1, {})
+    n_samples, stored = np.zeros((2, math.prod(geometry.shape)), np.int64)
+    if old is not None:
+        n_samples[geometry.cells_of(before)] = old.n_samples
+    needs = dict(zip(geometry.cells_of(experiment.axes).tolist(), request.needs, strict=True))
+    for cell in np.flatnonzero(n_samples).tolist():
+        needs[cell] = needs.get(cell) or experiment.cell(geometry.point(cell)).needs
+    arrays = _with_room(geometry.arrays, needs)
+    bits, digests, forms = {name: 1 << i for i, name in enumerate(arrays)}, [""] * len(stored), []
+    for cell, each in needs.items():
+        identity = experiment.cell_identity(geometry.point(cell))
+        stored[cell], digests[cell] = sum(bits[name] for name in each.arrays), digest(identity)
+        if "network" in identity:
+            forms.append(identity["network"] | {"widths": None})  # which can be long, and is never left out
+    layout = Layout(
+        store_id=old.store_id if old else uuid.uuid4().hex,
+        identity=experiment.identity,
+        network=spelt_out(experiment.network_table, forms) if forms else {},
+        fingerprints=(old.fingerprints if old else {}) | request.code.fingerprints,
+        witnesses=_agreed_witnesses(old.witnesses if old else {}, needs),
+        geometry=replace(geometry, arrays=arrays),
+        cell_digests=digests,
+        n_samples=n_samples,
+        stored=stored,
+    )
+    return Growth(layout, needs)
+
+
+def _check_axes(stored: Axes, asked: Axes) -> None:
+    if stored.keys() != asked.keys():
+        _refuse("grid", sorted(stored), sorted(asked))
+    for name, values in asked.items():
+        if kind_of(values[0]) != kind_of(stored[name][0]):
+            raise GmdistError(
+                f"grid.{name}: the spec has {kind_of(values[0])}, but the store has {kind_of(stored[name][0])}, "
+                "and an axis holds one kind; choose another --store"
+            )
+        spellings = {value: value for value in stored[name]}
+        for value in values:  # a factory can tell 1 from 1.0
+            for difference in _differences(f"grid.{name}", spellings.get(value, value), value):
+                _refuse(*difference)
+
+
+def _check_activations_are_named(old: Layout, request: Request) -> None:
+    """A run uses every cell of the store, but only the spec may choose what is imported."""
+
+    def activations(table: dict[str, Any], axes: Axes) -> set[str]:
+        own = {"activation": table.get("activation", "")}
+        used = {name: values for name, values in axes.items() if name == own["activation"]}
+        return {fields_at(own, point)["activation"] for point in points(used)}
+
+    named = activations(request.experiment.network_table, request.experiment.axes)
+    for name in activations(old.network, old.geometry.axes) - named:
+        if ":" in name:
+            raise GmdistError(
+                f"network.activation: the store was drawn with {name!r:.80}, which the spec does not name; "
+                "name it too, or choose another --store"
+            )
+
+
+def _with_room(stored: dict[str, ArraySpec], needs: dict[int, Needs]) -> dict[str, ArraySpec]:
+    """The store's arrays, and any new ones at their largest. A smaller array fits in an old one's chunks."""
+    arrays = dict(stored)
+    for each in needs.values():
+        arrays |= {name: max(spec, arrays.get(name, spec)) for name, spec in each.arrays.items()}
+    for name, spec in stored.items():
+        if arrays[name].shape != spec.shape:
+            _refuse(f"the stored shape.{name}", spec.shape, arrays[name].shape)
+    return arrays
+
+
+def _agreed_witnesses(known: dict[str, list[float]], needs: dict[int, Needs]) -> dict[str, list[float]]:
+    found = {name: values for each in needs.values() for name, values in each.witnesses.items()}
+    if name := first_that_differs(known, found):
+        raise GmdistError(f"{name} gives other values than when the store was drawn; {_WAY_OUT}")
+    return known | {name: values for name, values in found.items() if name not in known}
+
+
+def _differences(field: str, was: Any, now: Any) -> Iterator[tuple[str, Any, Any]]:
+    if isinstance(was, dict) and isinstance(now, dict):
+        for key in was | now:
+            yield from _differences(f"{field}.{key}" if field else key, was.get(key), now.get(key))
+    elif json.dumps(was, sort_keys=True) != json.dumps(now, sort_keys=True):
+        yield field, was, now
+
+
+def _refuse(field: str, was: Any, now: Any) -> NoReturn:
+    raise GmdistError(f"{field}: the spec has {now!r:.60}, but the store was drawn with {was!r:.60}; {_WAY_OUT}")

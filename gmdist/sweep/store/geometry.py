@@ -1,0 +1,108 @@
+"""Where each chunk of draws lies in a store."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gmdist.sweep.experiment import ArraySpec
+from gmdist.sweep.grid import Axes, Point
+
+#: The most float64 values in a chunk, and in what a sampling task holds of one array.
+MAX_CHUNK_VALUES = 2**20
+CHECKSUM_BYTES = 4
+
+
+class KeyStyle(NamedTuple):
+    """One of Zarr's chunk key encodings. Chunks of different styles never collide, so a new set can be written
+    beside the one that readers are using, and one write of the metadata then switches them over."""
+
+    name: str
+    separator: str
+
+    def key(self, index: Iterable[int]) -> str:
+        parts = [str(each) for each in index]
+        return self.separator.join(["c", *parts] if self.name == "default" else parts or ["0"])
+
+    @classmethod
+    def of_key(cls, key: str) -> KeyStyle:
+        """For an array of one dimension or more."""
+        return cls("default", key[1]) if key.startswith(("c.", "c/")) else cls("v2", ".")
+
+    @classmethod
+    def of_array(cls, metadata: Mapping[str, Any]) -> KeyStyle:
+        encoding = metadata["chunk_key_encoding"]
+        return cls(encoding["name"], encoding["configuration"]["separator"])
+
+
+#: Enough for the published draws, those that a killed run was arranging, and a new arrangement.
+DRAW_STYLES = (KeyStyle("default", "."), KeyStyle("v2", "."), KeyStyle("default", "/"))
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """Cells are numbered in C order over `axes`."""
+
+    axes: Axes
+    chunk_length: int
+    arrays: dict[str, ArraySpec]
+    key_style: KeyStyle = DRAW_STYLES[0]
+
+    @cached_property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(map(len, self.axes.values()))
+
+    @cached_property
+    def strides(self) -> tuple[int, ...]:
+        return tuple(math.prod(self.shape[axis + 1 :]) for axis in range(len(self.shape)))
+
+    def index(self, cell: int) -> tuple[int, ...]:
+        return tuple(int(cell) // stride % size for stride, size in zip(self.strides, self.shape, strict=True))
+
+    def point(self, cell: int) -> Point:
+        return {name: values[i] for (name, values), i in zip(self.axes.items(), self.index(cell), strict=True)}
+
+    def key(self, name: str, cell: int, chunk: int) -> str:
+        return f"samples/{name}/{self.key_style.key((*self.index(cell), chunk, *[0] * len(self.arrays[name].shape)))}"
+
+    def samples(self, chunk: int) -> range:
+        return range(chunk * self.chunk_length, (chunk + 1) * self.chunk_length)
+
+    def chunks(self, samples: Any) -> Any:
+        """How many chunks hold this many samples."""
+        return -(-samples // self.chunk_length)
+
+    def chunks_over(self, samples: range) -> range:
+        return range(samples.start // self.chunk_length, self.chunks(samples.stop))
+
+    def stored_bytes(self, name: str, samples: int) -> int:
+        return 8 * samples * math.prod(self.arrays[name].shape) + CHECKSUM_BYTES
+
+    @cached_property
+    def chunks_at_once(self) -> int:
+        largest = max(math.prod(spec.shape) for spec in self.arrays.values())
+        return max(1, MAX_CHUNK_VALUES // (largest * self.chunk_length))
+
+    def coordinates(self) -> dict[str, np.ndarray]:
+        return {
+            name: np.array(values, object if isinstance(values[0], str) else None) for name, values in self.axes.items()
+        }
+
+    def cells_of(self, axes: Axes) -> np.ndarray:
+        """The numbers of a smaller grid's cells, in that grid's own order."""
+        strides = dict(zip(self.axes, self.strides, strict=True))
+        cells = np.zeros((), np.int64)
+        for name, values in axes.items():
+            position = {value: i for i, value in enumerate(self.axes[name])}
+            cells = np.add.outer(cells, strides[name] * np.array([position[value] for value in values]))
+        return cells.ravel()
+
+    def keeps_keys_of(self, old: Geometry) -> bool:
+        """Whether this only adds to the ends of the axes, so that no chunk has to move."""
+        same_start = all(self.axes[name][: len(values)] == values for name, values in old.axes.items())
+        return same_start and self.chunk_length == old.chunk_length

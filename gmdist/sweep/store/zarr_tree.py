@@ -1,0 +1,87 @@
+"""The Zarr metadata and small arrays that xarray reads, built in memory."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+import xarray as xr
+import zarr
+from zarr.codecs import Crc32cCodec
+from zarr.core.buffer.cpu import Buffer
+
+from gmdist.sweep.store.geometry import KeyStyle
+from gmdist.sweep.store.layout import Layout
+
+
+def build_tree(
+    layout: Layout, stats: xr.Dataset | None, attributes: dict[str, Any], style: KeyStyle
+) -> dict[str, bytes]:
+    """Every object but the draws, by its key."""
+    tree: dict[str, Any] = {}
+    memory = zarr.storage.MemoryStore(tree)
+    with warnings.catch_warnings():
+        # Consolidated metadata is not yet in Zarr 3's specification, but xarray warns without it.
+        warnings.filterwarnings("ignore", "Consolidated metadata")
+        root = zarr.create_group(memory, attributes=attributes)
+        _describe_samples(root.create_group("samples", attributes=attributes), layout, style)
+        zarr.consolidate_metadata(memory, "samples")
+        if stats is not None:
+            _add_dataset(root, stats, style)
+        zarr.consolidate_metadata(memory)
+    return {key: value.to_bytes() for key, value in tree.items()}
+
+
+def read_tree(tree: dict[str, bytes]) -> xr.Dataset:
+    """The statistics. Raises ValueError if they, or the coordinates of the draws, fail their checksums."""
+    memory = zarr.storage.MemoryStore({key: Buffer.from_bytes(data) for key, data in tree.items()}, read_only=True)
+    xr.open_zarr(memory, group="samples", chunks=None)["n_samples"].load()
+    return xr.open_zarr(memory, chunks=None).load().drop_encoding()
+
+
+def own_coordinates(layout: Layout) -> dict[str, np.ndarray]:
+    """Of the draws' dimensions after `sample`. Layers count from 1."""
+    specs = layout.geometry.arrays.values()
+    sizes = {dim: size for spec in specs for dim, size in zip(spec.dims, spec.shape, strict=True)}
+    return {dim: np.arange(size) + (dim == "layer") for dim, size in sizes.items()}
+
+
+def _describe_samples(group: zarr.Group, layout: Layout, style: KeyStyle) -> None:
+    geometry = layout.geometry
+    counts = tuple(geometry.axes), layout.n_samples.reshape(geometry.shape), {"long_name": "number of draws that count"}
+    coordinates = geometry.coordinates() | own_coordinates(layout)
+    coords = {name: (name, values, {"long_name": name}) for name, values in coordinates.items()}
+    _add_dataset(group, xr.Dataset({"n_samples": counts}, coords), style)
+    for name, spec in geometry.arrays.items():
+        group.create_array(
+            name,
+            shape=(*geometry.shape, int(layout.n_samples.max()), *spec.shape),
+            chunks=(*[1] * len(geometry.shape), geometry.chunk_length, *spec.shape),
+            dtype="<f8",
+            fill_value=np.nan,
+            compressors=Crc32cCodec(),
+            chunk_key_encoding=geometry.key_style._asdict(),
+            dimension_names=(*geometry.axes, "sample", *spec.dims),
+            attributes={"long_name": spec.long_name},
+        )
+
+
+def _add_dataset(group: zarr.Group, dataset: xr.Dataset, style: KeyStyle) -> None:
+    """One chunk a variable, written even if it is all fill, so that a missing one is known to be lost."""
+    for name, variable in dataset.variables.items():
+        values = variable.values
+        extra = [
+            str(other) for other in dataset[name].coords if other not in dataset.dims and name in dataset.data_vars
+        ]
+        array = group.create_array(
+            str(name),
+            shape=values.shape,
+            chunks=values.shape,
+            dtype=str if values.dtype.kind in "OUT" else values.dtype,
+            fill_value=np.nan if values.dtype.kind == "f" else None,
+            compressors=Crc32cCodec(),
+            chunk_key_encoding=style._asdict(),
+            dimension_names=[str(dim) for dim in variable.dims],
+            attributes=variable.attrs | ({"coordinates": " ".join(extra)} if extra else {}),
+            config={"write_empty_chunks": True},
+        )
+        array[...] = values

@@ -1,0 +1,158 @@
+"""Workers run the code that the client checked, and a store never mixes two versions of it."""
+
+import importlib
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import xarray as xr
+
+import gmdist
+from gmdist import GmdistError
+from gmdist.own_code.snapshot import Snapshot
+from tests.specs import write_spec
+from tests.stores import run_here
+
+CODE = """
+import torch
+
+def model(width=1):
+    from parts.scale import STD  # only when it is called, and from a folder that is no package
+
+    layer = torch.nn.Linear(1, 1, bias=False)
+    torch.nn.init.normal_(layer.weight, std=STD)
+    return layer
+
+def line(z):
+    from parts import scale
+
+    return z * scale.STD
+"""
+KINDS = {
+    "model": {"model": "mine:model"},
+    "activation": {"network": {"depth": 1, "activation": "mine:line", "weight_variance": 1}},
+}
+
+
+def project(folder, kind, std, code=CODE, **changes):
+    """A spec whose outputs have this standard deviation."""
+    (folder / "parts").mkdir(parents=True, exist_ok=True)
+    (folder / "mine.py").write_text(code)
+    (folder / "parts/scale.py").write_text(f"STD = {std}\n")
+    return write_spec(folder, {"samples": 400, "grid": {"width": [30]}} | KINDS[kind] | changes)
+
+
+def std_of(stats):
+    return pytest.approx(np.sqrt(stats.variance.values.ravel()[0]), rel=0.2)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_edited_code_is_refused_by_its_store_and_runs_in_a_new_one(kind, tmp_path, client):
+    assert std_of(gmdist.run(project(tmp_path, kind, 1), tmp_path / "s", client)) == 1
+    edited = project(tmp_path, kind, 9, samples=4000)  # of the same size, perhaps in the same second
+    with pytest.raises(GmdistError, match="its code has been edited"):
+        gmdist.run(edited, tmp_path / "s", client)
+    assert std_of(gmdist.run(edited, tmp_path / "new", client)) == 9
+    restored = project(tmp_path, kind, 1, CODE + "\n# a remark\ndef unrelated(): ...\n", samples=2400)
+    assert std_of(gmdist.run(restored, tmp_path / "s", client)) == 1
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_two_folders_share_a_cluster_at_once(kind, tmp_path, client, monkeypatch):
+    specs = {std: project(tmp_path / str(std), kind, std) for std in (1, 100)}
+    monkeypatch.syspath_prepend(tmp_path / "1")  # as the working folder is, in a notebook
+    with ThreadPoolExecutor() as pool:
+        results = pool.map(lambda spec: gmdist.run(spec, spec.with_name("s"), client), specs.values())
+    assert list(map(std_of, results)) == [1, 100]
+
+
+def test_the_users_own_import_is_left_alone(tmp_path, monkeypatch):
+    spec = project(tmp_path, "model", 1)
+    monkeypatch.syspath_prepend(tmp_path)
+    theirs = importlib.import_module("mine")
+    try:
+        project(tmp_path, "model", 1, CODE.replace("std=STD", "std=50"))
+        assert std_of(run_here(spec, tmp_path / "s").stats) == 50
+        assert sys.modules["mine"] is theirs
+    finally:
+        del sys.modules["mine"]
+
+
+def test_what_the_source_does_not_show_is_checked_on_the_worker_and_by_the_store(tmp_path, client, monkeypatch):
+    spec = project(tmp_path, "model", "float(__import__('os').environ.get('OWN_STD', 1))")
+    gmdist.run(spec, tmp_path / "s", client)
+    monkeypatch.setenv("OWN_STD", "7")
+    with pytest.raises(GmdistError, match="other values than when the store was drawn"):
+        gmdist.run(spec, tmp_path / "s", client)
+    with pytest.raises(GmdistError, match="other values on a worker than on the client"):
+        gmdist.run(spec, tmp_path / "new", client)
+    monkeypatch.delenv("OWN_STD")
+    assert std_of(gmdist.run(spec, tmp_path / "new", client)) == 1
+
+
+def test_a_store_notices_other_inputs(tmp_path):
+    run_here(project(tmp_path, "model", 1), tmp_path / "s")
+    with pytest.raises(GmdistError, match="inputs: the spec has"):
+        run_here(project(tmp_path, "model", 1, inputs=[[2.0]]), tmp_path / "s")
+
+
+def test_a_store_never_chooses_what_is_imported(tmp_path):
+    spec = {"samples": 20, "network": {"widths": [3]}}
+    project(tmp_path, "activation", 1)
+    run_here(write_spec(tmp_path, spec | {"grid": {"activation": ["mine:line", "relu"]}}), tmp_path / "s")
+    (tmp_path / "mine.py").write_text("raise SystemExit('imported')")
+    with pytest.raises(GmdistError, match="'mine:line', which the spec does not name"):
+        run_here(write_spec(tmp_path, spec | {"grid": {"activation": ["relu"]}}), tmp_path / "s")
+
+
+def test_a_cell_is_not_summarised_with_another_activation_of_its_name(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", [each for each in sys.path if not each.startswith(str(tmp_path.parent))])
+    for std in (1, 5):
+        run_here(project(tmp_path / str(std), "activation", std), tmp_path / f"s{std}")
+    try:
+        other, own = (gmdist.summarize(xr.open_zarr(tmp_path / name, group="samples")) for name in ("s1", "s5"))
+    finally:
+        for name in ("mine", "parts", "parts.scale"):
+            sys.modules.pop(name, None)
+    assert own.variance_exact == pytest.approx(25)
+    assert "variance_exact" not in other
+    assert "gives other values" in other.note.item()
+
+
+BASE = """
+import os
+from helper import gain
+RATE = 0.1
+class Block:
+    def forward(self, x): return x * gain()
+def model():
+    "Builds it."
+    return Block()
+def train(): return RATE, os
+if __name__ == "__main__":
+    train()
+"""
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "differs"),
+    [
+        ("Builds it.", "Makes it.", False),
+        ("RATE = 0.1", "RATE = 0.2  # quicker", False),
+        ("import os", "import os, sys", False),
+        ("    train()", "    train(); print()", False),
+        ("x * gain()", "(x  *  gain())", False),
+        ("x * gain()", "x * gain() * 1.0000001", True),
+        ("return 2", "return 3", True),
+        ("RATE = 0.1", "RATE = 0.1; Block.forward = None", True),
+        ("from helper import gain", "from helper import other as gain", True),
+    ],
+)
+def test_the_fingerprint_follows_what_the_function_can_reach(old, new, differs, tmp_path):
+    def fingerprint(change):
+        (tmp_path / "net.py").write_text(change(BASE))
+        (tmp_path / "helper.py").write_text(change("def gain(): return 2\ndef other(): return 5\n"))
+        return Snapshot.of(["net:model"], tmp_path).fingerprints["net:model"]
+
+    assert (fingerprint(str) != fingerprint(lambda text: text.replace(old, new))) == differs
