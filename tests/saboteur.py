@@ -23,7 +23,7 @@ events, put = [], Objects.put
 
 def happens(event):
     events.append(event)
-    if event == moment and events.count(event) == (1 if event == "reducing" else 3):
+    if event == moment and events.count(event) == {"reducing": 1, "preparing": 2}.get(event, 3):
         print("struck", flush=True)
         if victim.isdigit():
             os.kill(int(victim) or os.getpid(), signal.SIGKILL)

@@ -94,5 +94,6 @@ def test_run_status_and_report_then_the_same_from_a_plain_script(tmp_path):
         "import gmdist, os\ngmdist.run('sweep.toml', 'three.zarr', "
         "workers=3)\nassert 'MKL_NUM_THREADS' not in os.environ\n"
     )
-    subprocess.run([sys.executable, "script.py"], cwd=tmp_path, env={"PATH": ""}, check=True, timeout=120)
+    blas = {name: value for name, value in os.environ.items() if name.startswith("OPENBLAS_")}  # they change rounding
+    subprocess.run([sys.executable, "script.py"], cwd=tmp_path, env={"PATH": ""} | blas, check=True, timeout=120)
     assert_same_store(tmp_path / "three.zarr", store)
