@@ -10,6 +10,7 @@ from gmdist.stats.reduction import Statistic
 def covariance_rows(extents: list[Extent], rows: slice) -> Statistic[np.ndarray, tuple[np.ndarray, np.ndarray]]:
     """The covariances of the columns in `rows` with every column, and their standard errors."""
     centres, units = np.array([each.mean for each in extents]), np.array([each.unit for each in extents])
+    varies = np.array([each.std > 0 for each in extents])
 
     def summarise(x: np.ndarray, start: int) -> list[np.ndarray]:
         """For each block: its count, and the sums and products of its standardised columns."""
@@ -24,6 +25,8 @@ def covariance_rows(extents: list[Extent], rows: slice) -> Statistic[np.ndarray,
         n = counts[:, None, None]
         values = (products - sums[:, rows, None] * sums[:, None, :] / np.maximum(n, 1)) / np.maximum(n - 1, 1)
         scale = np.outer(units[rows], units)
-        return values[0] * scale, jackknife(values, counts)[1] * scale
+        # Two columns may be nonzero together so rarely that no sample shows it. One such sample would add about 1/n.
+        least = np.outer(varies[rows], varies) / counts[0]
+        return values[0] * scale, np.maximum(jackknife(values, counts)[1], 2 * least) * scale
 
     return Statistic(summarise, finish)

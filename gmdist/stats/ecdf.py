@@ -14,9 +14,9 @@ from gmdist.stats.moments import Extent
 
 _PER_STD, _REACH = 256, 8
 _EDGES = np.arange(-_REACH * _PER_STD, _REACH * _PER_STD + 1) / _PER_STD
-#: √n times the distance that Gaussian samples exceed one time in twenty, from simulation.
-KOLMOGOROV_FLOOR = 0.905
-WASSERSTEIN_FLOOR = 1.2
+#: √n times the distance that Gaussian samples exceed 0.3% of the time, and 5% of the time; from simulation.
+KOLMOGOROV_FLOOR, _KOLMOGOROV_NOISE = 1.18, 0.905
+WASSERSTEIN_FLOOR, _WASSERSTEIN_NOISE = 1.61, 1.2
 
 
 def _density(x: np.ndarray) -> np.ndarray:
@@ -75,7 +75,7 @@ class FineHistogram:
         return _with_noise(
             float(gaps[best]),
             self._error(share_below, density, density * points[best], kurtosis),
-            KOLMOGOROV_FLOOR / math.sqrt(extent.count),
+            _KOLMOGOROV_NOISE / math.sqrt(extent.count),
         )
 
     def wasserstein(self, extent: Extent, kurtosis: float) -> Estimate:
@@ -100,7 +100,7 @@ class FineHistogram:
         return _with_noise(
             float(inner + tails),
             self._error(influence, by_mean, by_std, kurtosis),
-            WASSERSTEIN_FLOOR / math.sqrt(extent.count),
+            _WASSERSTEIN_NOISE / math.sqrt(extent.count),
         )
 
     def _error(self, own: np.ndarray, by_mean: float, by_std: float, kurtosis: float) -> float:
@@ -113,6 +113,6 @@ class FineHistogram:
         return math.sqrt((variance + by_std**2 / 4 * unseen) / n)
 
 
-def _with_noise(value: float, se: float, floor: float) -> Estimate:
-    """Noise only ever adds to such a distance, and more so near the floor. The error bar covers that too."""
-    return Estimate(value, math.hypot(se, floor / 2 * math.sqrt(floor / max(value, floor))))
+def _with_noise(value: float, se: float, noise: float) -> Estimate:
+    """Noise only ever adds to such a distance, and more so where it is small. The error bar covers that too."""
+    return Estimate(value, math.hypot(se, noise / 2 * math.sqrt(noise / max(value, noise))))

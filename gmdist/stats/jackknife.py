@@ -3,6 +3,7 @@
 A statistic is computed for REPLICATES samples at once: the whole, then the whole less each block.
 """
 
+import math
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -63,6 +64,14 @@ def jackknife(values: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.nd
     pulls = odds * (values[0] - values[1:][used])
     correction = (pulls * sizes).sum(axis=0) / n
     return values[0] + correction, np.sqrt(((pulls - correction) ** 2 / odds).sum(axis=0) / (used.sum() - 1))
+
+
+def error_of_a_square(value: float, se: float) -> float:
+    """For an estimate of δ², from the error `se` that the sample shows.
+
+    If δ has error σ, that is about 2δσ, and so is too small just when the estimate is. Adding σ² makes up for it.
+    """
+    return se + se**2 / (4 * max(value, 0) + math.sqrt(2) * se) if se else se
 
 
 def plug_in(values: np.ndarray, counts: np.ndarray, reliable: bool = True) -> Estimate:

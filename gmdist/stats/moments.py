@@ -133,10 +133,14 @@ class Moments:
         raw, mean = self._raw, self.mean
         fourth = raw[4] - 4 * mean * raw[3] + 6 * mean**2 * raw[2] - 3 * mean**4
         with np.errstate(divide="ignore", invalid="ignore"):
-            return plug_in(fourth / self.variance**2 - 3, self.counts, self.is_reliable(4))
+            value, se, reliable = plug_in(fourth / self.variance**2 - 3, self.counts, self.is_reliable(4))
+        # A sample that happens to have light tails gives the jackknife too small an error. So the least is that of
+        # Gaussian samples, √(24/n), which is lowered about as it falls towards the uniform law.
+        least = math.sqrt(24 / self.counts[0]) * min(1 + value / 3, 1) ** 3
+        return Estimate(value, max(se, least), reliable)
 
 
 def fraction(hits: int, n: int) -> Estimate:
-    """A binomial proportion. The error uses Laplace's rule, so that it is never zero."""
-    smoothed = (hits + 1) / (n + 2)
+    """A binomial proportion, with Agresti and Coull's error: that of two more hits and two more misses."""
+    smoothed = (hits + 2) / (n + 4)
     return Estimate(hits / n, math.sqrt(smoothed * (1 - smoothed) / n))

@@ -13,7 +13,7 @@ from gmdist.network import Network
 from gmdist.sampling.ensemble import Ensemble
 from gmdist.stats.bins import BINS_PER_BANDWIDTH
 from gmdist.stats.ecdf import KOLMOGOROV_FLOOR, WASSERSTEIN_FLOOR
-from gmdist.stats.jackknife import Estimate, plug_in
+from gmdist.stats.jackknife import Estimate, error_of_a_square, plug_in
 from gmdist.stats.line import gaussian_distance
 from gmdist.stats.mmd import standardised_mmd
 from gmdist.stats.moments import Extent, Moments, fraction
@@ -23,7 +23,7 @@ from gmdist.summary.mixing import Mixing
 from gmdist.summary.result import CellResult
 from gmdist.summary.sections import Draws
 from gmdist.summary.sums import PAPER_BIN_WIDTH, Extents, summarise
-from gmdist.summary.variables import HISTOGRAM_EDGES, OF_OUTPUTS, OF_STRUCTURE
+from gmdist.summary.variables import HISTOGRAM_EDGES, OF_OUTPUTS, OF_STRUCTURE, RESOLVED_AT
 from gmdist.theory.moments import activation_tail_index, tail_index
 
 _MISSING = Estimate(math.nan, math.nan, reliable=False)
@@ -93,9 +93,12 @@ class _Column:
         if "paper_bins" in self._sums:
             scale = 1 / PAPER_BIN_WIDTH
             distance = gaussian_distance(self._sums["paper_bins"], 0.0, output.std * extent.unit * scale, scale)
-            self.estimates["mmd2_paper"] = plug_in(distance.biased, output.counts, output.is_reliable(2))
-            # Gaussian samples give a weighted sum of χ² with at most this mean, which they seldom exceed 3.84-fold.
-            self.extras["mmd2_paper_floor"] = 3.84 * (1 - 1 / math.hypot(1, math.sqrt(2) * extent.std)) / extent.count
+            value, se, reliable = plug_in(distance.biased, output.counts, output.is_reliable(2))
+            self.estimates["mmd2_paper"] = Estimate(value, error_of_a_square(value, se), reliable)
+            # Gaussian samples give a weighted sum of χ² with at most this mean, which they seldom exceed ninefold.
+            self.extras["mmd2_paper_floor"] = (
+                RESOLVED_AT**2 * (1 - 1 / math.hypot(1, math.sqrt(2) * extent.std)) / extent.count
+            )
         else:
             self._drop(["mmd2_paper"], "too many draws lie too many bandwidths apart to hold in bounded memory")
         if not extent.std:

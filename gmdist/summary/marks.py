@@ -1,21 +1,28 @@
 """What stands beside each estimate: its error, theory's value, and whether it can be believed."""
 
 import math
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
+from gmdist.network import Network
 from gmdist.sampling.ensemble import Ensemble
 from gmdist.stats.moments import MIN_EFFECTIVE_SAMPLES
 from gmdist.summary.variables import RESOLVED_AT
 from gmdist.theory.four_point import first_order_kurtosis, has_first_order_kurtosis
 from gmdist.theory.moments import exact_moments, has_exact_moments
+from gmdist.theory.tails import RELATIVE_SPREAD_FLOOR, Verdicts, verdicts
 
 # Near the Gaussian, MMD² is this multiple of the squared excess kurtosis: E[t⁸ exp(−t²)] / 24².
 _MMD2_PER_KURTOSIS2 = 105 / 3**4.5 / 576
 # There the estimate from outputs has variance 4 λ MMD² / n, with λ the null law's largest even eigenvalue.
 _EVEN_EIGENVALUE = 0.0448
 _NEAR_GAUSSIAN = 0.5
-_TAILS = ("excess_kurtosis", "layer_excess_kurtosis", "mixing_cv2")
+#: Near a Gaussian, an MMD² is the square of a sample variance, whose error bar needs this many draws at best.
+_LEAST_FOR_A_DISTANCE = 100
+#: Estimates that are in units of the sample's standard deviation, or that use it.
+_NEED_THE_VARIANCE = ("variance", "mmd2", "mmd2_paper", "mmd2_mixture", "kolmogorov", "wasserstein")
 
 
 def marked(
@@ -23,24 +30,23 @@ def marked(
 ) -> dict[str, np.ndarray]:
     """`estimates` holds (value, se, reliable) along each array's last axis."""
     values: dict[str, np.ndarray] = {}
-    exact = exact_moments(ensemble.network, ensemble.inputs) if ensemble and has_exact_moments(ensemble.network) else {}
-    theory = dict(exact)
+    theory = (
+        exact_moments(ensemble.network, ensemble.inputs) if ensemble and has_exact_moments(ensemble.network) else {}
+    )
     values |= {f"{name}_exact": value for name, value in theory.items() if name in estimates}
     if ensemble and has_first_order_kurtosis(ensemble.network):
         theory["excess_kurtosis"] = values["excess_kurtosis_first_order"] = first_order_kurtosis(
             ensemble.network, ensemble.inputs
         )
-    tails = {
-        name: np.fmax(np.minimum(exact.get(name, estimates[name][..., 0]), 1e30), 0)
-        for name in _TAILS
-        if name in estimates
-    }
+    trusted = _by_theory(ensemble, n, estimates) if ensemble else _by_the_sample(n, estimates)
     for name, estimate in estimates.items():
         value, se, reliable = estimate[..., 0], estimate[..., 1], estimate[..., 2]
-        reliable = (reliable > 0) & np.isfinite(se) & (n >= MIN_EFFECTIVE_SAMPLES * _dilution(name, tails))
+        reliable = (reliable > 0) & np.isfinite(se) & trusted.get(name, True)
         floor = extras.get(f"{name}_floor")
         size = value if name.startswith("mmd2") else np.abs(value)  # a negative squared distance is noise
-        resolved = size > RESOLVED_AT * se if floor is None else value > floor
+        # A sample with light tails gives the kurtosis a small error too, so Gaussian samples' is the least that counts.
+        noise = np.maximum(se, math.sqrt(24 / n)) if name.endswith("kurtosis") else se
+        resolved = size > RESOLVED_AT * noise if floor is None else value > floor
         values |= {
             name: value,
             f"{name}_se": se,
@@ -49,9 +55,9 @@ def marked(
         }
         with np.errstate(all="ignore"):
             if name in theory:
-                needed = np.where(theory[name] == 0, np.inf, n * (RESOLVED_AT * se / theory[name]) ** 2)
+                needed = np.where(theory[name] == 0, np.inf, n * (RESOLVED_AT * noise / theory[name]) ** 2)
                 if name.endswith("_fraction"):
-                    needed = RESOLVED_AT**2 / theory[name]
+                    needed = (RESOLVED_AT**2 + 2) / theory[name]
             elif name == "mmd2" and "excess_kurtosis" in theory and ensemble and ensemble.network.weights != "normal":
                 kurtosis = np.where(
                     np.abs(theory["excess_kurtosis"]) < _NEAR_GAUSSIAN, theory["excess_kurtosis"], math.nan
@@ -64,17 +70,57 @@ def marked(
     return values
 
 
-def _dilution(name: str, tails: dict[str, np.ndarray]) -> np.ndarray | float:
-    """How many draws are worth one, for this statistic.
+def _by_theory(ensemble: Ensemble, n: int, estimates: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """For each estimate that a tail can spoil, over inputs: whether `n` draws see enough of it."""
+    network, rows = ensemble.network, ensemble.inputs.rows
+    each = [
+        _trusted(network, n, verdicts(network, row, n, by_layer=ensemble.by_layer))
+        for row in ([None] if rows is None else rows)
+    ]
+    trusted = {name: np.array([one[name] for one in each]) for name in each[0]}
+    if network.can_tie and network.depth > 1:
+        # The chain knows no ties, so it cannot vouch for a spread that the sample has not seen.
+        for name in ("cov_y2", "mixing_cv2", "mmd2_limit"):
+            trusted[name] &= (np.abs(estimates["mixing_cv2"][..., 0]) > RELATIVE_SPREAD_FLOOR) | (network.depth == 2)
+    return trusted
 
-    A sample that has missed the tail looks well behaved, and is the very one whose error bar is wrong. So the
-    tail is judged from a lower moment, exact if possible, as if the scale of the draws were log-normal.
+
+def _trusted(network: Network, n: int, found: Verdicts) -> dict[str, Any]:
+    # The covariances of squares come from V; with orthogonal weights, from U.
+    squares = found.mixing if network.weight_law.independent else found.readout
+    trusted: dict[str, Any] = dict.fromkeys(_NEED_THE_VARIANCE, found.output.mean) | {
+        "excess_kurtosis": found.output.spread,
+        "cov_y2": squares.spread,
+        "mixing_cv2": squares.spread,
+        "cov_z2": found.preactivation.spread,
+        "mmd2_limit": found.mixing.mean,
+        "layer_variance": [layer.mean for layer in found.layers],
+        "layer_excess_kurtosis": [layer.spread for layer in found.layers],
+    }
+    if network.weights == "normal":  # these then average over U, and use no output
+        trusted["mmd2"] = trusted["mmd2_mixture"] = found.readout.mean
+    trusted["mmd2_mixture"] &= found.mixing.mean
+    if n < _LEAST_FOR_A_DISTANCE:
+        trusted |= dict.fromkeys(("mmd2", "mmd2_mixture"), False)
+        trusted["mmd2_limit"] &= network.depth == 1
+    return trusted
+
+
+def _by_the_sample(n: int, estimates: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """With no theory, the tail is judged from the kurtosis κ, as if the scale of the draws were log-normal.
+
+    Then E y⁴ / (E y²)² is κ, and E y⁸ / (E y⁴)² is a Gaussian's 105/9 times (κ/3)⁴. So many draws are worth one.
+    Outputs that are all the same have no κ, and may have missed everything.
     """
-    if name in ("cov_y2", "cov_z2", "mixing_cv2"):
-        return (1 + tails["mixing_cv2"]) ** 4
-    if name == "mmd2_limit":
-        return 1 + tails["mixing_cv2"]
-    if name.endswith("_fraction"):
-        return 0.0
-    kurtosis = tails["layer_excess_kurtosis" if name.startswith("layer_") else "excess_kurtosis"] + 3
-    return 105 / 9 * (kurtosis / 3) ** 4 if name.endswith("kurtosis") else kurtosis
+    kurtosis = np.clip(estimates["excess_kurtosis"][..., 0], 0, 1e30) + 3
+    trusted = dict.fromkeys(_NEED_THE_VARIANCE, n >= MIN_EFFECTIVE_SAMPLES * kurtosis)
+    return trusted | {"excess_kurtosis": n >= MIN_EFFECTIVE_SAMPLES * 105 / 9 * (kurtosis / 3) ** 4}
+
+
+def covariance_marks(values: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """A product's tail is no heavier than those of its two squares."""
+    value, se, variances = values["covariance"], values["covariance_se"], values["variance_reliable"]
+    return {
+        "covariance_resolved": np.abs(value) > RESOLVED_AT * se,
+        "covariance_reliable": np.outer(variances, variances) & np.isfinite(se),
+    }

@@ -13,16 +13,21 @@ from gmdist.network import Network
 from gmdist.network.quadrature import bias_rule, characteristic_function
 from gmdist.sampling.ensemble import Ensemble
 from gmdist.stats.bins import BINS_PER_BANDWIDTH
-from gmdist.stats.jackknife import Estimate, debiased, plug_in, replicates
+from gmdist.stats.jackknife import Estimate, debiased, error_of_a_square, plug_in, replicates
 from gmdist.stats.line import energy
 from gmdist.stats.mixture import GaussianMixture
 from gmdist.stats.moments import Moments
 from gmdist.stats.null import fitted_gaussian
 from gmdist.stats.scale_mixture import FREQUENCIES, components, frequency_weights, laplace_sums
+from gmdist.theory.tails import RELATIVE_SPREAD_FLOOR
 
-# No error bar is smaller than the arithmetic allows: float32 activations, and binned transforms.
-_RELATIVE_SPREAD_FLOOR = 1e-13
+# No error bar is smaller than the arithmetic allows: the transforms are binned.
 _MMD2_FLOOR = 1e-24
+
+
+def has_constant_mixing(ensemble: Ensemble) -> bool:
+    """With one hidden layer and a fixed input nothing random precedes V, so any spread in its estimates is noise."""
+    return ensemble.network.depth == 1 and ensemble.inputs.rows is not None
 
 
 def with_bias(network: Network, variances: np.ndarray, weights: np.ndarray) -> GaussianMixture:
@@ -37,7 +42,7 @@ def without_noise(variances: np.ndarray, weights: np.ndarray, noise: float) -> n
         return variances
     mean = np.average(variances[alive], weights=weights[alive])
     spread = weights[alive] @ (variances[alive] - mean) ** 2
-    return np.where(alive, mean + (variances - mean) * math.sqrt(1 - noise / max(spread, noise)), 0.0)
+    return np.where(alive, mean + (variances - mean) * math.sqrt(1 - noise / spread if spread > noise else 0), 0.0)
 
 
 class Mixing:
@@ -47,6 +52,7 @@ class Mixing:
         self._counts = self._v.counts
         self._n = np.maximum(self._counts, 1)
         self._conditional = "readout_bins" in sums
+        self._is_constant = has_constant_mixing(ensemble)
         # The output's own transform is at fixed frequencies, which each replicate's scale stretches.
         stretch = np.ones_like(self._n) if self._conditional else np.clip(moments["output"].std, 0.6, 1.6)
         self._t, self._weights = np.outer(stretch, FREQUENCIES), frequency_weights(stretch)
@@ -63,6 +69,8 @@ class Mixing:
             from_weights = (q.true_mean - last.bias_variance) / (q.extent.mean or 1.0)
             z_deficit = 2 * (_relative_variance(q) + from_weights**2) / (max(last.fan_in, last.width) + 2)
         y_spread = _relative_variance(y) - y_deficit
+        if self._is_constant and network.weight_law.independent:
+            y_spread = np.zeros_like(y_spread)
         with np.errstate(divide="ignore", invalid="ignore"):
             cv2 = y_spread / (y.true_mean / y.extent.mean) ** 2
         return {
@@ -73,7 +81,7 @@ class Mixing:
 
     def _spread(self, values: np.ndarray, of: Moments) -> Estimate:
         value, se, reliable = plug_in(values, self._counts, of.is_reliable(2))
-        return Estimate(value, max(se, _RELATIVE_SPREAD_FLOOR), reliable)
+        return Estimate(value, max(se, RELATIVE_SPREAD_FLOOR), reliable)
 
     @property
     def exists(self) -> bool:
@@ -102,7 +110,7 @@ class Mixing:
 
     def histogram(self, edges: np.ndarray) -> np.ndarray:
         variances, weights = components(self._sums["mixing_bins"])
-        variances = without_noise(variances, weights, float(self._mean_noise[0]))
+        variances = without_noise(variances, weights, math.inf if self._is_constant else float(self._mean_noise[0]))
         mixture = with_bias(self._network, variances * self._v.extent.mean, weights)
         lower = mixture.cdf(edges[edges < 0] * mixture.std())  # it is symmetric, and the left tail keeps its digits
         return np.r_[np.diff(lower), 1 - 2 * lower[-1], np.diff(lower)[::-1]]
@@ -130,14 +138,18 @@ class Mixing:
     def _mixture_transform(self) -> tuple[np.ndarray, np.ndarray | None]:
         """The characteristic function; and, where V is estimated, a bound on the bias that is left in it."""
         s, bias = self._scaled(self._v, self._network.limit_bias_variance)
+        if self._is_constant:
+            return np.exp(-s * self._v.true_mean[:, None]) * bias, None
         s = s * self._v.extent.mean
         transform = self._mean("mixing_bins", s)
         if "noise_bins" not in self._sums:
             return transform * bias, None
+        # An error ε in V multiplies exp(−sV) by 1 + s²ε²/2 − s³ε³/6 + …, on average. The second order is taken out.
         correction = self._mean("noise_bins", s) * s * s / 2
-        return (transform - correction) * bias, (correction * np.minimum(self._mean_noise[0] * s * (2 + s), 1) * bias)[
-            0
-        ]
+        # What is left is of the next orders. One large unit raises V and its error together, and leaves s³ε³/3.
+        error = self._sums["noise_cubes"] / max(self._mean_noise[0] * self._n[0], 1e-300)
+        share_left = np.minimum(self._mean_noise[0] * s * (2 + s) + 2 * s * error / 3, 1)
+        return (transform - correction) * bias, (correction * share_left * bias)[0]
 
     def _output_transform(self) -> tuple[np.ndarray, bool]:
         if self._conditional:
@@ -156,7 +168,7 @@ class Mixing:
         if doubt is not None:
             size = math.sqrt(energy(doubt, self._weights[0]))
             se = math.hypot(se, size * (size + 2 * math.sqrt(max(value, 0))))
-        return Estimate(value, max(se, _MMD2_FLOOR), reliable)
+        return Estimate(value, max(error_of_a_square(value, se), _MMD2_FLOOR), reliable)
 
 
 def _relative_variance(moments: Moments) -> np.ndarray:

@@ -15,6 +15,7 @@ from gmdist.stats.covariance import covariance_rows
 from gmdist.stats.jackknife import BLOCKS
 from gmdist.stats.reduction import Statistic, combined
 from gmdist.summary.cell import statistics
+from gmdist.summary.marks import covariance_marks
 from gmdist.summary.result import CellResult
 from gmdist.summary.sections import Draws, Pass, Section, whole_pass
 from gmdist.summary.sums import EXTENTS, Extents
@@ -123,6 +124,8 @@ def _along_inputs(results: list[CellResult]) -> CellResult:
         for name, value in result.values.items():
             parts[name].append(value)
     values = {name: each[0] if len(each) == 1 else np.concatenate(each) for name, each in parts.items()}
+    if "covariance" in values:
+        values |= covariance_marks(values)
     return CellResult(results[0].n_samples, values, _notes(results))
 
 

@@ -66,6 +66,7 @@ def _one_input(ensemble: Ensemble | None, extents: dict[str, Extent], columns: D
         if "mixing_variance_se" in columns:
             noise = (columns["mixing_variance_se"] / unit) ** 2
             sums["noise_bins"] = scale_sums(mixing, mixing_extent, blocks, noise)
+            sums["noise_cubes"] = noise @ np.sqrt(noise)
         if ensemble.network.weights == "normal":
             readout = columns["readout_variance"]
             sums["readout_bins"] = scale_sums(readout, extents["readout_variance"], blocks)

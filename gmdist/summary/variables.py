@@ -47,7 +47,7 @@ _COMPANIONS = {
     "se": "standard error of",
     "exact": "exact value of",
     "first_order": "prediction, to first order in 1/width, of",
-    "floor": "level that Gaussian samples exceed at most one time in twenty, of",
+    "floor": "level that Gaussian samples exceed at most 0.3% of the time, of",
     "resolved": "whether clear of the noise:",
     "reliable": "whether the error bar can be trusted:",
     "samples_needed": "about how many networks would resolve",

@@ -1,0 +1,101 @@
+"""Whether a number of networks is enough for an error bar, judged by theory and not by the sample.
+
+A sample that has missed the tail looks well behaved, and is the very one whose error bar is wrong. An estimate is a
+mean of terms, and one sample in twenty misses the largest 3/n of their law. So its error bar is trusted when missing
+those moves the mean by little, in units of the standard error that the rest would give.
+"""
+
+import math
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from gmdist.network import Activation, Network
+from gmdist.theory.atoms import LOG_ZERO, Atoms
+from gmdist.theory.scale_chain import Scale, log_mean_square, scales
+
+_MISSED_DRAWS = 3
+#: In standard errors. For the variance of Gaussian outputs, this asks for about 90 draws.
+_MOST_SHIFT = 1.8
+#: A relative variance below this is under the arithmetic's own error.
+RELATIVE_SPREAD_FLOOR = 1e-13
+
+
+class Trust(NamedTuple):
+    """For a variable x: whether the error bars of these estimates hold."""
+
+    mean: bool
+    #: Var x, for a conditional variance; the kurtosis, for the square of an output.
+    spread: bool
+
+
+class Verdicts(NamedTuple):
+    #: Of Y², V, U and the last hidden layer's q.
+    output: Trust
+    mixing: Trust
+    readout: Trust
+    preactivation: Trust
+    #: Of z² in each hidden layer, if they were asked for.
+    layers: list[Trust]
+
+
+def verdicts(network: Network, row: np.ndarray | None, n: int, *, by_layer: bool) -> Verdicts:
+    """At one input, which is None if it is redrawn."""
+    if row is None:
+        return _verdicts(network, network.nonlinearity, 1, None, 1.0, n, by_layer)
+    peak = float(np.abs(row).max())
+    squares = (row / (peak or 1.0)) ** 2
+    # Rounded, so that many inputs share a few chains.
+    log_norm = round(8 * (2 * math.log(peak) + math.log(squares.sum()))) / 8 if peak else LOG_ZERO
+    concentration = 2.0 ** round(math.log2(squares @ squares / squares.sum() ** 2)) if peak else 1.0
+    return _verdicts(network, network.nonlinearity, len(row), log_norm, concentration, n, by_layer)
+
+
+@lru_cache(maxsize=1024)
+def _verdicts(
+    network: Network,
+    activation: Activation,  # a name can come to mean another function
+    features: int,
+    log_norm: float | None,
+    concentration: float,
+    n: int,
+    by_layer: bool,
+) -> Verdicts:
+    *hidden, readout = scales(network, features, log_norm, concentration)
+    q = hidden[-1].q
+    return Verdicts(
+        _of_a_unit(readout, n),
+        _of_a_variance(Atoms(log_mean_square(activation, q.logs), q.masses), n),
+        _of_a_variance(readout.q, n),
+        _of_a_variance(q, n),
+        [_of_a_unit(scale, n) for scale in hidden if by_layer],
+    )
+
+
+def _of_a_unit(scale: Scale, n: int) -> Trust:
+    law = scale.squares()
+    squares, masses = law.relative(), law.masses
+    # A draw moves the kurtosis κ by z⁴ − 2κz², in standard units.
+    influence = squares * (squares - 2 * (masses @ squares**2))
+    has_mean = _tail_is_seen(squares, masses, n)
+    return Trust(has_mean, has_mean and _tail_is_seen(influence, masses, n))
+
+
+def _of_a_variance(law: Atoms, n: int) -> Trust:
+    values = law.relative()
+    has_mean = _tail_is_seen(values, law.masses, n, least_error=1e-3 / math.sqrt(n))
+    return Trust(has_mean, has_mean and _tail_is_seen((values - 1) ** 2, law.masses, n, RELATIVE_SPREAD_FLOOR))
+
+
+def _tail_is_seen(terms: np.ndarray, masses: np.ndarray, n: int, least_error: float = 1e-12) -> bool:
+    gaps = terms - masses @ terms
+    order = np.argsort(-np.abs(gaps))
+    terms, masses = terms[order], masses[order]
+    rest = np.clip(np.cumsum(masses) - _MISSED_DRAWS / n, 0, masses)
+    seen = rest > 0
+    rest, typical = rest[seen] / rest.sum(), terms[seen]
+    mean = rest @ typical
+    with np.errstate(over="ignore"):
+        error = math.sqrt(rest @ (typical - mean) ** 2 / n)
+    return bool(abs(masses @ terms - mean) <= _MOST_SHIFT * max(error, least_error))
