@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import torch
 import xarray as xr
 
 import gmdist
@@ -106,24 +107,98 @@ def test_a_store_never_chooses_what_is_imported(tmp_path):
         run_here(write_spec(tmp_path, spec | {"grid": {"activation": ["relu"]}}), tmp_path / "s")
 
 
-def test_a_cell_is_not_summarised_with_another_activation_of_its_name(tmp_path, monkeypatch):
-    monkeypatch.setattr(sys, "path", [each for each in sys.path if not each.startswith(str(tmp_path.parent))])
-    for std in (1, 5):
-        run_here(project(tmp_path / str(std), "activation", std), tmp_path / f"s{std}")
-    try:
-        other, own = (gmdist.summarize(xr.open_zarr(tmp_path / name, group="samples")) for name in ("s1", "s5"))
-    finally:
-        for name in ("mine", "parts", "parts.scale"):
-            sys.modules.pop(name, None)
-    assert own.variance_exact == pytest.approx(25)
-    assert "variance_exact" not in other
-    assert "gives other values" in other.note.item()
+def test_a_cell_is_summarised_with_its_own_activation_and_imports_nothing(tmp_path, monkeypatch):
+    for gain in (2, 5):
+        code = f"def line(z): return {gain} * z"
+        run_here(project(tmp_path / str(gain), "activation", 1, code), tmp_path / f"s{gain}")
+    cells = [xr.open_zarr(tmp_path / name, group="samples") for name in ("s2", "s5")]
+    assert [gmdist.summarize(cell).variance_exact.item() for cell in cells] == pytest.approx([4, 25])
+    assert "mine" not in sys.modules
+    monkeypatch.setattr("gmdist.network.own.known_functions", lambda name: [abs])
+    assert "gives other values" in gmdist.summarize(cells[0]).note.item()
+
+
+LAYER = """
+import torch
+def model(width=1):
+    layer = torch.nn.Linear(1, 1, bias=False)
+    torch.nn.init.normal_(layer.weight, std=std(), generator=globals().get("GENERATOR"))
+    return layer
+"""
+HELPERS = {
+    "a folder that it adds": """
+import os, sys
+sys.path.insert(0, os.path.join(os.path.dirname(__file__), "parts"))
+import scale
+def std(): return scale.STD""",
+    "a computed name": "import importlib\ndef std(): return importlib.import_module('parts.' + 'scale').STD",
+}
+
+
+@pytest.mark.parametrize("how", HELPERS)
+def test_a_helper_is_followed_however_it_is_imported(how, tmp_path, client):
+    code, path = HELPERS[how] + LAYER, list(sys.path)
+    for folder, std in (("a", 1), ("a", 9), ("b", 30)):
+        assert std_of(gmdist.run(project(tmp_path / folder, "model", std, code), tmp_path / f"s{std}", client)) == std
+    with pytest.raises(GmdistError, match="scale:STD: its code has been edited"):
+        gmdist.run(project(tmp_path / "a", "model", 1.00001, code), tmp_path / "s1", client)
+    assert sys.path == path
+
+
+def test_a_package_reads_its_data_and_keeps_its_default_dtype_to_itself(tmp_path):
+    code = """
+import importlib.resources, pkgutil, torch
+torch.set_default_dtype(torch.float64)
+def std():
+    assert torch.get_default_dtype() == torch.float64 and pkgutil.get_data("parts", "std.txt") == b"4"
+    return float((importlib.resources.files("parts") / "std.txt").read_text())"""
+    spec = project(tmp_path, "model", 1, code + LAYER)
+    (tmp_path / "parts/__init__.py").touch()
+    (tmp_path / "parts/std.txt").write_text("4")
+    assert std_of(run_here(spec, tmp_path / "s").stats) == 4
+    assert torch.get_default_dtype() == torch.float32
+
+
+def test_a_generator_that_is_seeded_on_import_is_refused_once_it_repeats(tmp_path):
+    code = LAYER + "GENERATOR = torch.Generator().manual_seed(0)\ndef std(): return 1"
+    run_here(project(tmp_path, "model", 1, code), tmp_path / "s")
+    with pytest.raises(GmdistError, match="its draws repeat themselves"):
+        run_here(project(tmp_path, "model", 1, code, samples=4000), tmp_path / "s")
+
+
+def test_a_chunk_is_not_kept_if_a_file_changed_while_it_was_drawn(tmp_path):
+    code = """
+import itertools, pathlib
+FILE, CALLS = pathlib.Path(__file__).with_name("std.txt"), itertools.count()
+def std():
+    if next(CALLS) == 100 and FILE.read_text() == "1.0":
+        FILE.write_text("9")
+    return float(FILE.read_text())"""
+    spec = project(tmp_path, "model", 1, code + LAYER)
+    (tmp_path / "std.txt").write_text("1.0")
+    with pytest.raises(GmdistError, match="gives other values"):
+        run_here(spec, tmp_path / "s")
+    (tmp_path / "std.txt").write_text("1")
+    assert std_of(run_here(spec, tmp_path / "s").stats) == 1
+
+
+def test_a_factory_that_changes_its_arguments_gets_them_afresh(tmp_path):
+    code = LAYER.replace("width=1", "width, settings").replace("std()", "settings.pop('std', 1)")
+    spec = project(tmp_path, "model", 1, code)
+    spec.write_text(spec.read_text() + "[model_arguments]\nsettings = {std = 3}\n")
+    stats = run_here(spec, tmp_path / "s").stats
+    assert std_of(stats) == 3
+    assert '{"std": 3}' in stats.spec
 
 
 BASE = """
 import os
+from dataclasses import dataclass
 from helper import gain
 RATE = 0.1
+@dataclass
+class Settings:
+    epochs: int = 3
 class Block:
     def forward(self, x): return x * gain()
 def model():
@@ -140,12 +215,13 @@ if __name__ == "__main__":
     [
         ("Builds it.", "Makes it.", False),
         ("RATE = 0.1", "RATE = 0.2  # quicker", False),
+        ("epochs: int = 3", "epochs: int = 4", False),
         ("import os", "import os, sys", False),
         ("    train()", "    train(); print()", False),
         ("x * gain()", "(x  *  gain())", False),
         ("x * gain()", "x * gain() * 1.0000001", True),
         ("return 2", "return 3", True),
-        ("RATE = 0.1", "RATE = 0.1; Block.forward = None", True),
+        ("def train", "Block.forward = None\ndef train", True),
         ("from helper import gain", "from helper import other as gain", True),
     ],
 )
@@ -153,6 +229,25 @@ def test_the_fingerprint_follows_what_the_function_can_reach(old, new, differs, 
     def fingerprint(change):
         (tmp_path / "net.py").write_text(change(BASE))
         (tmp_path / "helper.py").write_text(change("def gain(): return 2\ndef other(): return 5\n"))
-        return Snapshot.of(["net:model"], tmp_path).fingerprints["net:model"]
+        snapshot = Snapshot(["net:model"], tmp_path)
+        snapshot.call(importlib.import_module, "net")
+        return snapshot.complete()
 
     assert (fingerprint(str) != fingerprint(lambda text: text.replace(old, new))) == differs
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "R = {}\nclass B:\n    def __init_subclass__(c): R[c.__name__] = c\nclass C(B): k = 2\ndef model(): B, R['C']",
+        "import net\ndef __getattr__(name): return 2\ndef model(): net.K",
+    ],
+)
+def test_code_that_is_reached_without_its_name_counts(code, tmp_path):
+    found = []
+    for text in (code, code.replace("2", "3")):
+        (tmp_path / "net.py").write_text(text)
+        snapshot = Snapshot(["net:model"], tmp_path)
+        snapshot.call(importlib.import_module, "net")
+        found.append(snapshot.complete())
+    assert found[0] != found[1]

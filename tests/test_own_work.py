@@ -1,3 +1,4 @@
+import copy
 import json
 import pickle
 import random
@@ -90,6 +91,9 @@ def test_attention_normalisation_and_integer_inputs():
         (mlp(), {}, "factory: must be a function"),
         (lambda module=mlp(): module, {}, "every draw would be the same"),  # noqa: B008
         (lambda: torch.manual_seed(0) and mlp(), {}, "every draw would be the same"),
+        (lambda: np.random.seed(0) or mlp(), {}, "every draw would be the same"),  # noqa: NPY002
+        (lambda: random.seed(0) or mlp(), {}, "every draw would be the same"),
+        (lambda module=mlp(): copy.deepcopy(module), {}, "every draw would be the same"),  # noqa: B008
         (lambda: 3, {}, "must return a torch.nn.Module"),
         (lambda: nn.Flatten(0), {}, "one row for each of the 2 inputs"),
         (mlp, {"record": ["7"]}, "no submodule '7'"),
@@ -98,6 +102,59 @@ def test_attention_normalisation_and_integer_inputs():
 def test_a_bad_factory_is_named(factory, options, message):
     with pytest.raises(GmdistError, match=message):
         gmdist.sample_module(factory, 5, inputs=INPUTS, **options)
+
+
+def test_equal_outputs_of_modules_that_differ():
+    def headless(value):
+        module = mlp()
+        nn.init.zeros_(module[2].weight), nn.init.constant_(module[2].bias, value)
+        return module
+
+    assert not gmdist.sample_module(lambda: headless(0), 100, inputs=INPUTS).output.any()
+    assert gmdist.sample_module(lambda: headless(1), 100, inputs=INPUTS, record=["0"])["0"].std() > 0
+    with pytest.raises(GmdistError, match="all 100 draws are the same"):
+        gmdist.sample_module(lambda: headless(1), 100, inputs=INPUTS)
+
+
+class Slope(nn.Linear):
+    def __init__(self, how):
+        super().__init__(1, 1, bias=False)
+        self.how = how
+        self.weight.mul_(2)  # which autograd would forbid
+
+    def forward(self, x):
+        if self.how == "jacobian":
+            return torch.autograd.functional.jacobian(super().forward, x).reshape(1, 1)
+        if self.how == "grad":
+            return torch.autograd.grad(super().forward(x.requires_grad_()).sum(), x)[0]
+        return torch.from_numpy(self.weight.detach().numpy() if self.how == "weight" else (self.weight * 1).numpy())
+
+
+@pytest.mark.parametrize("how", ["jacobian", "grad", "numpy"])
+def test_a_forward_pass_may_use_autograd_or_not(how):
+    with torch.inference_mode():
+        found = gmdist.sample_module(lambda: Slope(how), 100, inputs=torch.ones(1, 1))
+    xr.testing.assert_equal(found, gmdist.sample_module(lambda: Slope("weight"), 100, inputs=[[1.0]]))
+    assert found.output.std() > 1
+
+
+class Pair(nn.Linear):
+    def __init__(self):
+        super().__init__(2, 1)
+
+    def forward(self, a, b=None, gain=1.0):
+        return super().forward(a if b is None else gain * a - b)
+
+
+def test_a_tuple_is_positional_arguments_and_a_dict_keywords(tmp_path, client):
+    a, b = torch.tensor(INPUTS), np.ones((2, 2))
+    expected = gmdist.sample_module(Pair, 20, inputs=2 * a - 1)
+    for inputs in ((a, b, 2), {"gain": 2, "b": b.tolist(), "a": a}, tuple(map(tuple, (2 * a - 1).tolist()))):
+        xr.testing.assert_equal(gmdist.sample_module(Pair, 20, inputs=inputs), expected)
+    spec = {"samples": 20, "model": "tests.test_own_work:Pair", "inputs": {"a": INPUTS, "b": b.tolist(), "gain": 2}}
+    assert gmdist.run(spec, tmp_path / "s", client).variance[0] == gmdist.summarize(expected).variance[0]
+    with pytest.raises(GmdistError, match=r"inputs\.gain: the spec has"):
+        gmdist.run(spec | {"inputs": spec["inputs"] | {"gain": 3}}, tmp_path / "s", client)
 
 
 @pytest.mark.cluster

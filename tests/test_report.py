@@ -118,6 +118,14 @@ def test_a_report_from_before_the_record_is_replaced_even_if_a_full_disk_cut_it(
     assert "</html>" in write_report(small_stats, tmp_path).page.read_text()
 
 
+def test_a_users_figure_in_a_report_from_before_the_record_is_kept(small_stats, tmp_path):
+    write_report(small_stats, tmp_path)
+    (tmp_path / ".gmdist-report.json").unlink()
+    (tmp_path / "moments.png").write_bytes((tmp_path / "densities.png").read_bytes() + b"Matplotlib, but mine")
+    with pytest.raises(GmdistError, match=r"moments\.png exists"):
+        write_report(small_stats, tmp_path)
+
+
 def test_the_table_shows_only_digits_and_error_bars_that_mean_something():
     assert with_error(1.23456e-5, 1.2e-7) == "(1.235 ± 0.012)e-5"
     assert with_error(12.3456, 0.25) == "12.35 ± 0.25"

@@ -3,10 +3,11 @@
 import copy
 import hashlib
 import math
+from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -18,8 +19,8 @@ from gmdist.own_code.names import resolve
 
 #: Callables by the names that they were given.
 _REGISTERED: dict[str, Activation] = {}
-#: For each "module:function", the function that it last meant, and that one's record.
-_NAMED: dict[str, tuple[Callable[[Any], Any], Activation]] = {}
+#: For each "module:function", the functions that it has meant in this process, with their records; the latest last.
+_NAMED: dict[str, deque[tuple[Callable[[Any], Any], Activation]]] = defaultdict(lambda: deque(maxlen=16))
 _CALLABLE = "callable:"
 
 
@@ -44,8 +45,11 @@ def register(function: Callable[[Any], Any], known_as: str | None = None) -> str
     return _REGISTERED[known_as].name
 
 
-def is_loaded(name: str) -> bool:
-    return name in _REGISTERED or name in _NAMED
+def known_functions(name: str) -> list[Callable[[Any], Any]]:
+    """Those that this process has used under a name, the latest first. Nothing is imported."""
+    if name in _REGISTERED:
+        return [cast(_Name, _REGISTERED[name].name).function]
+    return [function for function, _ in reversed(_NAMED.get(name, deque()))]
 
 
 def own_activation(name: str) -> Activation:
@@ -54,9 +58,11 @@ def own_activation(name: str) -> Activation:
     if name.startswith(_CALLABLE):
         raise GmdistError(f"activation: {name!r} names a function of another process; pass the function itself")
     function = resolve("activation", name)  # each time, since its module may have been loaded again
-    if name not in _NAMED or _NAMED[name][0] != function:
-        _NAMED[name] = function, _describe(name, _on_tensors(name, function))
-    return _NAMED[name][1]
+    for known, record in list(_NAMED[name]):
+        if known == function:
+            return record
+    _NAMED[name].append((function, record := _describe(name, _on_tensors(name, function))))
+    return record
 
 
 def _on_tensors(name: str, function: Callable[[Any], Any]) -> Callable[[Tensor], Tensor]:

@@ -1,7 +1,8 @@
 """The user's modules as a run first read them. The client and every worker run these same bytes.
 
 Python's own import would not do: it keeps the first module of a name for the life of the process, whichever
-folder that came from and however it has been edited since.
+folder that came from and however it has been edited since. So a run imports the user's modules afresh, while
+those that the process already has are set aside.
 """
 
 from __future__ import annotations
@@ -14,61 +15,87 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import lru_cache
 from importlib import invalidate_caches
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, SourceFileLoader
 from importlib.util import spec_from_file_location
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
-from gmdist.own_code.fingerprint import fingerprint
-from gmdist.own_code.sources import LIBRARIES, Source, own_sources
-
-#: Spec folders that this module has put on sys.path.
-_searched: list[str] = []
+from gmdist.own_code.fingerprint import fingerprints
+from gmdist.own_code.sources import Source, own_root, read_source
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Snapshot:
+    #: Each "module:function" that a spec names, and the spec's folder.
+    names: Sequence[str]
     folder: Path
-    sources: dict[str, Source]
-    #: For each "module:function" that is not installed.
-    fingerprints: dict[str, str]
+    #: By module. Each is added as it is first imported.
+    sources: dict[str, Source] = field(default_factory=dict)
     token: str = field(default_factory=lambda: uuid.uuid4().hex)
-
-    @classmethod
-    def of(cls, names: Sequence[str], folder: Path) -> Snapshot:
-        """Of the functions that a spec in `folder` names."""
-        if not names:
-            return cls(folder, {}, {})
-        with _turns.taken_by(cls(folder, {}, {})):  # so that no other spec's modules are found
-            by_name = {name: sources for name in names if (sources := own_sources(name, folder))}
-        merged = {module: source for sources in by_name.values() for module, source in sources.items()}
-        return cls(folder, merged, {name: fingerprint(name, sources) for name, sources in by_name.items()})
 
     @contextmanager
     def imported(self) -> Iterator[None]:
         """Within this, imports give the snapshot's modules. Afterwards the process has its own back."""
-        with _turns.taken_by(self) if self.sources else nullcontext():
+        with _turns.taken_by(self) if self.names else nullcontext():
             yield
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         with self.imported():
             return function(*arguments)
 
-    # With these three, a snapshot is a finder and a loader for Python's import system.
+    def complete(self) -> dict[str, str]:
+        """Add the modules that those so far import only later, inside functions. Returns the code's fingerprints."""
+        with self.imported():
+            waiting, seen = list(self.sources), set(self.sources)
+            while waiting:
+                module = waiting.pop()
+                for name in self.sources[module].imports(module):
+                    if name not in seen and self._source(name):
+                        waiting.append(name)
+                    seen.add(name)
+        return fingerprints(self.names, self.sources)
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        if (source := self.sources.get(name)) is None:
+        """With this, a snapshot is a finder for Python's import system."""
+        if (source := self._source(name)) is None:
             return None
         locations = [str(source.package_folder)] if source.package_folder else None
-        return spec_from_file_location(name, source.path, loader=self, submodule_search_locations=locations)  # type: ignore[arg-type]
+        loader = _FromBytes(name, source)
+        return spec_from_file_location(name, source.path, loader=loader, submodule_search_locations=locations)
 
-    def create_module(self, spec: ModuleSpec) -> None:
-        return None
+    def _source(self, name: str) -> Source | None:
+        if name not in self.sources:
+            parent, _, own = name.rpartition(".")
+            if parent:
+                root = self.sources[parent].package_folder if parent in self.sources else None
+            else:
+                root = self._root_of(name)
+            if root is not None and (source := read_source(root, own)):
+                self.sources[name] = source
+        return self.sources.get(name)
 
-    def exec_module(self, module: ModuleType) -> None:
-        source = self.sources[module.__name__]
-        exec(compile(source.text, source.path, "exec", dont_inherit=True), vars(module))
+    def _root_of(self, name: str) -> Path | None:
+        """Where Python finds it; but the spec's folder comes before any other that the process happens to search."""
+        others = (finder for finder in sys.meta_path if finder is not self)
+        spec = next(filter(None, (finder.find_spec(name, None) for finder in others)), None)
+        root = own_root(spec, self.folder)
+        if spec is None or root not in _state_of(self.token).searched_before:
+            return root
+        beside = read_source(self.folder, name)
+        # As in Python, a folder with no __init__.py gives way to a real module.
+        return self.folder if beside and (beside.path.is_file() or spec.origin is None) else root
+
+
+class _FromBytes(SourceFileLoader):
+    """It never reads a .pyc file, which is checked only by size and to the second."""
+
+    def __init__(self, name: str, source: Source) -> None:
+        super().__init__(name, str(source.path if source.path.suffix == ".py" else source.path / "__init__.py"))
+        self._text = source.text
+
+    def get_code(self, fullname: str) -> CodeType:
+        return compile(self._text, self.path, "exec", dont_inherit=True)
 
 
 class _Turns:
@@ -98,45 +125,52 @@ class _Turns:
 _turns = _Turns()
 
 
+@dataclass
+class _State:
+    """What a snapshot's code has done to this process. It is kept between turns, so that tasks import once."""
+
+    searched_before: set[Path]
+    path: list[str] | None = None
+    modules: dict[str, ModuleType] = field(default_factory=dict)
+    default_dtype: Any = None
+
+
 @lru_cache(maxsize=8)
-def _modules_of(token: str) -> dict[str, ModuleType]:
-    """What a snapshot has imported in this process. It is kept, so that each task need not import again."""
+def _state_of(token: str) -> _State:
     invalidate_caches()  # the files may be newer than the import system's listing of their folder
-    return {}
+    return _State({Path(each).absolute() for each in sys.path})
 
 
 @contextmanager
 def _installed(snapshot: Snapshot) -> Iterator[None]:
-    ours = _modules_of(snapshot.token)
-    tops = {name.partition(".")[0] for name in (*snapshot.sources, *ours)}
-    theirs = {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in tops}
-    before = set(sys.modules)
-    _search_in(str(snapshot.folder))
-    sys.modules.update(ours)
+    import torch  # any model or activation loads it
+
+    state, path, default_dtype = _state_of(snapshot.token), list(sys.path), torch.get_default_dtype()
+    theirs = _take_out_own_modules(snapshot)
+    sys.modules.update(state.modules)
+    sys.path[:] = state.path or [*path, str(snapshot.folder)]
     sys.meta_path.insert(0, snapshot)
+    torch.set_default_dtype(state.default_dtype or default_dtype)
     try:
         yield
     finally:
         sys.meta_path.remove(snapshot)
-        imported = set(sys.modules) - before
-        # A module that was imported by a computed name is not in the snapshot, but must not linger either.
-        tops |= {name for name in imported if snapshot.sources and _is_beside_the_spec(name, snapshot.folder)}
-        ours.update({name: sys.modules[name] for name in imported if name.partition(".")[0] in tops})
-        for name in ours:
-            sys.modules.pop(name, None)
+        state.modules, state.path = _take_out_own_modules(snapshot), list(sys.path)
+        state.default_dtype = torch.get_default_dtype()
         sys.modules.update(theirs)
+        sys.path[:] = path
+        torch.set_default_dtype(default_dtype)
 
 
-def _is_beside_the_spec(name: str, folder: Path) -> bool:
-    origin = getattr(getattr(sys.modules[name], "__spec__", None), "origin", None)
-    return name not in LIBRARIES and origin in (str(folder / f"{name}.py"), str(folder / name / "__init__.py"))
+def _take_out_own_modules(snapshot: Snapshot) -> dict[str, ModuleType]:
+    """Compiled ones stay, since they cannot be loaded twice."""
+    loaded = dict(sys.modules)
+    tops = {name for name in loaded if "." not in name and (name in snapshot.sources or _is_own(name, snapshot))}
+    files = {name: getattr(loaded[name], "__file__", None) for name in loaded if name.partition(".")[0] in tops}
+    return {name: sys.modules.pop(name) for name, file in files.items() if not str(file).endswith(".so")}
 
 
-def _search_in(folder: str) -> None:
-    """Let modules in this spec's folder be imported, after the installed ones, and those of no earlier spec."""
-    while _searched:
-        if (earlier := _searched.pop()) in sys.path:
-            sys.path.remove(earlier)
-    if folder not in sys.path:
-        sys.path.append(folder)
-        _searched.append(folder)
+def _is_own(name: str, snapshot: Snapshot) -> bool:
+    spec = getattr(sys.modules[name], "__dict__", {}).get("__spec__")
+    # Under another name, it is a script that is running, or an alias.
+    return spec is not None and spec.name == name and own_root(spec, snapshot.folder) is not None

@@ -1,13 +1,13 @@
-"""The source of a user's module, and of those that it imports from beside it, as they are on disk now.
-
-Nothing is imported to find them. Installed libraries are left out.
-"""
+"""Telling the user's modules from installed libraries, and reading their source as it is on disk now."""
 
 import ast
+import itertools
 import sys
 import sysconfig
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
+from functools import lru_cache
+from importlib.machinery import ModuleSpec
 from importlib.util import resolve_name
 from pathlib import Path
 from typing import NamedTuple
@@ -15,7 +15,9 @@ from typing import NamedTuple
 from gmdist.files import reading
 
 #: These cannot be imported twice, even when they run from a source tree.
-LIBRARIES = ("gmdist", "torch", "numpy", "scipy", "__main__")
+_LIBRARIES = ("gmdist", "torch", "numpy", "scipy", "sitecustomize", "__main__", "__mp_main__")
+#: A package of more files than this, away from the spec, is taken for a library's checkout.
+_MOST_FILES = 500
 
 
 class Source(NamedTuple):
@@ -37,72 +39,48 @@ class Source(NamedTuple):
             return []
         return [each for each in body if not _is_main_guard(each)]
 
+    def imports(self, module: str) -> Iterator[str]:
+        """Every name that might be a module that it imports, inside functions too. Parents come first."""
+        package = module if self.package_folder else module.rpartition(".")[0]
+        names: list[str] = []
+        for node in (node for statement in self.statements() for node in ast.walk(statement)):
+            if isinstance(node, ast.Import):
+                names += [alias.name for alias in node.names]
+            elif isinstance(node, ast.ImportFrom):
+                with suppress(ImportError):  # a relative import that leaves its package
+                    parent = resolve_name("." * node.level + (node.module or ""), package)
+                    names += [f"{parent}.{alias.name}" for alias in node.names]
+        for name in names:
+            yield from itertools.accumulate(name.split("."), "{}.{}".format)
+
 
 def _is_main_guard(node: ast.stmt) -> bool:
     return isinstance(node, ast.If) and not node.orelse and ast.unparse(node.test) == "__name__ == '__main__'"
 
 
-def own_sources(name: str, folder: Path) -> dict[str, Source]:
-    """By module name, for "module:function". It is empty if the module is installed."""
-    module = name.partition(":")[0]
-    if not all(part.isidentifier() for part in module.split(".")):
-        return {}
-    home = _root_of(module.partition(".")[0], folder)
-    found: dict[str, Source] = {}
-    waiting, seen = list(_with_parents(module)) if home else [], set()
-    while waiting:
-        if (module := waiting.pop()) in seen:
-            continue
-        seen.add(module)
-        root = _root_of(module.partition(".")[0], folder)
-        if root is not None and root in (home, folder) and (source := _read(root, module)):
-            found[module] = source
-            waiting += [parent for imported in _imports(module, source) for parent in _with_parents(imported)]
-    return found
-
-
-def _with_parents(module: str) -> Iterator[str]:
-    parts = module.split(".")
-    return (".".join(parts[:end]) for end in range(1, len(parts) + 1))
-
-
-def _root_of(top: str, folder: Path) -> Path | None:
-    """The folder that holds a top-level module of the user's: the spec's, unless the module is installed."""
-    if top in LIBRARIES or top in sys.stdlib_module_names:
-        return None
-    # Not importlib's own find_spec, which answers from sys.modules.
-    spec = next(filter(None, (finder.find_spec(top, None) for finder in sys.meta_path)), None)
-    places: Sequence[str | None] = [] if spec is None else spec.submodule_search_locations or [spec.origin]
-    elsewhere = next((Path(place).absolute().parent for place in places if place), None)
-    if elsewhere is not None and elsewhere != folder and _holds_installed(elsewhere):
-        return None
-    if (folder / f"{top}.py").is_file() or (folder / top / "__init__.py").is_file():
-        return folder
-    return folder if (folder / top).is_dir() and not (spec and spec.origin) else elsewhere
-
-
-def _holds_installed(root: Path) -> bool:
-    if root.name in ("site-packages", "dist-packages") or root.is_relative_to(sysconfig.get_path("stdlib")):
-        return True
-    return any(root.glob("*.dist-info"))
-
-
-def _read(root: Path, module: str) -> Source | None:
-    base = root.joinpath(*module.split("."))
-    for path in (base / "__init__.py", base.with_suffix(".py")):
+def read_source(root: Path, name: str) -> Source | None:
+    """Of the module or package of this name in a folder."""
+    for path in (root / name / "__init__.py", root / f"{name}.py"):
         with reading(path):
             if path.is_file():
                 return Source(path, path.read_bytes())
-    return Source(base, b"") if base.is_dir() else None
+    return Source(root / name, b"") if (root / name).is_dir() else None
 
 
-def _imports(module: str, source: Source) -> Iterator[str]:
-    """Every name that might be an imported module, inside functions too."""
-    package = module if source.package_folder else module.rpartition(".")[0]
-    for node in (node for statement in source.statements() for node in ast.walk(statement)):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            with suppress(ImportError):  # a relative import that leaves its package
-                parent = resolve_name("." * node.level + (node.module or ""), package)
-                yield from (f"{parent}.{alias.name}" for alias in node.names)
+def own_root(spec: ModuleSpec | None, folder: Path) -> Path | None:
+    """The folder that holds a top-level module, if that is the user's own Python; `folder` is the spec's."""
+    if spec is None or "." in spec.name or spec.name in _LIBRARIES or spec.name in sys.stdlib_module_names:
+        return None
+    place = next(iter(spec.submodule_search_locations or []), None) or spec.origin
+    if place is None or (spec.submodule_search_locations is None and not place.endswith(".py")):
+        return None
+    root = Path(place).absolute().parent
+    return root if root == folder or not _is_a_library(place) else None
+
+
+@lru_cache(maxsize=4096)
+def _is_a_library(place: str) -> bool:
+    path = Path(place).absolute()
+    if path.parent.name in ("site-packages", "dist-packages") or path.is_relative_to(sysconfig.get_path("stdlib")):
+        return True
+    return any(path.parent.glob("*.dist-info")) or any(itertools.islice(path.rglob("*.py"), _MOST_FILES, None))

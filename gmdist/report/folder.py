@@ -1,5 +1,6 @@
 """A report's folder, which may also hold the user's files. Only those that gmdist wrote are ever replaced."""
 
+import base64
 import hashlib
 import json
 from collections.abc import Iterable, Iterator
@@ -85,9 +86,11 @@ def _judged_by_the_page(folder: Path) -> dict[str, list[str]]:
     if text and _SIGNATURE not in text[:500]:
         return {}
     record, is_cut_short = {PAGE: [_digest(text)]}, b"</html>" not in text
-    for path in (*folder.glob("*.png"), *folder.glob("*.pdf")):
-        is_named = is_cut_short or f"<b>{path.stem}.</b>".encode() in text
-        # The page was written last, within a moment of its figures.
-        if is_named and path.is_file() and abs(page.stat().st_mtime - path.stat().st_mtime) < 2:
-            record[path.name] = [_digest(data)] if b"Matplotlib" in (data := path.read_bytes()) else []
+    for png in folder.glob("*.png"):
+        # The page holds each PNG. It was written last, within a moment of them and their PDFs.
+        ours = [png] if base64.b64encode(png.read_bytes()) in text else []
+        for path in [png, png.with_suffix(".pdf")] if ours or is_cut_short else []:
+            if path.is_file() and abs(page.stat().st_mtime - path.stat().st_mtime) < 2:
+                ours += [path] if b"Matplotlib" in path.read_bytes() else []
+        record |= {path.name: [_digest(path.read_bytes())] for path in ours}
     return record

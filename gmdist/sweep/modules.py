@@ -1,6 +1,5 @@
 """A sweep over a user's own torch module. The grid's axes are its factory's keyword arguments."""
 
-import hashlib
 import inspect
 import json
 import math
@@ -20,10 +19,13 @@ from gmdist.errors import GmdistError, whole_number
 from gmdist.network.inputs import MAX_INPUT_VALUES
 from gmdist.own_code.names import resolve
 from gmdist.sampling.ensemble import MAX_SAMPLES, MIN_SAMPLES
-from gmdist.sampling.modules import BLOCK, ModuleEnsemble, as_batch, checked_record, dims_of, long_name
+from gmdist.sampling.module_inputs import as_module_inputs
+from gmdist.sampling.modules import BLOCK, ModuleEnsemble, checked_record, dims_of, long_name
+from gmdist.sampling.repeats import refuse_repeats, stretch_digests
+from gmdist.stats.reduction import Statistic
 from gmdist.summary.passes import check_columns, module_extents, module_statistics
 from gmdist.summary.result import CellResult
-from gmdist.summary.sections import Pass
+from gmdist.summary.sections import Pass, whole_pass
 from gmdist.summary.variables import ALL_NAMES, OF_OUTPUTS, assemble, result_bytes
 from gmdist.sweep.experiment import ArraySpec, Needs
 from gmdist.sweep.grid import Point, checked_axes, distinct
@@ -74,7 +76,14 @@ class ModuleCell:
         return draws
 
     def first_pass(self) -> Pass[Any]:
-        return module_extents(self.needs.shapes["output"])
+        """It also looks for repeats, which a generator that is seeded on import gives on each new worker."""
+        repeats: Statistic[Any, None] = Statistic(
+            lambda draws, start: [stretch_digests(draws["output"])],
+            lambda parts: refuse_repeats(np.concatenate(parts)),
+            list.__add__,
+        )
+        extents = module_extents(self.needs.shapes["output"])
+        return Pass([*extents.sections, *whole_pass(["output"], repeats).sections], extents.join)
 
     def second_pass(self, first: Any) -> Pass[CellResult]:
         return module_statistics(self.needs.shapes["output"], first)
@@ -89,8 +98,11 @@ class ModuleExperiment:
         if not (isinstance(spec.model, str) or callable(spec.model)):
             raise GmdistError(f"model: must be 'module:factory', not {spec.model!r}")
         inputs = read_numbers(folder / Path(spec.inputs).expanduser()) if isinstance(spec.inputs, str) else spec.inputs
-        self._batch = as_batch(inputs)
-        if self._batch.numel() > MAX_INPUT_VALUES or len(spec.record) > _MAX_RECORDED_NAMES:
+        self._inputs = as_module_inputs(inputs)
+        if (
+            sum(each.numel() for each in self._inputs.tensors) > MAX_INPUT_VALUES
+            or len(spec.record) > _MAX_RECORDED_NAMES
+        ):
             raise GmdistError(
                 f"inputs: past the limit of {MAX_INPUT_VALUES:,} numbers and {_MAX_RECORDED_NAMES} recorded names"
             )
@@ -105,13 +117,12 @@ class ModuleExperiment:
             raise GmdistError(
                 f"grid: the factory does not take these axes ({error}); make them match its arguments"
             ) from None
-        digest = hashlib.sha256(self._batch.double().numpy().tobytes()).hexdigest()[:16]
         self.identity = {
             "seed": spec.seed,
             "model": spec.model if isinstance(spec.model, str) else getattr(spec.model, "__qualname__", "callable"),
             "model_arguments": self._fixed,
             "record": sorted(self._record),
-            "inputs": f"shape {tuple(self._batch.shape)}, {digest}",
+            "inputs": self._inputs.summary(),
         }
         self.description = self.identity
 
@@ -120,7 +131,7 @@ class ModuleExperiment:
         return resolve("model", self._model) if isinstance(self._model, str) else self._model
 
     def cell(self, point: Point) -> ModuleCell:
-        return ModuleCell(ModuleEnsemble(self._factory(), self._batch, self._seed, self._record, self._fixed | point))
+        return ModuleCell(ModuleEnsemble(self._factory(), self._inputs, self._seed, self._record, self._fixed | point))
 
     def cell_identity(self, point: Point, network_table: Mapping[str, Any] | None = None) -> dict[str, Any]:
         return {"grid": point}
