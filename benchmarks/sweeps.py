@@ -17,7 +17,7 @@ from gmdist.sweep import stages
 from gmdist.sweep.clusters import connect
 from gmdist.sweep.grid import points
 from gmdist.sweep.options import Options
-from gmdist.sweep.plan import plan_for
+from gmdist.sweep.planner import plan_for
 from gmdist.sweep.request import make_request
 from gmdist.sweep.store.store import Store
 from tests.specs import write_spec

@@ -17,7 +17,8 @@ from gmdist.sweep.api import Outcome, execute, no_progress
 from gmdist.sweep.clusters import connect
 from gmdist.sweep.forecast import time_line
 from gmdist.sweep.options import Options
-from gmdist.sweep.plan import Plan, plan_for
+from gmdist.sweep.plan import Plan
+from gmdist.sweep.planner import plan_for
 from gmdist.sweep.request import Request, make_request
 from gmdist.sweep.runner import Runner
 from gmdist.sweep.stages import Progress

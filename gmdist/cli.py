@@ -40,7 +40,7 @@ def run(
     from gmdist.sweep.request import make_request
 
     options, request = Options(cluster, workers, device), make_request(spec, store)
-    from gmdist.sweep.plan import plan_for
+    from gmdist.sweep.planner import plan_for
 
     plan = plan_for(request)
     if dry_run:

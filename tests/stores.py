@@ -77,7 +77,9 @@ def assert_is_what_it_claims(store, *, whole=True):
     assert draws.width.values.tolist() == spec["grid"]["width"]
     for width in spec["grid"]["width"]:
         cell = draws.sel(width=width)
-        count = int(cell.n_samples)
+        if not (count := int(cell.n_samples)):
+            assert not whole
+            continue
         for name, expected in fresh(spec, width, count)[0].items():
             found = cell[name].values[:count]
             there = np.full(found.shape, True) if whole else ~np.isnan(found)

@@ -51,7 +51,7 @@ def test_a_sweep_scores_the_nngp_beside_trained_networks_and_resumes(tmp_path, c
 
 
 def fit_as_a_large_cell(x, y):
-    with _place_for(1e15, 1, Snapshot.of([], Path.cwd())) as place:
+    with _place_for(1e15, 1, Snapshot([], Path.cwd())) as place:
         return type(place).__name__, Posterior(gmdist.Network(depth=2), x, y, 0.01, place, tile=16).mean(x)
 
 

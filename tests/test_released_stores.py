@@ -85,6 +85,13 @@ def test_a_chunk_whose_layout_was_lost_is_not_adopted(release, tmp_path):
     assert stats.variance.sel(width=100) == pytest.approx(fresh(spec, 100, 40)[1].variance.item())
 
 
+def test_draws_that_cannot_be_repeated_are_not_overwritten_for_want_of_receipts(release, tmp_path):
+    run_here(SPECS["layers"][0], "layers")
+    shutil.rmtree(tmp_path / "layers/_receipts")
+    with pytest.raises(GmdistError, match="none of its chunks has a receipt"):
+        run_here(SPECS["layers"][0], "layers")
+
+
 def test_another_network_or_model_is_refused(release, tmp_path):
     with pytest.raises(GmdistError, match=r"network\.weight_variance: the spec has 3\.0"):
         run_here(SPECS["layers"][0] | {"network": SPECS["layers"][0]["network"] | {"weight_variance": 3}}, "layers")

@@ -4,7 +4,7 @@ import pytest
 from gmdist import GmdistError, Network
 from gmdist.presets import presets
 from gmdist.sweep.grid import points
-from gmdist.sweep.plan import plan_for
+from gmdist.sweep.planner import plan_for
 from gmdist.sweep.request import make_request
 from tests.specs import SMALL, toml, write_spec
 

@@ -13,7 +13,7 @@ import xarray as xr
 import gmdist
 from gmdist import GmdistError, Network
 from gmdist.network import network as network_module
-from gmdist.sweep.plan import plan_for
+from gmdist.sweep.planner import plan_for
 from gmdist.sweep.request import make_request
 from gmdist.sweep.status import status
 from gmdist.sweep.store.store import Store
@@ -35,25 +35,78 @@ def store(tmp_path):
     return tmp_path / "s.zarr"
 
 
-@pytest.mark.parametrize("lost", ["json", "copy"])
+@pytest.mark.parametrize("lost", ["_layout", "_layout_copy"])
 def test_a_lost_layout_gives_no_cell_the_draws_of_another(lost, store, client):
     gmdist.run(widths(4, 16), store, client)
     gmdist.run(widths(4, 16, 2), store, client)
-    max(store.glob(f"_layout/*.{lost}")).unlink()
+    max(store.glob(f"{lost}/*.json")).unlink()
     gmdist.run(widths(4, 16, 1000), store, client)
     assert assert_is_what_it_claims(store).width.values.tolist() == [2, 4, 16, 1000]
 
 
-def test_nor_does_an_old_layout_that_is_restored(store, tmp_path, client):
+def test_an_old_layout_that_is_restored_drops_no_draws(store, tmp_path, client):
     gmdist.run(widths(4, 16), store, client)
-    shutil.copytree(store / "_layout", tmp_path / "backup")
+    backup = shutil.copytree(store, tmp_path / "backup")
+
+    def restore(folder):
+        shutil.rmtree(store / folder)
+        shutil.copytree(backup / folder, store / folder)
+
     gmdist.run(widths(4, 16, 20), store, client)
-    shutil.rmtree(store / "_layout")
+    restore("_layout")
+    assert gmdist.run(widths(4), store, client).n_samples.values.tolist() == [300] * 3
+    restore("_layout"), restore("_layout_copy")
     with pytest.raises(GmdistError, match="lost or damaged"):
         gmdist.run(widths(4, 16, 1000), store, client)
-    shutil.copytree(tmp_path / "backup", store / "_layout")
+    (store / "zarr.json").unlink()  # now nothing says that width 20 was ever there
     gmdist.run(widths(4, 16, 1000), store, client)
     assert_is_what_it_claims(store)
+
+
+def test_a_dataset_that_was_opened_long_ago_never_gets_the_draws_of_another_cell(store):
+    run_here(widths(40, 50), store)
+    old, expected = xr.open_zarr(store, group="samples").output, draws_of(store).output.values
+    outcomes = set()
+    for width in range(1, 7):
+        run_here(widths(width), store)
+        try:
+            found = old.copy().values
+        except ValueError:
+            outcomes.add("raised")
+        else:
+            outcomes.add("gone" if np.isnan(found).all() else "same" if (found == expected).all() else "wrong")
+    assert outcomes == {"same", "gone", "raised"}
+    assert_is_what_it_claims(store)
+
+
+def test_published_draws_stay_owed_and_unfinished_cells_keep_those_that_they_have(store):
+    run_here(widths(4, 16, samples=2000), store)
+    (store / "samples/output/c.0.0.0").unlink()
+    assert run_here(widths(4, 16, samples=50), store).stats.n_samples.values.tolist() == [2000, 2000]
+    with killed_at(3):
+        run_here(widths(4, 16, 20, samples=6000), store)
+    assert run_here(widths(4), store).stats.n_samples.values.tolist() == [2000, 2000, 0]
+    assert draws_of(store).n_samples.values.tolist() == [2000, 2000, 0]
+
+
+def test_a_statistic_in_the_place_of_another_is_noticed(store):
+    run_here(widths(4, 16), store)
+    shutil.copy(store / "mmd2/0", store / "variance/0")
+    assert "statistics: damaged" in status(str(store)).lines()
+
+
+def test_samples_of_a_cell_may_be_selected_and_pooled(store):
+    run_here(widths(4), store)
+    run_here(widths(16, samples=5000), store)
+    tree = xr.open_datatree(store)
+    cell = tree["samples"].to_dataset().sel(width=4)
+    assert gmdist.summarize(tree.sel(width=4)["samples"]).equals(gmdist.summarize(cell))
+    halves = [cell.isel(sample=slice(first, None, 2)) for first in (0, 1)]
+    assert [gmdist.summarize(half).n_samples for half in halves] == [1000, 1000]  # a chunk has 2,000
+    own = cell.isel(sample=slice(300))
+    for how in ("minimal", "all"):
+        pooled = gmdist.summarize(xr.concat([own, own], "sample", data_vars=how))
+        assert (pooled.n_samples, pooled.variance_exact) == (600, 2)
 
 
 def test_a_whole_chunk_of_another_cell_does_not_count(store, client):
@@ -150,6 +203,7 @@ def test_a_store_keeps_its_joint_settings_and_a_spec_that_runs(store, client):
     stats = gmdist.run(spec, store, client)
     kept = json.loads(xr.open_zarr(store).attrs["spec"])
     assert kept["joint"] == {"bandwidth": 2, "noise": 0.5}
+    assert gmdist.summarize(draws_of(store)).mmd2_joint == stats.mmd2_joint.item()
     assert gmdist.run(kept, store.with_name("again"), client).identical(stats)
 
 

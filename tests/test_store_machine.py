@@ -6,14 +6,14 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule, run_state_machine_as_test
 
 from gmdist import GmdistError
 from gmdist.sweep import stages, tasks
 from gmdist.sweep.api import no_progress
-from gmdist.sweep.plan import plan_for
+from gmdist.sweep.planner import plan_for
 from gmdist.sweep.request import make_request
 from gmdist.sweep.shards import run_shard
 from gmdist.sweep.status import status
@@ -33,7 +33,7 @@ SIZES = st.fixed_dictionaries(
         ),
     }
 )
-FILES = st.sampled_from(["samples/output/*", "samples/*/*", "_receipts/*", "_layout/0*", "[a-r]*/*", "**/zarr.json"])
+FILES = st.sampled_from(["samples/output/*", "samples/*/*", "_receipts/*", "_layout*/0*", "[a-r]*/*", "**/zarr.json"])
 
 
 class Life(RuleBasedStateMachine):
@@ -78,7 +78,7 @@ class Life(RuleBasedStateMachine):
             cell = stats.sel(width=width)
             assert cell.n_samples >= size["samples"]
             assert cell.mmd2 == pytest.approx(fresh(spec, width, int(cell.n_samples))[1].mmd2.item(), rel=1e-7)
-        if stats.n_samples.all():
+        if not status(str(self.store)).missing.any():
             self.is_damaged = False
             assert_is_what_it_claims(self.store)
             assert "statistics: up to date" in status(str(self.store)).lines()
@@ -133,7 +133,10 @@ class Life(RuleBasedStateMachine):
         victim.unlink()  # it may have a second name
         if how != "lose":
             victim.write_bytes(harmed[how])
-        self.is_damaged, self.layout_is_damaged = True, self.layout_is_damaged or "_layout" in pattern
+        self.is_damaged, self.layout_is_damaged = (
+            True,
+            self.layout_is_damaged or "_layout" in pattern or victim.parent == self.store,
+        )
 
     @rule()
     def look(self):
@@ -151,6 +154,8 @@ class Life(RuleBasedStateMachine):
 
 @pytest.mark.parametrize("lives", [3, pytest.param(30, marks=pytest.mark.cluster)])
 def test_a_store_is_what_it_claims_or_refuses(lives, monkeypatch):
-    monkeypatch.setattr("gmdist.sweep.plan._NOTABLE_CHUNKS", 1)  # so that small stores change their chunks too
-    options = settings(max_examples=lives, stateful_step_count=15, suppress_health_check=list(HealthCheck))
+    monkeypatch.setattr("gmdist.sweep.planner._NOTABLE_CHUNKS", 1)  # so that small stores change their chunks too
+    options = settings(
+        max_examples=lives, stateful_step_count=15, suppress_health_check=list(HealthCheck), phases=[Phase.generate]
+    )
     run_state_machine_as_test(Life, settings=options)

@@ -7,8 +7,8 @@ import xarray as xr
 
 from gmdist.errors import GmdistError, finite_number
 from gmdist.stats.mixture import GaussianMixture
-from gmdist.summary.draws import unpack
-from gmdist.summary.mixing import with_bias, without_noise
+from gmdist.summary.draws import stored_joint_settings, unpack
+from gmdist.summary.mixing import has_constant_mixing, with_bias, without_noise
 from gmdist.summary.passes import check_columns, module_extents, module_statistics, network_extents, network_statistics
 from gmdist.summary.sections import Draws, most_samples
 from gmdist.summary.variables import JointSettings, assemble
@@ -16,13 +16,18 @@ from gmdist.summary.variables import JointSettings, assemble
 _COMPONENTS_PER_E_FOLD = 64
 
 
-def summarize(draws: xr.Dataset, *, joint_bandwidth: float | None = None, joint_noise: float = 0.0) -> xr.Dataset:
+def summarize(
+    draws: xr.Dataset, *, joint_bandwidth: float | None = None, joint_noise: float | None = None
+) -> xr.Dataset:
     """The statistics of draws, each with its standard error. `note` explains any NaN.
 
     For draws that are not a Network's, from `gmdist.sample` or from one cell of a store, those
     that need the network's structure are left out.
     """
     ensemble, draws, why_unknown = unpack(draws)
+    stored = stored_joint_settings(draws)
+    joint_bandwidth = stored.get("bandwidth") if joint_bandwidth is None else joint_bandwidth
+    joint_noise = stored.get("noise", 0.0) if joint_noise is None else joint_noise
     joint = JointSettings(
         joint_bandwidth if joint_bandwidth is None else finite_number("joint_bandwidth", joint_bandwidth),
         finite_number("joint_noise", joint_noise, allow_zero=True),
@@ -65,5 +70,6 @@ def limit_mixture(draws: xr.Dataset) -> GaussianMixture:
         _, component, counts = np.unique(np.rint(np.log(v) * _COMPONENTS_PER_E_FOLD), False, True, True)
     unit, weights = v.mean() or 1.0, counts / len(v)
     noise = np.mean((draws["mixing_variance_se"].values / unit) ** 2) if "mixing_variance_se" in draws else 0.0
+    noise = np.inf if has_constant_mixing(ensemble) else noise
     variances = without_noise(np.bincount(component, v / unit) / counts, weights, float(noise))
     return with_bias(ensemble.network, variances * unit, weights)

@@ -1,7 +1,7 @@
 """Which network a Dataset of draws is of. It may come from `gmdist.sample`, or be one cell of a store."""
 
 import json
-from importlib import import_module
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,7 +28,10 @@ class _Unknown(GmdistError):
     pass
 
 
-def unpack(draws: xr.Dataset) -> Unpacked:
+def unpack(draws: xr.Dataset | xr.DataTree) -> Unpacked:
+    if isinstance(draws, xr.DataTree):  # a selection leaves its coordinates on the root
+        chosen = {name: each for name, each in draws.root.to_dataset().coords.items() if not each.ndim}
+        draws = draws.to_dataset().assign_coords(chosen)
     if not isinstance(draws, xr.Dataset) or "output" not in draws or "sample" not in draws.dims:
         raise GmdistError(
             "draws: must be a Dataset with an `output` over `sample`; for an array, use gmdist.mmd_to_gaussian"
@@ -38,7 +41,7 @@ def unpack(draws: xr.Dataset) -> Unpacked:
         raise GmdistError(f"draws: has dimensions {', '.join(several)}; choose one cell with draws.sel(...)")
     draws = draws.squeeze(extra)
     if "n_samples" in draws:  # a cell of a store
-        draws = draws.isel(sample=slice(int(draws["n_samples"].values)))
+        draws = _without_padding(draws)
     if draws.sizes["sample"] < MIN_SAMPLES:
         raise GmdistError(f"draws: has {draws.sizes['sample']} samples; statistics need at least {MIN_SAMPLES}")
     if "input" not in draws.dims:
@@ -58,6 +61,22 @@ def unpack(draws: xr.Dataset) -> Unpacked:
             raise GmdistError("draws: lacks some layers; keep them all, or drop `preactivation`")
         draws = draws.isel(layer=slice(ensemble.network.depth))
     return Unpacked(ensemble, draws, why_unknown)
+
+
+def _without_padding(cell: xr.Dataset) -> xr.Dataset:
+    """A store's cells are as long as its longest, and are NaN where they have no chunk."""
+    if cell["n_samples"].ndim == 0 and cell.sizes["sample"] == _table(cell, "spec").get(
+        "samples", cell.sizes["sample"]
+    ):
+        return cell.isel(sample=slice(int(cell["n_samples"].values)))
+    # The samples have been selected or pooled, so their positions say nothing. An overflow leaves q.
+    marker = cell["preactivation_variance" if "preactivation_variance" in cell else "output"]
+    is_drawn = marker.notnull().any([dim for dim in marker.dims if dim != "sample"]).values
+    return cell if is_drawn.all() else cell.isel(sample=is_drawn)
+
+
+def stored_joint_settings(draws: xr.Dataset) -> dict[str, float]:
+    return dict(_table(draws, "spec").get("joint", {})) if "gmdist_format" in draws.attrs else {}
 
 
 def _table(draws: xr.Dataset, name: str) -> dict[str, Any]:
@@ -82,20 +101,28 @@ def _chosen(axis: str, values: list[Any], draws: xr.Dataset) -> Any:
     if axis in draws.coords:
         return np.asarray(draws[axis].values, object).item()
     if len(values) > 1:
-        raise _Unknown(f"draws: their `{axis}` was dropped; select without drop=True")
+        raise _Unknown(f"draws: their `{axis}` was dropped; keep it as a coordinate, or pass the DataTree's node")
     return values[0]
 
 
 def _ensemble(fields: dict[str, Any], rows: Any, draws: xr.Dataset) -> Ensemble:
-    activation = fields.get("activation", "")
-    if ":" in activation and not import_module("gmdist.network.own").is_loaded(activation):
-        # A file's attributes never choose what is imported.
-        raise _Unknown(f"draws: they use the activation {activation}; build its Network first")
+    if ":" in fields.get("activation", ""):
+        fields = fields | {"activation": _own_function(fields["activation"], _table(draws, "witnesses"))}
     ensemble = Ensemble(Network(**fields), as_inputs(rows), 0, "preactivation" in draws)
-    if name := first_that_differs(_table(draws, "witnesses"), ensemble.network.nonlinearity.witnesses):
-        raise _Unknown(
-            f"draws: {name} gives other values than when they were drawn; restore its code, or reload its module"
-        )
     if missing := [name for name in ensemble.variables if name not in draws]:
         raise _Unknown(f"draws: lacks {', '.join(missing)}; keep every variable")
     return ensemble
+
+
+def _own_function(name: str, witnesses: dict[str, Any]) -> Any:
+    """One that this process already knows by that name, since a file's attributes never choose what is imported."""
+    from gmdist.network.own import known_functions
+
+    for function in (functions := known_functions(name)):
+        with suppress(GmdistError):  # it may import something that only its run could find
+            values = list(Network(depth=1, activation=function).nonlinearity.witness)
+            if not first_that_differs(witnesses, {f"activation: {name}": values}):
+                return function
+    if functions:
+        raise _Unknown(f"draws: {name} gives other values than when they were drawn; restore it, and build its Network")
+    raise _Unknown(f"draws: they use the activation {name}; build its Network first")

@@ -18,7 +18,8 @@ from gmdist.sweep import stages, tasks
 from gmdist.sweep.clusters import connect
 from gmdist.sweep.forecast import announce_if_long
 from gmdist.sweep.options import Options
-from gmdist.sweep.plan import Plan, plan_for
+from gmdist.sweep.plan import Plan
+from gmdist.sweep.planner import plan_for
 from gmdist.sweep.precision import next_counts
 from gmdist.sweep.request import Request, make_request, report_folder
 from gmdist.sweep.runner import Runner

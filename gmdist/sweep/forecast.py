@@ -37,7 +37,7 @@ def time_line(plan: Plan, cores: int) -> str:
 
 
 def duration(seconds: float) -> str:
-    return f"{seconds / 86400:,.0f} days" if seconds > 2 * 86400 else format_time(seconds)
+    return f"{seconds / 86400:,.0f} days" if seconds > 2 * 86400 else format_time(max(seconds, 1))
 
 
 def announce_if_long(plan: Plan, cores: int) -> None:

@@ -59,7 +59,8 @@ def distinct(axes: Axes) -> Axes:
             raise GmdistError(f"grid.{name}: must hold only numbers, only strings or only booleans")
         if any(isinstance(value, int) and not -(2**63) <= value < 2**63 for value in values):
             raise GmdistError(f"grid.{name}: a whole number must fit in 64 bits; write it as a string")
-        value, times = Counter(values).most_common(1)[0]
+        as_stored = [float(each) for each in values] if any(type(each) is float for each in values) else values
+        value, times = Counter(as_stored).most_common(1)[0]
         if times > 1:
             raise GmdistError(f"grid.{name}: lists {value!r} twice; keep one")
     return axes

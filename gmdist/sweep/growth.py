@@ -49,7 +49,7 @@ def checked_against(old: Layout, found: Inventory, request: Request, objects: Ob
                 _refuse(*difference)
             raise GmdistError(f"store: at {describe(point)}, it was drawn with another network; choose another --store")
     for name, fingerprint in old.fingerprints.items():
-        if request.code.fingerprints.get(name, fingerprint) != fingerprint:
+        if request.fingerprints.get(name, fingerprint) != fingerprint:
             raise GmdistError(f"{name}: its code has been edited since the store was drawn; {_WAY_OUT}")
     return old
 
@@ -78,12 +78,13 @@ def grown(old: Layout | None, request: Request) -> Growth:
         store_id=old.store_id if old else uuid.uuid4().hex,
         identity=experiment.identity,
         network=spelt_out(experiment.network_table, forms) if forms else {},
-        fingerprints=(old.fingerprints if old else {}) | request.code.fingerprints,
+        fingerprints=(old.fingerprints if old else {}) | request.fingerprints,
         witnesses=_agreed_witnesses(old.witnesses if old else {}, needs),
         geometry=replace(geometry, arrays=arrays),
         cell_digests=digests,
         n_samples=n_samples,
         stored=stored,
+        earlier_arrangements=old.earlier_arrangements if old else [],
     )
     return Growth(layout, needs)
 

@@ -3,20 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from gmdist.errors import GmdistError
-from gmdist.sweep.chunk_length import fresh_length
 from gmdist.sweep.experiment import Needs
-from gmdist.sweep.growth import checked_against, grown
 from gmdist.sweep.request import Request
-from gmdist.sweep.store.inventory import MAX_CHUNKS, Inventory, take_inventory
+from gmdist.sweep.store.inventory import Inventory
 from gmdist.sweep.store.layout import Layout
-from gmdist.sweep.store.store import Store
 
 Item = TypeVar("Item")
 
@@ -29,8 +25,6 @@ _TASKS_PER_THREAD = 32
 _TASKS_PER_SECOND = 50
 #: How many cores a GPU is taken to be worth. It is a guess, and only sizes tasks.
 _GPU_SPEED = 100
-#: Chunks take another length only to save half of their number or of the time, and this much besides.
-_NOTABLE_CHUNKS, _NOTABLE_SECONDS = 100, 10.0
 
 
 class Run(NamedTuple):
@@ -80,8 +74,13 @@ class Plan:
             self.missing(cell), [k for each in pieces for k in self.layout.geometry.chunks_over(each)]
         )
 
-    def will_be_complete(self, cell: int) -> bool:
-        return cell in self._requested or len(self.missing(cell)) == len(self.to_write(cell))
+    def counts_after_sampling(self) -> np.ndarray:
+        """A cell outside the request may lack chunks, and then has the draws before the first of those."""
+        counts = self.layout.n_samples.copy()
+        for cell in self.needs.keys() - self._requested:
+            for chunk in np.setdiff1d(self.missing(cell), self.to_write(cell))[:1]:
+                counts[cell] = self.layout.geometry.samples(int(chunk)).start
+        return counts
 
     @cached_property
     def _counts_to_write(self) -> np.ndarray:
@@ -160,65 +159,6 @@ class Plan:
         start, stop = (end * self.layout.geometry.chunk_length for end in (chunks.start, chunks.stop))
         pieces = self.inventory.carried.get(cell, [])
         return Run(cell, chunks, tuple(piece for piece in pieces if piece.start < stop and start < piece.stop))
-
-
-def plan_for(request: Request, store: Store | None = None, counts: np.ndarray | None = None) -> Plan:
-    """What a run would do, to give the request's cells these `counts` of draws or the spec's. Nothing is written."""
-    store = store or Store(request.location)
-    old = store.read_layout()
-    found = take_inventory(store.objects, old) if old else Inventory()
-    with request.code.imported():
-        old = checked_against(old, found, request, store.objects) if old else None
-        layout, needs = grown(old, request)
-    inventory = found.renumbered(layout.geometry.cells_of(old.geometry.axes)) if old else found
-    plan = Plan(request, old, found, layout, inventory, needs)
-    n_samples = layout.n_samples.copy()
-    n_samples[plan.cells] = [_count_kept(plan, cell) for cell in plan.cells.tolist()] if counts is None else counts
-    grows = bool((n_samples > layout.n_samples).any())
-    plan = replace(plan, layout=replace(layout, n_samples=n_samples))
-    if grows:
-        plan = _with_fitting_chunks(plan)
-    _check_room(plan, store)
-    return plan
-
-
-def _count_kept(plan: Plan, cell: int) -> int:
-    """A cell keeps the draws that it has, even if fewer are asked for."""
-    asked, counted = plan.request.spec.samples, int(plan.layout.n_samples[cell])
-    if counted <= asked:
-        return asked
-    reached = max((piece.stop for piece in plan.inventory.carried.get(cell, [])), default=0)
-    if (there := plan.inventory.present.get(cell)) is not None:
-        # What an abandoned, larger run never drew is not owed; a few chunks that were lost are.
-        chunks = len(there) if there.mean() >= 0.5 else int(there.argmin())
-        reached = max(reached, chunks * plan.layout.geometry.chunk_length)
-    return max(asked, min(counted, reached))
-
-
-def _with_fitting_chunks(plan: Plan) -> Plan:
-    """Chunks that suited a pilot make too many files for a long run, and waste draws in a costlier cell."""
-    layout, geometry = plan.layout, plan.layout.geometry
-    length = fresh_length(plan.needs.values(), int(np.ceil(layout.n_samples[layout.n_samples > 0].mean())))
-    fresh = replace(
-        plan,
-        layout=replace(layout, geometry=replace(geometry, chunk_length=length)),
-        inventory=plan.inventory.all_carried(geometry),
-    )
-    if plan.old is None:
-        return fresh
-    if length > geometry.chunk_length:
-        return fresh if plan.chunks_to_draw > 2 * fresh.chunks_to_draw + _NOTABLE_CHUNKS else plan
-    return fresh if plan.sample_seconds > 2 * fresh.sample_seconds + _NOTABLE_SECONDS else plan
-
-
-def _check_room(plan: Plan, store: Store) -> None:
-    if plan.bytes_to_write > (free := store.objects.free_bytes()):
-        raise GmdistError(
-            f"samples: the draws need {plan.bytes_to_write / 1e9:,.2f} GB, but the disk has {free / 1e9:,.2f} GB free; "
-            "lower samples, shrink the grid or choose another --store"
-        )
-    if plan.chunks_to_draw > MAX_CHUNKS:
-        raise GmdistError(f"samples: {plan.chunks_to_draw:,} chunks is past the limit of {MAX_CHUNKS:,}; lower samples")
 
 
 def task_seconds(total: float, threads: int) -> float:

@@ -25,6 +25,7 @@ class Request:
     location: str
     #: The user's own modules, as they were when the spec was read.
     code: Snapshot
+    fingerprints: dict[str, str]
 
 
 def locate(store: str | Path) -> str:
@@ -62,12 +63,12 @@ def _experiment(spec: Spec, code: Snapshot) -> Experiment:
 def make_request(source: SpecSource, store: str | Path | None = None) -> Request:
     spec, path = load_spec(source)
     location = locate(Path("runs", f"{path.stem}.zarr") if store is None else store)
-    code = Snapshot.of(_own_functions(spec), path.parent)
+    code = Snapshot(_own_functions(spec), path.parent)
     with code.imported():
         experiment = _experiment(spec, code)
         _check_names(spec, experiment)
         needs = [experiment.cell(point).needs for point in points(experiment.axes)]
-    return Request(spec, experiment, needs, location, code)
+    return Request(spec, experiment, needs, location, code, code.complete())
 
 
 def _check_names(spec: Spec, experiment: Experiment) -> None:

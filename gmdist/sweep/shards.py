@@ -6,7 +6,7 @@ from gmdist.compute import default_threads, resolve_device
 from gmdist.errors import GmdistError
 from gmdist.sweep import stages, tasks
 from gmdist.sweep.forecast import duration
-from gmdist.sweep.plan import plan_for
+from gmdist.sweep.planner import plan_for
 from gmdist.sweep.request import Request
 from gmdist.sweep.store.store import Store
 

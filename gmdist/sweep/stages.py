@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 import numpy as np
 import xarray as xr
 
+from gmdist.sampling.ensemble import MIN_SAMPLES
 from gmdist.summary.result import CellResult
 from gmdist.summary.sections import Batch, Pass, most_samples
 from gmdist.sweep import tasks
@@ -44,7 +45,7 @@ def prepare(plan: Plan, store: Store) -> Plan:
     plan = replace(plan, layout=store.change(plan.old, plan.found, plan.layout))
     published = Round(store.objects)
     if not published.has_statistics and (store.number != number or not published.attributes):
-        store.publish(plan.layout, None, _attributes(plan, []))
+        store.publish(plan.layout, None, _attributes(plan, plan.layout.n_samples, []))
     return plan
 
 
@@ -64,12 +65,13 @@ def sample(plan: Plan, job: tasks.Job, runner: Runner, progress: Progress) -> No
 
 
 def reduce(plan: Plan, job: tasks.Job, runner: Runner, progress: Progress) -> xr.Dataset:
-    counts = plan.layout.n_samples
+    counts = plan.counts_after_sampling()
+    job = replace(job, chunks=replace(job.chunks, layout=replace(plan.layout, n_samples=counts)))
     results = [CellResult(0, note="all: no spec has asked for this cell")] * len(counts)
     spans: dict[int, list[Span]] = {}
     small, large = [], []
-    for cell in np.flatnonzero(counts).tolist():
-        if not plan.will_be_complete(cell):
+    for cell in np.flatnonzero(plan.layout.n_samples).tolist():
+        if counts[cell] < min(MIN_SAMPLES, plan.layout.n_samples[cell]):
             results[cell] = CellResult(0, note="all: its draws are not all there; rerun the spec that has this cell")
         # Such a cell is held twice: whole, and as the section that is being reduced.
         elif counts[cell] <= most_samples(2 * sum(map(math.prod, plan.needs[cell].shapes.values()))):
@@ -97,7 +99,7 @@ def _one_pass(
 
     Summaries are merged in a fixed order, so the number of workers changes no bit.
     """
-    counts, chunk_length = plan.layout.n_samples, plan.layout.geometry.chunk_length
+    counts, chunk_length = job.chunks.layout.n_samples, plan.layout.geometry.chunk_length
     passes: dict[int, tuple[Pass[Any], list[Batch]]] = {}
     with job.code.imported():
         for cell, first in firsts.items():
@@ -114,7 +116,7 @@ def _one_pass(
 
     def outcomes(cell: int, batch: Batch) -> Iterator[list[Any]]:
         for (outcome, drawn_by), piece in itertools.islice(replies, len(batch.pieces)):
-            spans[cell] += drawn_by
+            spans[cell] += drawn_by if batch.sections[0] == 0 else []
             advance(plan.reduce_seconds[cell] * len(piece) / counts[cell] / len(passes[cell][1]) / 2)
             yield outcome
 
@@ -135,13 +137,13 @@ def _dataset(plan: Plan, results: list[CellResult], spans: dict[int, list[Span]]
         if stats.sizes.get(dim, len(values)) < len(values):
             marks = {name: False for name, variable in stats.items() if variable.dtype == bool}
             stats = stats.reindex({dim: values}, fill_value=marks)
-    return stats.assign_attrs(_attributes(plan, origins(spans, geometry)))
+    return stats.assign_attrs(_attributes(plan, stats["n_samples"].values, origins(spans, geometry)))
 
 
-def _attributes(plan: Plan, drawn_by: list[dict[str, Any]]) -> dict[str, Any]:
+def _attributes(plan: Plan, counts: np.ndarray, drawn_by: list[dict[str, Any]]) -> dict[str, Any]:
     """Tables are JSON text, since NetCDF's attributes cannot nest."""
     layout = plan.layout
-    spec = {"samples": int(layout.n_samples.max()), **plan.request.experiment.description}
+    spec = {"samples": int(counts.max()), **plan.request.experiment.description}
     spec |= ({"network": layout.network} if layout.network else {}) | {"grid": layout.geometry.axes}
     tables = {
         "spec": json.loads(json.dumps(spec), parse_constant=lambda text: str(float(text))),  # strict JSON has no inf

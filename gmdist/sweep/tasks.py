@@ -60,13 +60,14 @@ class Job:
             raise GmdistError(
                 f"cluster: a worker reads {describe(point)} as another network; give it the client's version of gmdist"
             )
-        cell = self.experiment.cell(point)
-        if name := first_that_differs(layout.witnesses, cell.needs.witnesses):
-            raise GmdistError(
-                f"{name} gives other values on a worker than on the client; give both the same libraries, files and "
-                "settings, and restart workers that have imported older ones"
-            )
-        return cell
+        for _ in range(2):  # Dask's own threads draw from Python's generator, and may disturb a trial
+            cell = self.experiment.cell(point)
+            if not (name := first_that_differs(layout.witnesses, cell.needs.witnesses)):
+                return cell
+        raise GmdistError(
+            f"{name} gives other values on a worker than on the client; give both the same libraries, files and "
+            "settings, and restart workers that have imported older ones"
+        )
 
 
 class Part(NamedTuple):
@@ -82,7 +83,10 @@ class Part(NamedTuple):
 
 def check_code(job: Job) -> None:
     with job.code.imported():
-        job.cell(int(job.chunks.layout.n_samples.argmax()))
+        try:
+            job.cell(int(job.chunks.layout.n_samples.argmax()))
+        except GmdistError as error:
+            raise GmdistError(str(error) if "worker" in str(error) else f"on a worker: {error}") from None
 
 
 def check_worker(job: Job) -> str:
@@ -103,6 +107,8 @@ def _write(job: Job, cell: Cell, run: Run) -> None:
     geometry = job.chunks.layout.geometry
     start, stop = run.chunks.start * geometry.chunk_length, run.chunks.stop * geometry.chunk_length
     parts = list(_carried_or_drawn(job, cell, run, range(start, stop)))
+    if job.chunks.layout.witnesses:
+        job.cell(run.cell)  # checked again, since a file that the code reads may have changed meanwhile
     spans = [span for part in parts for span in part.spans]
     arrays = parts[0].arrays
     if len(parts) > 1:

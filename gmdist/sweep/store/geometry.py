@@ -32,7 +32,7 @@ class KeyStyle(NamedTuple):
     @classmethod
     def of_key(cls, key: str) -> KeyStyle:
         """For an array of one dimension or more."""
-        return cls("default", key[1]) if key.startswith(("c.", "c/")) else cls("v2", ".")
+        return cls("default", key[1]) if key.startswith(("c.", "c/")) else cls("v2", "/" if "/" in key else ".")
 
     @classmethod
     def of_array(cls, metadata: Mapping[str, Any]) -> KeyStyle:
@@ -40,8 +40,7 @@ class KeyStyle(NamedTuple):
         return cls(encoding["name"], encoding["configuration"]["separator"])
 
 
-#: Enough for the published draws, those that a killed run was arranging, and a new arrangement.
-DRAW_STYLES = (KeyStyle("default", "."), KeyStyle("v2", "."), KeyStyle("default", "/"))
+DRAW_STYLES = (KeyStyle("default", "."), KeyStyle("v2", "."), KeyStyle("default", "/"), KeyStyle("v2", "/"))
 
 
 @dataclass(frozen=True)
@@ -101,6 +100,10 @@ class Geometry:
             position = {value: i for i, value in enumerate(self.axes[name])}
             cells = np.add.outer(cells, strides[name] * np.array([position[value] for value in values]))
         return cells.ravel()
+
+    @property
+    def arrangement(self) -> str:
+        return f"{self.key_style.name}{self.key_style.separator}{self.chunk_length}"
 
     def keeps_keys_of(self, old: Geometry) -> bool:
         """Whether this only adds to the ends of the axes, so that no chunk has to move."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
@@ -38,6 +38,8 @@ class Layout:
     n_samples: np.ndarray
     #: For each cell, one bit for each array that it has.
     stored: np.ndarray
+    #: Each style of key and chunk length that the draws had before, as text.
+    earlier_arrangements: list[str] = field(default_factory=list)
     #: The object that writers need; see `Objects`.
     permit: str = ""
     #: The format that the store is in. One of format 1 has no receipts yet.

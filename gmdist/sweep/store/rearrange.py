@@ -4,6 +4,7 @@ Nothing is moved in place. The draws get second names, which no layout mentions 
 changes nothing. The first names go when a later run finds that readers have been given the new ones.
 """
 
+import itertools
 from dataclasses import replace
 
 from gmdist.sweep.store.chunks import Chunks
@@ -30,10 +31,27 @@ def clear_up(objects: Objects, layout: Layout, found: Inventory, published: Roun
                 objects.delete(chunks.carried_keys(cell, piece).values())
 
 
-def rearranged(objects: Objects, old: Layout, found: Inventory, new: Layout, published: Round) -> Layout:
-    """Give the chunks that were `found` their names under the new layout. Returns that, with its style of key."""
-    style = next(each for each in DRAW_STYLES if each not in (old.geometry.key_style, published.draw_style))
-    new = replace(new, geometry=replace(new.geometry, key_style=style))
+def with_unused_keys(old: Layout, new: Layout, published: Round, step: int) -> Layout:
+    """The new layout, with a style of key and a chunk length that the store has never had together.
+
+    A Dataset that was opened long ago then finds no chunk, or one of the wrong size, and never another cell's.
+    Once every style has served, the chunks grow by a `step`, which means writing them again.
+    """
+    used, geometry = [*old.earlier_arrangements, old.geometry.arrangement], new.geometry
+    # The last style needs two dimensions to differ from the second.
+    styles = DRAW_STYLES if geometry.axes else DRAW_STYLES[:-1]
+    free = [style for style in styles if style not in (old.geometry.key_style, published.draw_style)]
+    candidates = (
+        replace(geometry, key_style=style, chunk_length=length)
+        for length in itertools.count(geometry.chunk_length, step)
+        for style in free
+    )
+    unused = next(each for each in candidates if each.arrangement not in used)
+    return replace(new, geometry=unused, earlier_arrangements=used)
+
+
+def give_second_names(objects: Objects, old: Layout, found: Inventory, new: Layout) -> None:
+    """To the chunks that were `found`, so that the new layout finds them."""
     before, new_number = Chunks(objects, old), new.geometry.cells_of(old.geometry.axes)
 
     def move(place: tuple[int, int]) -> None:
@@ -46,4 +64,3 @@ def rearranged(objects: Objects, old: Layout, found: Inventory, new: Layout, pub
             objects.copy(key, targets[name])
 
     objects.each(move, found.chunks())
-    return new

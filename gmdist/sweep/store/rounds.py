@@ -33,13 +33,20 @@ class Round:
             root = json.loads(self._root)
             self.attributes: dict[str, Any] = dict(root["attributes"])
             nodes = root["consolidated_metadata"]["metadata"]
+            marks = nodes.get("samples/n_samples", {}).get("attributes", {})
+            #: Of the layout that it was made under, and the digest of its files. Format 1 has neither.
+            self.layout_number, self._digest = int(marks.get("layout", 0)), marks.get("digest")
             self._arrays = {
                 path: (KeyStyle.of_array(node), node["dimension_names"] if node["shape"] else [])
                 for path, node in nodes.items()
                 if node["node_type"] == "array"
             }
         except (ValueError, KeyError, TypeError, AttributeError):
-            self.attributes, self._arrays = {}, {}
+            self.attributes, self._arrays, self.layout_number, self._digest = {}, {}, 0, None
+
+    @property
+    def is_a_root(self) -> bool:
+        return "samples/n_samples" in self._arrays
 
     @property
     def has_statistics(self) -> bool:
@@ -55,15 +62,18 @@ class Round:
         """None until a run has reduced, or if any part is lost or damaged. Zarr would read a lost one as NaN."""
         if not self.has_statistics:
             return None
-        from gmdist.sweep.store.zarr_tree import read_tree
+        from gmdist.sweep.store.zarr_tree import digest_of_round, read_tree
 
         small = {path: each for path, each in self._arrays.items() if "sample" not in each[1]}
         keys = [f"{path}/{style.key([0] * len(dims))}" for path, (style, dims) in small.items()]
         chunks = self._objects.each(self._objects.get, keys)
         if None in chunks:
             return None
+        tree = {key: bytes(chunk or b"") for key, chunk in zip(keys, chunks, strict=True)}
+        if self._digest not in (None, digest_of_round(tree, self.attributes)):
+            return None
         try:
-            stats = read_tree({ROOT: self._root} | dict(zip(keys, map(bytes, chunks), strict=True)))  # type: ignore[arg-type]
+            stats = read_tree(tree | {ROOT: self._root})
         except (ValueError, KeyError, TypeError):
             return None
         # Format 1 has objects where format 2 has their JSON text.
@@ -74,14 +84,14 @@ class Round:
         if (age := self._objects.age(ROOT)) is not None:
             time.sleep(GRACE_SECONDS - min(max(age, 0), GRACE_SECONDS))
 
-    def replace(self, layout: Layout, stats: xr.Dataset | None, attributes: dict[str, Any]) -> None:
+    def replace(self, layout: Layout, number: int, stats: xr.Dataset | None, attributes: dict[str, Any]) -> None:
         from gmdist.sweep.store.zarr_tree import build_tree
 
         objects, in_use = self._objects, self._arrays.get("samples/n_samples", (_STYLES[1],))[0]
         unchanged = stats is not None and attributes == self.attributes and self._equals(stats)
         # The same values may be written over themselves, which spares the wait.
         style = in_use if unchanged else next(each for each in _STYLES if each != in_use)
-        tree = build_tree(layout, stats, attributes, style)
+        tree = build_tree(layout, number, stats, attributes, style)
         root = tree.pop(ROOT)
         metadata = {key: tree.pop(key) for key in list(tree) if key.endswith(f"/{ROOT}")}
         if not unchanged and objects.age(f"n_samples/{style.key([0] * len(layout.geometry.axes))}") is not None:

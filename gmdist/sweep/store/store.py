@@ -1,6 +1,6 @@
 """A gmdist store: reading its layout, and changing it in one step.
 
-Layouts are numbered, and each is kept twice. The next is whole before the last is deleted.
+Layouts are numbered, and each is kept in two folders. The next is whole before the last is deleted.
 """
 
 from __future__ import annotations
@@ -17,13 +17,13 @@ from gmdist.sweep.store import format_1
 from gmdist.sweep.store.inventory import Inventory
 from gmdist.sweep.store.layout import FORMAT, Layout
 from gmdist.sweep.store.objects import Objects
-from gmdist.sweep.store.rearrange import clear_up, rearranged
+from gmdist.sweep.store.rearrange import clear_up, give_second_names
 from gmdist.sweep.store.rounds import Round
 
 if TYPE_CHECKING:
     import xarray as xr
 
-_COPIES = ("json", "copy")
+_COPIES = ("_layout", "_layout_copy")
 _PERMITS = "_layout/permits"
 
 
@@ -34,14 +34,15 @@ class Store:
         self.number = 0
 
     def _layout_files(self) -> dict[str, int]:
-        found = (re.fullmatch(r"_layout/(\d+)\.(json|copy)", key) for key, _ in self.objects.sizes("_layout"))
+        keys = (key for folder in _COPIES for key, _ in self.objects.sizes(folder))
+        found = (re.fullmatch(r"\w+/(\d+)\.json", key) for key in keys)
         return {match[0]: int(match[1]) for match in found if match}
 
     def newest_layout(self) -> int:
         return max(self._layout_files().values(), default=0)
 
     def _keys(self) -> list[str]:
-        return [f"_layout/{self.number:06}.{ending}" for ending in _COPIES]
+        return [f"{folder}/{self.number:06}.json" for folder in _COPIES]
 
     def read_layout(self) -> Layout | None:
         """None where there is no store yet. Anything else that is not a gmdist store is refused."""
@@ -49,18 +50,21 @@ class Store:
         self.number = self.newest_layout()
         if unused and not self.number:
             return None
-        published = Round(self.objects).attributes.get("gmdist_format")
-        if not self.number and published is None:
+        published = Round(self.objects)
+        published_format = published.attributes.get("gmdist_format") if published.is_a_root else None
+        if not self.number and published_format is None:
             raise GmdistError(f"store: {self.location} exists and is not a gmdist store; choose a new or empty folder")
-        self._check_format(published or FORMAT)
+        self._check_format(published_format or FORMAT)
         layout = next(filter(None, map(self._parsed, self._keys())), None)
-        if layout is not None:
+        # Going back to an older layout would drop the draws that were added since.
+        is_outdated = published_format == FORMAT and published.layout_number > self.number
+        if layout is not None and not is_outdated:
             return layout
         if self.newest_layout() != self.number:  # another run has just replaced it
             return self.read_layout()
         raise GmdistError(
-            f"store: the layout in {self.location}/_layout is lost or damaged; restore it from a backup, or choose "
-            "another --store. xarray can still read this one"
+            f"store: the layout of {self.location} is lost or damaged, in both its copies; restore the whole store "
+            "from a backup, or choose another --store. xarray can still read this one"
         )
 
     def _parsed(self, key: str) -> Layout | None:
@@ -110,7 +114,7 @@ class Store:
                 format_1.write_receipts(objects, old, found, published)
             clear_up(objects, old, found, published)
             if moves:
-                new = rearranged(objects, old, found, new, published)
+                give_second_names(objects, old, found, new)
         self._write(new, is_new=old is None or old.dumps() != new.dumps())
         # Whoever still holds another permit would write where the chunks no longer are.
         for other in {"/".join(key.split("/")[:3]) for key, _ in objects.sizes(_PERMITS) if moves}:
@@ -124,7 +128,7 @@ class Store:
         data = layout.dumps()
         for key in self._keys():
             if is_new or bytes(self.objects.get(key) or b"") != data:
-                self.objects.put(key, data, must_be_new=is_new and key.endswith(_COPIES[0]))
+                self.objects.put(key, data, must_be_new=is_new and key == self._keys()[0])
         self.objects.delete(key for key, number in self._layout_files().items() if number < self.number)
 
     def _refuse_if_overtaken(self) -> None:
@@ -134,4 +138,4 @@ class Store:
     def publish(self, layout: Layout, stats: xr.Dataset | None, attributes: dict[str, object]) -> None:
         self.objects.require_permit()
         self._refuse_if_overtaken()
-        Round(self.objects).replace(layout, stats, attributes)
+        Round(self.objects).replace(layout, self.number, stats, attributes)
