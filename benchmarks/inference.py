@@ -11,7 +11,7 @@ import numpy as np
 
 import gmdist
 from benchmarks.timing import duration, header, ratio, row
-from gmdist.inference.datasets import standardise_rows
+from gmdist.inference.preprocessing import standardise_rows
 from gmdist.network import activations
 
 BY_QUADRATURE = ("tanh", "sigmoid", "silu", "elu", "softplus")

@@ -15,7 +15,7 @@ from torch import nn
 
 import gmdist
 from benchmarks.timing import best, duration, header, one_thread, ratio, row
-from gmdist.arrays import read_numbers
+from gmdist.io.arrays import read_numbers
 
 RNG = np.random.default_rng(0)
 

@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from gmdist.errors import GmdistError as GmdistError
-    from gmdist.inference.datasets import load_dataset as load_dataset
     from gmdist.inference.estimators import NNGPClassifier as NNGPClassifier
     from gmdist.inference.estimators import NNGPRegressor as NNGPRegressor
     from gmdist.inference.training import train_network as train_network
+    from gmdist.io.datasets import load_dataset as load_dataset
     from gmdist.network import Network as Network
     from gmdist.sampling.api import sample as sample
     from gmdist.sampling.modules import sample_module as sample_module
@@ -37,7 +37,7 @@ _HOMES = {
     "NNGPRegressor": "inference.estimators",
     "NNGPClassifier": "inference.estimators",
     "train_network": "inference.training",
-    "load_dataset": "inference.datasets",
+    "load_dataset": "io.datasets",
     "mmd": "stats.two_sample",
     "sample_module": "sampling.modules",
     "run": "sweep.api",

@@ -120,17 +120,20 @@ def export(
 
 @app.command()
 def mmd(
-    file: Annotated[Path, typer.Argument(help="Samples, one a row: .npy, .csv or a Zarr array.")],
+    file: Annotated[Path, typer.Argument(help="Samples, one a row: .csv, .csv.gz, .parquet, .xlsx, .npy or Zarr.")],
     other: Annotated[Path | None, typer.Argument(help="Compare with these, in place of a Gaussian.")] = None,
     bandwidth: Annotated[
-        float | None, typer.Option(show_default="1 standard deviation; for two files, the median distance")
+        float | None, typer.Option(show_default="one that suits the dimension; for two files, the median distance")
+    ] = None,
+    drop: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Leave out this column. It may be repeated.")
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
 ) -> None:
     """Measure how far samples are from a Gaussian, or from other samples."""
     from gmdist.verdict import compare_files
 
-    print(compare_files(file, other, bandwidth, as_json=as_json))
+    print(compare_files(file, other, bandwidth, drop=drop or (), as_json=as_json))
 
 
 @app.command()

@@ -8,9 +8,10 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 import pytest
+from sklearn.datasets import load_iris
 
 from gmdist import GmdistError, load_dataset
-from gmdist.inference import datasets
+from gmdist.io import datasets
 
 IMAGES, LABELS = np.arange(24, dtype=np.uint8).reshape(4, 2, 3), np.array([3, 1, 4, 1], np.uint8)
 
@@ -97,3 +98,62 @@ def test_own_files(tmp_path):
 def test_a_label_may_hold_another_delimiter_and_any_space(tmp_path):
     (tmp_path / "x.csv").write_text("a,kind\n1.5,salt; dry\n2.5,salt;\u00a0dry\n3.5,wet\n", encoding="utf-8")
     assert load_dataset(tmp_path / "x.csv").y_train.tolist() == ["salt; dry", "salt; dry", "wet"]
+
+
+@pytest.mark.parametrize("name", ["", "Unnamed: 0", "rownames", "row.names", "Id", "index", "X", "sample_id"])
+def test_row_numbers_are_never_a_feature(name, tmp_path):
+    iris, path = load_iris(as_frame=True), tmp_path / "iris.csv"
+    iris.frame.to_csv(path, index_label=name)
+    if name in ("Id", "index", "X", "sample_id"):
+        with pytest.raises(GmdistError, match=f"column '{name}' looks like row numbers.*`drop`"):
+            load_dataset(path)
+    else:
+        np.testing.assert_array_equal(load_dataset(path).x_train, iris.data)
+    data = load_dataset(path, drop=[name])
+    np.testing.assert_array_equal(data.x_train, iris.data)
+    np.testing.assert_array_equal(data.y_train, iris.target)
+
+
+@pytest.mark.parametrize("label", ["NA", "?", "nan", "N/A", "null", "None", "<NA>", "#N/A", "-", ""])
+@pytest.mark.parametrize("usual", ["cat", "1"])
+def test_a_missing_label_is_refused_with_its_line(label, usual, tmp_path):
+    (tmp_path / "x.csv").write_text(f"a,y\n1.5,{usual}\n2.5,{label}\n3.5,{usual}\n")
+    with pytest.raises(GmdistError, match=r"line 3, column 'y'.*delete the row"):
+        load_dataset(tmp_path / "x.csv")
+
+
+def test_a_missing_label_is_refused_in_npz(tmp_path):
+    np.savez(tmp_path / "x.npz", x=IMAGES, y=np.array(["cat", np.nan, "dog", "cat"]))
+    with pytest.raises(GmdistError, match="y holds 'nan', a missing label"):
+        load_dataset(tmp_path / "x.npz")
+
+
+@pytest.mark.parametrize("labels", [["none", "mild"], ["+", "-"], ["<=50K", ">50K"], ["True", "False"], ["1-5", "6+"]])
+def test_unusual_classes_are_kept(labels, tmp_path):
+    (tmp_path / "x.csv").write_text("a,y\n1.5,{}\n2.5,{}\n".format(*labels))
+    assert load_dataset(tmp_path / "x.csv").y_train.tolist() == labels
+
+
+@pytest.mark.parametrize("cell", ['"1,234.5"', "$5", "12%"])
+def test_formatted_numbers_are_not_classes(cell, tmp_path):
+    (tmp_path / "x.csv").write_text(f"a,y\n1.5,{cell}\n2.5,{cell}\n")
+    with pytest.raises(GmdistError, match=r"line 2, column 'y'.*save plain numbers"):
+        load_dataset(tmp_path / "x.csv")
+
+
+def test_choosing_the_target_and_dropping_columns(tmp_path):
+    (path := tmp_path / "x.csv").write_text("kind,a,b,note\ncat,1.5,2,\ndog,3,4,seen twice\n")
+    data = load_dataset(path, drop=["kind", "note"])
+    assert (data.x_train.tolist(), data.y_train.tolist()) == ([[1.5], [3]], [2, 4])
+    for options, message in (
+        ({"drop": ["note"]}, "column 'kind'.*if it is the target, name it in `target`"),
+        ({"drop": ["nte"]}, "did you mean 'note'"),
+        ({"drop": ["a"], "target": "a"}, "'a' is the target"),
+    ):
+        with pytest.raises(GmdistError, match=message):
+            load_dataset(path, **options)
+    with pytest.raises(GmdistError, match="digits has no named columns"):
+        load_dataset("digits", drop=["a"])
+    path.write_text("cat,1.5,2\ndog,3,4\n")
+    data = load_dataset(path, target="1", drop=["3"])
+    assert (data.x_train.tolist(), data.y_train.tolist()) == ([[1.5], [3]], ["cat", "dog"])

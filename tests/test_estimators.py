@@ -17,7 +17,7 @@ from sklearn.utils.estimator_checks import check_estimator
 import gmdist
 from gmdist import GmdistError, Network, NNGPClassifier, NNGPRegressor, nngp_kernel
 from gmdist.inference import posterior, tile_algebra
-from gmdist.inference.datasets import standardise_rows
+from gmdist.inference.preprocessing import standardise_rows
 from gmdist.inference.training import FiniteNetwork
 from tests.literal import agreement, literal_outputs
 

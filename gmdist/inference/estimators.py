@@ -13,9 +13,9 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from gmdist.compute import resolve_device
 from gmdist.errors import GmdistError, finite_number, whole_number
-from gmdist.inference.datasets import class_targets
 from gmdist.inference.places import InProcess, OnCluster
 from gmdist.inference.posterior import TILE, Posterior
+from gmdist.inference.preprocessing import class_targets
 from gmdist.network import Network
 
 _log = logging.getLogger("gmdist")

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from gmdist.inference.datasets import Dataset, class_targets, standardise_rows
 from gmdist.inference.places import Place
 from gmdist.inference.posterior import Posterior
+from gmdist.inference.preprocessing import class_targets, standardise_rows
 from gmdist.inference.training import train_network
+from gmdist.io.datasets import Dataset
 from gmdist.network import Network
 
 VARIANCE_BINS = 10

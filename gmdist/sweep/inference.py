@@ -15,10 +15,10 @@ import xarray as xr
 
 from gmdist.compute import resolve_device
 from gmdist.errors import GmdistError, whole_number
-from gmdist.inference.datasets import IMAGES, SOURCES, Dataset, data_folder, load_dataset
 from gmdist.inference.places import InProcess, OnCluster, Place
 from gmdist.inference.posterior import factor_bytes
 from gmdist.inference.trials import VARIANCE_BINS, Design, trial
+from gmdist.io.datasets import IMAGES, SOURCES, Dataset, data_folder, load_dataset
 from gmdist.network import Network
 from gmdist.network.template import NetworkTemplate, fields_at
 from gmdist.own_code.snapshot import Snapshot

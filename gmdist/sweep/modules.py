@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from gmdist.arrays import read_numbers
 from gmdist.compute import resolve_device
 from gmdist.errors import GmdistError, whole_number
+from gmdist.io.arrays import read_numbers
 from gmdist.network.inputs import MAX_INPUT_VALUES
 from gmdist.own_code.names import resolve
 from gmdist.sampling.ensemble import MAX_SAMPLES, MIN_SAMPLES

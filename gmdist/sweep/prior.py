@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from gmdist.arrays import read_numbers
 from gmdist.errors import whole_number
+from gmdist.io.arrays import read_numbers
 from gmdist.network import Network
 from gmdist.network.inputs import REDRAWN, Inputs, as_inputs
 from gmdist.network.template import NetworkTemplate, fields_at

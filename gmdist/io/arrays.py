@@ -1,21 +1,26 @@
-"""The one reader of users' files of numbers: .npy, Zarr and CSV."""
+"""Users' files of numbers: .npy, Zarr, or a table whose every column is numbers."""
 
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from gmdist.csv_table import read_csv_numbers
 from gmdist.errors import GmdistError
 from gmdist.files import reading
+from gmdist.io.formats import read_table
 
 
 def read_numbers(path: Path) -> Any:
     """An array whose first axis is the rows. A .npy file is mapped and a Zarr array is lazy; neither is loaded."""
+    if not is_array(path):
+        return read_table(path).numbers()
     with reading(path):
-        if path.is_dir():
-            return _zarr_array(path)
-        return np.lib.format.open_memmap(path, mode="r") if path.suffix.lower() == ".npy" else read_csv_numbers(path)
+        return _zarr_array(path) if path.is_dir() else np.lib.format.open_memmap(path, mode="r")
+
+
+def is_array(path: Path) -> bool:
+    """Whether it is a .npy file or a Zarr array. Spark and Dask save a Parquet table as a folder too."""
+    return path.suffix.lower() == ".npy" or (path.is_dir() and path.suffix.lower() != ".parquet")
 
 
 def _zarr_array(path: Path) -> Any:

@@ -3,15 +3,16 @@
 import gzip
 import math
 import os
-import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from gmdist.csv_table import read_csv
 from gmdist.errors import GmdistError, suggest
 from gmdist.files import reading
+from gmdist.io.cells import is_missing
+from gmdist.io.formats import read_table
 from gmdist.network.inputs import as_rows
 
 IMAGES = ("mnist", "cifar10", "digits")
@@ -43,34 +44,31 @@ class Dataset:
     y_test: np.ndarray
 
 
-def class_targets(labels: np.ndarray, classes: int) -> np.ndarray:
-    """0.9 for the right class, and −0.1 for the others."""
-    return (labels[:, None] == np.arange(classes)) - 0.1
+def load_dataset(
+    name: str | Path, folder: str | Path | None = None, *, target: str | None = None, drop: Sequence[str] = ()
+) -> Dataset:
+    """ "mnist", "cifar10", "digits", a .npz file, or a table: .csv, .csv.gz, .parquet or .xlsx.
 
-
-def standardise_rows(x: np.ndarray) -> np.ndarray:
-    """Each image to mean 0 and variance 1, as in arXiv:1711.00165."""
-    x = x.astype(np.float64)
-    x -= x.mean(axis=1, keepdims=True)
-    x /= np.maximum(np.sqrt(np.einsum("ij,ij->i", x, x) / x.shape[1]), 1e-300)[:, None]
-    return x
-
-
-def load_dataset(name: str | Path, folder: str | Path | None = None, *, target: str | None = None) -> Dataset:
-    """ "mnist", "cifar10", "digits", or a .npz or .csv file, whose `target` column is the last by default.
-
+    The columns of a table that `drop` names are left out. Its `target` column is by default the last of the rest.
     MNIST and CIFAR-10 are read from `folder`, or from $GMDIST_DATA/NAME, or else downloaded once and checked.
     """
+    path = Path(name)
+    drop = [drop] if isinstance(drop, str) else [str(column) for column in drop or ()]
+    if drop and (name in IMAGES or path.suffix.lower() == ".npz"):
+        raise GmdistError(f"drop: {path.name} has no named columns; leave `drop` out")
     if name == "digits":
         from sklearn.datasets import load_digits
 
         return _without_test(*load_digits(return_X_y=True))
     if name in SOURCES:
         return (_mnist if name == "mnist" else _cifar10)(data_folder(str(name), folder))
-    path = Path(name)
     if not path.suffix and not path.exists():
         raise GmdistError(f"data: {path.name!r} is neither a file nor a known data set; {suggest(path.name, IMAGES)}")
-    return _npz(path) if path.suffix.lower() == ".npz" else _csv(path, target)
+    if path.suffix.lower() == ".npz":
+        return _npz(path)
+    if target in drop:
+        raise GmdistError(f"drop: {target!r} is the target; take it out of `drop`")
+    return _without_test(*read_table(path).without(drop).features_and_target(target))
 
 
 def data_folder(name: str, folder: str | Path | None) -> Path:
@@ -102,10 +100,7 @@ def _without_test(x: np.ndarray, y: np.ndarray) -> Dataset:
 def _idx(folder: Path, name: str, dimensions: int) -> np.ndarray:
     path = folder / name if (folder / name).is_file() else folder / f"{name}.gz"
     with reading(path):
-        try:
-            data = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
-        except zlib.error as error:
-            raise ValueError(error) from None
+        data = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
     header = 4 + 4 * dimensions
     if data[:4] != bytes([0, 0, 8, dimensions]) or len(data) < header:
         raise GmdistError(f"{path}: is not an idx file of {'images' if dimensions > 1 else 'labels'}; fetch it again")
@@ -161,19 +156,9 @@ def _npz(path: Path) -> Dataset:
             raise GmdistError(
                 f"{path}: {y_name} must hold one finite target for each of the {len(x):,} rows of {x_name}"
             )
+        if y.dtype.kind == "U" and (missing := [each for each in np.unique(y) if is_missing(each)]):
+            raise GmdistError(f"{path}: {y_name} holds {str(missing[0])!r}, a missing label; delete those rows")
         parts += [as_rows(f"{path}: {x_name}", x.reshape(len(x), -1)), y.ravel()]
     if len(parts) > 2 and parts[0].shape[1] != parts[2].shape[1]:
         raise GmdistError(f"{path}: x_train and x_test have different numbers of features")
     return Dataset(*parts) if len(parts) > 2 else _without_test(*parts)
-
-
-def _csv(path: Path, target: str | None) -> Dataset:
-    table = read_csv(path)
-    columns = list(range(table.cells.shape[1]))
-    if target is not None and target not in (table.names or []):
-        fix = suggest(target, table.names) if table.names else "add a header line"
-        raise GmdistError(f"{path}: has no column {target!r}; {fix}")
-    if len(columns) < 2:
-        raise GmdistError(f"{path}: has one column; it needs features and a target")
-    last = columns.pop(-1 if target is None or table.names is None else table.names.index(target))
-    return _without_test(table.numbers(columns), table.numbers_or_labels(last))

@@ -1,0 +1,163 @@
+"""CSV as people really save it. Arrow splits the text into cells; this file finds the delimiter and counts lines."""
+
+import itertools
+import re
+import statistics
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from gmdist.errors import GmdistError
+from gmdist.files import read_text
+from gmdist.io.cells import SPREADSHEET_ERROR, is_number, is_quantity
+from gmdist.io.layout import HEAD_ROWS, find_table
+from gmdist.io.table import Table
+
+#: A comment, or Excel's `sep=` line. A spreadsheet's errors are data, and `#,a,b` is a header.
+_REMARK = re.compile(rf"^[ \t]*(sep=|(?!{SPREADSHEET_ERROR}($|[,;\t|])|#[,;|]\w)#).*", re.MULTILINE)
+#: np.savetxt writes its header as a comment, such as `# u,v`.
+_HEADER_MARK = re.compile(r"# (?=[^\W\d]\w*([,;\t] ?[^\W\d]\w*)+\n[-+.\d])")
+_ONE_NUMBER_OR_TWO = re.compile(r"[+−-]?\d+(,\d+([eE][+-]?\d+)?)?")
+_WITH_THOUSANDS = re.compile(r"(?<![\d.])[1-9]\d{0,2}(,\d{3})+(\.\d+|(?![\d.]))")
+_BLOCK_BYTES = 2**22
+
+
+def read_csv(path: Path) -> Table:
+    """Fields are separated by tabs, semicolons, bars, commas or spaces, and # starts a comment."""
+    text = _with_bare_remarks(read_text(path))
+    head = _head(text)
+    # Any delimiter but a comma leaves a single column whole.
+    delimiter = "\t" if _is_one_column_with_decimal_commas(path, text, head) else _delimiter(head)
+    widths = [len(line.split(None if delimiter == " " else delimiter)) for line in head if delimiter in line]
+    width = statistics.mode(widths) if _is_in_data(delimiter, head) else 1
+    grid, lines, misfits = _split(path, _without_padding(text, delimiter), delimiter, width)
+    problems = {line: _why_it_does_not_fit(row, delimiter, width, head) for line, row in misfits.items()}
+    for line, row in misfits.items():
+        if is_number(row.text.split(delimiter)[0]):  # so it is no title
+            raise GmdistError(f"{path}: line {line} {problems[line]}")
+    return replace(find_table(path, grid, lines, misfits=problems), semicolons=delimiter == ";")
+
+
+def _with_bare_remarks(text: str) -> str:
+    """Cut each remark down to a #. It keeps its line, so that later lines keep their numbers."""
+    if mark := _HEADER_MARK.match(text):
+        text = text[mark.end() :]
+    end = _end_of_last_line_with("#", text)
+    return _REMARK.sub("#", text[:end]) + text[end:] if "#" in text or text.startswith("sep=") else text
+
+
+def _end_of_last_line_with(mark: str, text: str) -> int:
+    """Or of the first line. A search that stops there skips most of a long file."""
+    return text.find("\n", text.rfind(mark) + 1) + 1 or len(text)
+
+
+def _head(text: str) -> list[str]:
+    """The first lines that hold anything, with each quoted field cut down to one character."""
+    lines = (match[0].strip(" ") for match in re.finditer(r'(?:"[^"]*"|[^\n"]+|")+', text))
+    wanted = itertools.islice((line for line in lines if line.strip() not in ("", "#")), HEAD_ROWS)
+    return [re.sub(r'"([^"]*)"', lambda field: "0" if is_quantity(field[1]) else "q", line) for line in wanted]
+
+
+def _is_in_data(mark: str, head: list[str]) -> bool:
+    data = [line for line in head if re.search(r"\d", line)] or head
+    return 2 * sum(mark in line for line in data) >= len(data) > 0
+
+
+def _delimiter(head: list[str]) -> str:
+    """The mark that splits off the most numbers. A comma loses a tie, since it may be a decimal comma."""
+
+    def numbers_split_off(mark: str) -> int:
+        return sum(is_quantity(field.strip()) for line in head for field in line.split(mark))
+
+    return max((mark for mark in "\t;|, " if _is_in_data(mark, head)), key=numbers_split_off, default=",")
+
+
+def _is_one_column_with_decimal_commas(path: Path, text: str, head: list[str]) -> bool:
+    """Only a header says whether 1,5 is one number or two."""
+    rows = list(itertools.dropwhile(lambda line: not is_number(line), head))
+    with_comma = [row for row in rows if "," in row]
+    if not with_comma or not all(map(_ONE_NUMBER_OR_TWO.fullmatch, rows)):
+        return False
+    if len(rows) < len(head):
+        header = head[-len(rows) - 1]
+        return "," not in header
+    if "." in text:
+        return False
+    line = text.count("\n", 0, text.find(",")) + 1
+    raise GmdistError(
+        f"{path}: line {line}: {with_comma[0]!r} may be two numbers or one with a decimal comma; "
+        "add a header line that names each column"
+    )
+
+
+def _without_padding(text: str, delimiter: str) -> str:
+    """Arrow takes each space for a delimiter, and a quote after a space for plain text."""
+    if delimiter != " ":
+        return re.sub(f'{re.escape(delimiter)} +"', f'{delimiter}"', text) if '"' in text else text
+    if re.search(r" [ \n]", text) or "\n " in text or text != text.strip(" "):
+        return "\n".join(" ".join(line.split()) for line in text.split("\n"))
+    return text
+
+
+def _split(
+    path: Path, text: str, delimiter: str, width: int
+) -> tuple[pa.Table, np.ndarray, dict[int, pa.csv.InvalidRow]]:
+    """The rows of `width` cells, the line of each, and by line the first rows of another length."""
+    set_aside: list[pa.csv.InvalidRow] = []
+
+    def put_aside(row: pa.csv.InvalidRow) -> str:
+        set_aside.append(row)
+        return "skip"
+
+    inside_quotes = _lines_inside_quotes(path, text, delimiter)
+    names = list(map(str, range(width)))
+    grid = pa.csv.read_csv(
+        pa.BufferReader(text.encode() or b"\n"),
+        # Arrow numbers its rows only on one thread, and each row must fit in a block.
+        pa.csv.ReadOptions(column_names=names, use_threads=False, block_size=max(_BLOCK_BYTES, 100 * width)),
+        pa.csv.ParseOptions(
+            delimiter=delimiter,
+            ignore_empty_lines=False,
+            newlines_in_values=bool(inside_quotes),
+            invalid_row_handler=put_aside,
+        ),
+        pa.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), check_utf8=False),
+    )
+    starts = np.delete(np.arange(len(grid) + len(set_aside) + len(inside_quotes) + 1), [0, *inside_quotes])
+    lines = np.delete(starts, [row.number - 1 for row in set_aside])
+    if width == 1 and "#" in text:  # a remark fits a single column
+        is_data = pc.not_equal(grid[0], "#")
+        grid, lines = grid.filter(is_data), lines[is_data.to_numpy()]
+    filled = (row for row in set_aside if row.text.strip(f'{delimiter}#" \t'))
+    misfits = {int(starts[row.number - 1]): row for row in itertools.islice(filled, HEAD_ROWS + 1)}
+    return grid, lines, misfits
+
+
+def _lines_inside_quotes(path: Path, text: str, delimiter: str) -> list[int]:
+    """The lines that continue a quoted field. Arrow would let an unclosed quote swallow the rows below it."""
+    edge = f"[^{re.escape(delimiter)}\n]"
+    quoted = re.compile(f'"(?<!{edge}")(?:[^"]++|"")*+(?P<closing>" *(?!{edge}))?')
+    lines: list[int] = []
+    line, position = 1, 0
+    for field in quoted.finditer(text, 0, _end_of_last_line_with('"', text)):
+        line, position = line + text.count("\n", position, field.start()), field.start()
+        if field["closing"] is None:
+            raise GmdistError(f"{path}: line {line} opens a quote that does not close at the end of its field; mend it")
+        lines += range(line + 1, line + 1 + field[0].count("\n"))
+    return lines
+
+
+def _why_it_does_not_fit(row: pa.csv.InvalidRow, delimiter: str, width: int, head: list[str]) -> str:
+    is_long = row.actual_columns > width
+    thousands = delimiter == "," and _WITH_THOUSANDS.search(row.text if is_long else head[-1])
+    if any(map(is_number, row.text.split(delimiter))) and not (is_long and thousands):
+        fix = "give every row the same number of fields"
+    elif thousands:
+        fix = f"if {thousands[0]!r} has a thousands separator, save plain numbers, such as 1234.5"
+    else:
+        fix = "delete it if it is a title or a note; if it is the header, name every column, row numbers too"
+    return f"has {row.actual_columns} fields, but other lines have {width}; {fix}"

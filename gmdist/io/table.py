@@ -1,0 +1,177 @@
+"""A table of any format, and its columns as numbers or labels."""
+
+import re
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NoReturn
+
+import numpy as np
+import pyarrow as pa
+
+from gmdist.errors import GmdistError, suggest
+from gmdist.io import cells
+
+_DROP = "delete the column or name it in `drop` (--drop)"
+_PLAIN = "save plain numbers, such as 1234.5"
+#: Names that people and programs give to row numbers. R writes X or ...1 for a column that had none.
+_IDENTIFIER = re.compile(
+    r"(?i:(.*[ _.])?(id|idx|index)|(row|sample|case|obs|record|serial|s)?[ _.]?(no|nr|num|number|id)\.?"
+    r"|row|sample|case|obs|observation|level_0|column1)|.*[a-z](Id|ID)|#|\.\.\.1|Unnamed: \d+|"
+)
+#: In fewer rows than this, whole numbers may well rise by chance.
+_FEWEST_NUMBERED_ROWS = 8
+
+
+@dataclass(frozen=True)
+class Table:
+    path: Path
+    #: Each holds strings, or float64 where the format has types.
+    columns: list[pa.ChunkedArray]
+    #: With no header, the columns' numbers from 1.
+    names: list[str]
+    has_header: bool
+    #: Where each row is in the file, from 1, and the word for that in messages.
+    lines: np.ndarray
+    line_word: str = "line"
+    #: Semicolons separate fields in the countries that write a thousand as 1.000.
+    semicolons: bool = False
+    #: The names of the columns that labelled the rows, which are already left out.
+    row_labels: tuple[str, ...] = ()
+
+    def position(self, name: str) -> int:
+        if name in self.row_labels and name not in self.names:
+            raise GmdistError(f"{self.path}: {name!r} labels the rows; save it as an ordinary column, not as the index")
+        if name not in self.names:
+            numbered = f"add a header line, or give a column's number, from 1 to {len(self.names)}"
+            fix = suggest(name, self.names) if self.has_header else numbered
+            raise GmdistError(f"{self.path}: has no column {name!r}; {fix}")
+        if self.names.count(name) > 1:
+            raise GmdistError(f"{self.path}: has several columns named {name!r}; give each its own name")
+        return self.names.index(name)
+
+    def has(self, name: str) -> bool:
+        return name in self.names or name in self.row_labels
+
+    def without(self, names: Collection[str]) -> "Table":
+        dropped = {self.position(name) for name in names if name not in self.row_labels}
+        kept = [column for column in range(len(self.names)) if column not in dropped]
+        if not kept:
+            raise GmdistError(f"{self.path}: has no columns left; drop fewer")
+        return self.select(kept)
+
+    def select(self, columns: list[int]) -> "Table":
+        return replace(self, columns=[self.columns[i] for i in columns], names=[self.names[i] for i in columns])
+
+    def numbers(self) -> np.ndarray:
+        """Every column, as finite float64 over (row, column)."""
+        values = self._numbers(range(len(self.columns)), f"code it as numbers, or {_DROP}")
+        self._refuse_row_numbers(range(len(self.columns)), values)
+        return values
+
+    def features_and_target(self, target: str | None) -> tuple[np.ndarray, np.ndarray]:
+        """The target is the last column by default. It holds labels, unless most of it is numbers."""
+        features = list(range(len(self.columns)))
+        chosen = features.pop(-1 if target is None else self.position(target))
+        if not features:
+            raise GmdistError(f"{self.path}: has one column; it needs features and a target")
+        fix = f"if it is the target, name it in `target`; otherwise code it as numbers, or {_DROP}"
+        if np.mean([cells.is_quantity(cell) for cell in self._text(chosen)]) > 0.5:
+            values = self._numbers([*features, chosen], fix)  # together, since they share one decimal mark
+            x, y = np.ascontiguousarray(values[:, :-1]), values[:, -1].copy()
+        else:
+            x, y = self._numbers(features, fix), self._labels(chosen)
+        self._refuse_row_numbers(features, x)
+        return x, y
+
+    def _text(self, column: int) -> list[str]:
+        return self.columns[column].cast(pa.string()).to_pylist()
+
+    def _labels(self, column: int) -> np.ndarray:
+        labels = [" ".join(cell.split()) for cell in self._text(column)]  # a no-break space makes no new class
+        classes = dict.fromkeys(labels)
+        for label in classes:
+            if cells.is_missing(label) or (label == "-" and "+" not in classes):
+                problem = "marks a missing label; fill it or delete the row, or rename it if it is a class"
+                self._refuse(labels.index(label), column, problem)
+        return np.array(labels)
+
+    def _numbers(self, columns: Sequence[int], fix_for_text: str) -> np.ndarray:
+        if not self.semicolons:
+            with suppress(pa.ArrowInvalid):  # a cell is not a plain number
+                values = np.column_stack([self.columns[column].cast(pa.float64()) for column in columns])
+                if np.isfinite(values).all():
+                    return values
+        text = np.array([self._text(column) for column in columns], np.dtypes.StringDType()).T
+        for position, column in enumerate(columns):
+            text[:, position] = self._checked_numbers(column, text[:, position].tolist(), fix_for_text)
+        self._check_decimal_mark(columns, text)
+        values = np.strings.replace(np.strings.replace(text, ",", "."), "−", "-").astype(np.float64, order="C")
+        self._refuse_any(~np.isfinite(values), columns, "is not a finite number; rescale the column")
+        return values
+
+    def _checked_numbers(self, column: int, text: list[str], fix_for_text: str) -> list[str]:
+        if all(cell.lower() in cells.TRUTH_VALUES for cell in text):
+            return [cells.TRUTH_VALUES[cell.lower()] for cell in text]
+        for row, cell in enumerate(text):
+            if cells.is_number(cell):
+                continue
+            if cells.is_missing(cell):
+                self._refuse(row, column, "marks a missing value; fill it or delete the row")
+            if cells.has_thousands(cell):
+                self._refuse(row, column, f"has a thousands separator; {_PLAIN}")
+            if cells.is_date(cell):
+                self._refuse(row, column, f"is a date or a time; turn it into a number, or {_DROP}")
+            if self.has_header and cell == self.names[column]:
+                self._refuse(row, column, "repeats the header; delete the row")
+            if np.mean([cells.is_text(each) for each in text]) > 0.5:
+                self._refuse(row, column, f"is in a column of text; {fix_for_text}")
+            self._refuse(row, column, f"is not a finite number; {_PLAIN}, or delete the row")
+        return text
+
+    def _check_decimal_mark(self, columns: Sequence[int], text: np.ndarray) -> None:
+        """A table has one decimal mark. The mark in 1,234 is that one only if another number shows it."""
+        commas, points = (np.strings.find(text, mark) >= 0 for mark in ",.")
+        doubtful = points if self.semicolons and points.any() else commas
+        has_fixed_places = self.semicolons and doubtful.all()  # with no 987 among them, they are not whole numbers
+        if not has_fixed_places and all(map(cells.has_thousands, text[doubtful])):
+            self._refuse_any(doubtful, columns, f"may have a thousands separator; {_PLAIN}")
+        if commas.any() and points.any():
+            rarer = commas if commas.sum() < points.sum() else points
+            self._refuse_any(rarer, columns, "is in a table that mixes decimal points and commas; use one of them")
+
+    def _refuse_row_numbers(self, columns: Sequence[int], values: np.ndarray) -> None:
+        """As a feature they give away the classes of a sorted table, and as a sample they swamp the other columns."""
+        if len(columns) < 2 or len(values) < 2:
+            return
+        for column, numbers in zip(columns, values.T, strict=True):
+            name = self.names[column]
+            if self.has_header and name != "X":
+                is_numbering = bool(_IDENTIFIER.fullmatch(name)) and _are_distinct_and_whole(numbers)
+            else:  # the name says little, so only a first column that counts from 0 or 1 is taken for one
+                counts = numbers[0] in (0, 1) and bool((np.diff(numbers) == 1).all())
+                is_numbering = column == 0 and counts and len(numbers) >= _FEWEST_NUMBERED_ROWS
+            if is_numbering:
+                raise GmdistError(
+                    f"{self.path}: column {self._shown(column)} looks like row numbers; {_DROP}, "
+                    "or if it is data, give it a name that says so"
+                )
+
+    def _shown(self, column: int) -> str:
+        return repr(self.names[column]) if self.has_header else self.names[column]
+
+    def _refuse_any(self, bad: np.ndarray, columns: Sequence[int], problem: str) -> None:
+        for row, position in np.argwhere(bad)[:1]:
+            self._refuse(row, columns[position], problem)
+
+    def _refuse(self, row: int, column: int, problem: str) -> NoReturn:
+        cell = str(self.columns[column][row].as_py())
+        where = f"{self.path}: {self.line_word} {self.lines[row]}, column {self._shown(column)}"
+        raise GmdistError(
+            f"{where}: {cell[:40]!r} {problem}" if cell else f"{where} is blank; fill it or delete the row"
+        )
+
+
+def _are_distinct_and_whole(numbers: np.ndarray) -> bool:
+    return bool((numbers % 1 == 0).all()) and len(np.unique(numbers)) == len(numbers)

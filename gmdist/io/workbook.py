@@ -1,0 +1,53 @@
+"""Excel's .xlsx files."""
+
+import warnings
+import zipfile
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+import openpyxl
+import pyarrow as pa
+
+from gmdist.errors import GmdistError
+from gmdist.files import require_within_limit
+from gmdist.io.cells import is_number
+from gmdist.io.layout import find_table
+from gmdist.io.table import Table
+
+
+def read_workbook(path: Path) -> Table:
+    """The one visible sheet that holds numbers. A formula gives the value that was saved with it."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            require_within_limit(path, sum(entry.file_size for entry in archive.infolist()))
+        sheets = _visible_sheets(path)
+    except (zipfile.BadZipFile, KeyError, SyntaxError):  # the last two: a part is missing, or its XML is broken
+        raise GmdistError(f"{path}: is not a whole Excel workbook, or has a password; save it again as .xlsx") from None
+    with_numbers = [name for name, rows in sheets.items() if any(any(map(is_number, row.values())) for row in rows)]
+    if not with_numbers:
+        raise GmdistError(f"{path}: has no rows of numbers")
+    if len(with_numbers) > 1:
+        raise GmdistError(
+            f"{path}: has numbers on several sheets ({', '.join(with_numbers)}); save the one you want by itself"
+        )
+    rows = sheets[with_numbers[0]]
+    used = sorted({column for row in rows for column in row})
+    grid = pa.table({str(column): [row.get(column, "") for row in rows] for column in used})
+    return find_table(path, grid, np.arange(len(rows)) + 1, "row")
+
+
+def _visible_sheets(path: Path) -> dict[str, list[dict[int, str]]]:
+    """Each row's filled cells by column. They are text, which keeps every digit of a number and shows a date as one."""
+    sheets = {}
+    with (
+        warnings.catch_warnings(action="ignore", category=UserWarning),  # about styles, which do not matter here
+        closing(openpyxl.load_workbook(path, read_only=True, data_only=True)) as workbook,
+    ):
+        for sheet in workbook.worksheets:
+            if sheet.sheet_state == "visible":
+                sheet.reset_dimensions()  # some programs state too small a size, which would cut the table short
+                sheets[sheet.title] = [
+                    {column: str(cell) for column, cell in enumerate(row) if cell is not None} for row in sheet.values
+                ]
+    return sheets
