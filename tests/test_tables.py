@@ -42,6 +42,7 @@ CLEAN = [[1.5, -2], [1e6, 0.25]]
         '"rownames","a","b"\n"Mazda RX4",1.5,-2\n"Fiat 128",1e6,0.25\n',
         "a,row.names,b\n1.5,1,-2\n1e6,2,0.25\n",
         "mean,25%\n1.5,-2\n1e6,0.25\n",
+        ' "1,5", "-2"\n "1e6", "0,25"\n',
         "a|b\n+1.5|-2\n1e6|0.25\n",
     ],
 )
@@ -65,6 +66,7 @@ def test_files_as_people_save_them(text, tmp_path):
         ("0,1\n1.5,2.5\n", "column numbers or data"),
         ("a,b\n", "no rows"),
         ("", "no rows"),
+        ("1,5,\n2,25,\n", "line 1: '1,5' may be two numbers"),
         ("0,1,2\n5.1,3.5,0\n4.9,3,1\n", "line 1, '0,1,2', may be column numbers or data"),
         ("0,1,2\n5,3,0\n4,3,1\n", "column numbers or data"),
         ("0\n31\n45\n", "column numbers or data"),

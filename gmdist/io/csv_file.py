@@ -56,10 +56,10 @@ def _end_of_last_line_with(mark: str, text: str) -> int:
 
 
 def _head(text: str) -> list[str]:
-    """The first lines that hold anything, with each quoted field cut down to one character."""
+    """The first lines that hold anything, with each quoted field cut down to a plain number or a letter."""
     lines = (match[0].strip(" ") for match in re.finditer(r'(?:"[^"]*"|[^\n"]+|")+', text))
     wanted = itertools.islice((line for line in lines if line.strip() not in ("", "#")), HEAD_ROWS)
-    return [re.sub(r'"([^"]*)"', lambda field: "0" if is_quantity(field[1]) else "q", line) for line in wanted]
+    return [re.sub(r'"([^"]*)"', lambda field: "0.0" if is_quantity(field[1]) else "q", line) for line in wanted]
 
 
 def _is_in_data(mark: str, head: list[str]) -> bool:
@@ -78,6 +78,7 @@ def _delimiter(head: list[str]) -> str:
 
 def _is_one_column_with_decimal_commas(path: Path, text: str, head: list[str]) -> bool:
     """Only a header says whether 1,5 is one number or two."""
+    head = [line.rstrip(", ") for line in head]
     rows = list(itertools.dropwhile(lambda line: not is_number(line), head))
     with_comma = [row for row in rows if "," in row]
     if not with_comma or not all(map(_ONE_NUMBER_OR_TWO.fullmatch, rows)):
@@ -97,7 +98,7 @@ def _is_one_column_with_decimal_commas(path: Path, text: str, head: list[str]) -
 def _without_padding(text: str, delimiter: str) -> str:
     """Arrow takes each space for a delimiter, and a quote after a space for plain text."""
     if delimiter != " ":
-        return re.sub(f'{re.escape(delimiter)} +"', f'{delimiter}"', text) if '"' in text else text
+        return re.sub(f'(?<![^{re.escape(delimiter)}\n]) +"', '"', text) if '"' in text else text
     if re.search(r" [ \n]", text) or "\n " in text or text != text.strip(" "):
         return "\n".join(" ".join(line.split()) for line in text.split("\n"))
     return text
