@@ -8,7 +8,7 @@ import numpy as np
 
 from gmdist.compute import default_threads
 from gmdist.errors import GmdistError
-from gmdist.stats import null
+from gmdist.stats.gaussian_null import gaussian_null
 from gmdist.stats.pairs import group_count, kernel_sums, random_groups, standard_error
 from gmdist.stats.samples import Samples
 
@@ -37,7 +37,7 @@ class JointTest:
             gradient = 2 * (sums[:, 1:] - x * others[:, None] + x * gaussian[:, None] / (1 + spreads))
             shift, stretch = gradient.mean(axis=0), gradient.T @ x / n
             influence -= x @ shift + ((x @ stretch) * x).sum(axis=1) * self._bandwidth**2 / 2
-        statistic = (n - 1) * others.mean() + 1 - 2 * gaussian.sum() + n * self._gaussian_pairs
+        statistic = (n - 1) * others.mean() - 2 * gaussian.sum() + n * self._gaussian_pairs
         return np.array([n, 1, statistic, others.sum(), gaussian.sum(), influence.sum(), influence @ influence])
 
     def finish(self, sums: np.ndarray) -> tuple[float, float, float, float]:
@@ -45,12 +45,11 @@ class JointTest:
         n, groups, statistic = sums[:3]
         similarity, cross, mean_influence, mean_square = sums[3:] / n
         unbiased = similarity - 2 * cross + self._gaussian_pairs
-        known = null.known_gaussian(tuple(np.sqrt(self._spreads)))
-        whole = null.fitted_gaussian(len(self._spreads), 1 / self._bandwidth) if self._whiten else known
-        law = whole.plus(known, int(groups) - 1)
-        se = standard_error((mean_square - mean_influence**2) / (n - 1), law.variance / n**2)
+        law = gaussian_null(int(n), tuple(np.sqrt(self._spreads)), whitened=bool(self._whiten), groups=int(groups))
+        _, null_variance = law.moments
+        se = standard_error((mean_square - mean_influence**2) / (n - 1), null_variance / n**2)
         biased = unbiased + (1 - similarity) / n
-        return float(unbiased - (whole.mean - known.mean) / n), se, float(biased), law.tail(statistic)
+        return float(unbiased - law.whitening_bias), se, float(biased), law.p_value(statistic)
 
 
 def joint_mmd(samples: Samples, cov: np.ndarray | None, bandwidth: float) -> tuple[float, float, float, float]:

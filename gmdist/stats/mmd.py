@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from gmdist.errors import GmdistError, finite_number
-from gmdist.stats import null
 from gmdist.stats.bins import BINS_PER_BANDWIDTH, Bins
+from gmdist.stats.gaussian_null import GaussianNull, gaussian_null
 from gmdist.stats.jackknife import BLOCKS, blocks_of, debiased, jackknife, replicates
 from gmdist.stats.line import gaussian_distance
 from gmdist.stats.moments import Extent
 from gmdist.stats.reduction import Statistic
-from gmdist.stats.samples import as_samples
+from gmdist.stats.samples import Samples, as_samples, column_names, order_of_columns
 
 #: In standard deviations. Above it, a standardised MMD² is below rounding.
 MAX_BANDWIDTH_RATIO = 100
@@ -32,20 +32,25 @@ class MMDResult:
     bandwidth: float
 
 
-def mmd_to_gaussian(x: Any, cov: Any = None, bandwidth: float = 1.0) -> MMDResult:
+def mmd_to_gaussian(x: Any, cov: Any = None, bandwidth: float | None = None) -> MMDResult:
     """How far samples of shape (n,) or (n, m) are from a Gaussian, with kernel exp(−|x−y|² / 2 bandwidth²).
 
     With `cov=None` they are centred and whitened, and compared with the standard Gaussian. Otherwise they
-    are compared as they are with N(0, cov); a scalar `cov` is a variance.
+    are compared as they are with N(0, cov); a scalar `cov` is a variance, and a labelled one matches named columns.
+
+    The default bandwidth is the Gaussian's typical radius: √m after whitening, or the root of the trace of `cov`.
+    In one dimension it is 1, or the nearest value that is within a factor of 4 of √cov.
     """
-    bandwidth = finite_number("bandwidth", bandwidth)
+    samples = as_samples("x", x)
+    cov = None if cov is None else _as_covariance(cov, samples)
+    bandwidth = (
+        _default_bandwidth(samples.dimensions, cov) if bandwidth is None else finite_number("bandwidth", bandwidth)
+    )
     if cov is None and not MIN_BANDWIDTH_RATIO <= bandwidth <= MAX_BANDWIDTH_RATIO:
         raise GmdistError(
             f"bandwidth: is in standard deviations when cov is None, so it must be from {MIN_BANDWIDTH_RATIO:g} "
             f"to {MAX_BANDWIDTH_RATIO}, not {bandwidth:g}"
         )
-    samples = as_samples("x", x)
-    cov = None if cov is None else _as_covariance(cov, samples.dimensions)
     if samples.dimensions > 1:
         from gmdist.stats.joint import joint_mmd
 
@@ -64,6 +69,14 @@ def mmd_to_gaussian(x: Any, cov: Any = None, bandwidth: float = 1.0) -> MMDResul
     return _known_mmd(math.sqrt(cov[0, 0]), bandwidth).over(pieces())
 
 
+def _default_bandwidth(dimensions: int, cov: np.ndarray | None) -> float:
+    """Distances grow as √m. Under a kernel that does not, no two samples are near, and the test is blind."""
+    if cov is None:
+        return math.sqrt(dimensions)
+    radius = math.sqrt(np.trace(cov))
+    return radius if dimensions > 1 else float(np.clip(1, radius / 4, 4 * radius))
+
+
 def standardised_mmd(extent: Extent, bandwidth: float) -> Statistic[np.ndarray, MMDResult]:
     """Bins are centred on the mean, and `bandwidth / BINS_PER_BANDWIDTH` standard deviations wide."""
 
@@ -74,15 +87,17 @@ def standardised_mmd(extent: Extent, bandwidth: float) -> Statistic[np.ndarray, 
         mean, std = _replicate_moments(bins)
         distance = gaussian_distance(bins, mean, std, std * bandwidth)
         mmd2, se, _ = debiased(distance.biased, distance.counts)
-        return _result(mmd2, se, distance.biased[0], extent.count, null.fitted_gaussian(1, 1 / bandwidth), bandwidth)
+        law = gaussian_null(extent.count, (1 / bandwidth,), whitened=True)
+        return _result(mmd2, se, distance.biased[0], law, bandwidth)
 
     return Statistic(summarise, finish)
 
 
-def _result(mmd2: float, se: float, biased: float, n: int, law: null.ChiSquareSum, bandwidth: float) -> MMDResult:
+def _result(mmd2: float, se: float, biased: float, law: GaussianNull, bandwidth: float) -> MMDResult:
     # A sample that happens to look very Gaussian also gives the jackknife too small an error.
-    se = max(se, math.sqrt(law.variance) / n)
-    return MMDResult(float(mmd2), float(se), float(biased), law.tail(n * biased), bandwidth)
+    _, null_variance = law.moments
+    se = max(se, math.sqrt(null_variance) / law.count)
+    return MMDResult(float(mmd2), float(se), float(biased), law.p_value(law.count * biased - 1), bandwidth)
 
 
 def _replicate_moments(bins: Bins) -> tuple[np.ndarray, np.ndarray]:
@@ -106,12 +121,17 @@ def _known_mmd(std: float, bandwidth: float) -> Statistic[np.ndarray, MMDResult]
         biased, similarity, counts = gaussian_distance(bins, 0.0, std / width, bandwidth / width)
         unbiased = biased - (1 - similarity) / np.maximum(counts - 1, 1)  # the U-statistic
         se = float(jackknife(unbiased, counts)[1])
-        return _result(unbiased[0], se, biased[0], counts[0], null.known_gaussian((std / bandwidth,)), bandwidth)
+        law = gaussian_null(int(counts[0]), (std / bandwidth,), whitened=False)
+        return _result(unbiased[0], se, biased[0], law, bandwidth)
 
     return Statistic(lambda x, start: Bins.of(x, 0.0, width, blocks_of(start, len(x))), finish)
 
 
-def _as_covariance(cov: Any, m: int) -> np.ndarray:
+def _as_covariance(cov: Any, samples: Samples) -> np.ndarray:
+    m, rows, columns = samples.dimensions, column_names(getattr(cov, "T", None)), column_names(cov)
+    if rows is None or rows == list(range(m)):  # a side without names is in the order of the other side
+        rows = columns or rows
+    row_order, column_order = (order_of_columns("cov", names, samples) for names in (rows, columns or rows))
     try:
         matrix = np.asarray(cov, dtype=np.float64)
     except (TypeError, ValueError):
@@ -119,6 +139,7 @@ def _as_covariance(cov: Any, m: int) -> np.ndarray:
     matrix = matrix.item() * np.eye(m) if matrix.size == 1 else matrix
     if matrix.shape != (m, m) or not np.isfinite(matrix).all():
         raise GmdistError(f"cov: must be a variance or a finite {m} × {m} matrix; got shape {matrix.shape}")
+    matrix = matrix[row_order][:, column_order]
     tolerance = 1e-6 * np.abs(matrix).max()
     if np.abs(matrix - matrix.T).max() > tolerance or np.linalg.eigvalsh(matrix)[0] < -tolerance or not tolerance:
         raise GmdistError("cov: must be symmetric, positive semi-definite and not zero")

@@ -39,6 +39,14 @@ class ChiSquareSum:
     def variance(self) -> float:
         return float(2 * self.dofs @ self.weights**2)
 
+    @property
+    def skewness(self) -> float:
+        return float(8 * self.dofs @ (self.weights / math.sqrt(self.variance)) ** 3) if len(self.weights) else 0.0
+
+    def with_skewness(self, skewness: float) -> ChiSquareSum:
+        """The same weights, with every term's degrees of freedom scaled alike."""
+        return ChiSquareSum(self.weights, self.dofs * (self.skewness / skewness) ** 2)
+
     def plus(self, other: ChiSquareSum, copies: int) -> ChiSquareSum:
         if not copies:
             return self

@@ -1,16 +1,29 @@
-"""What a two-sample MMD would be if both samples came from their pooled distribution."""
+"""The large-sample law of a two-sample MMD if both samples came from their pooled distribution, and when it holds."""
+
+from typing import NamedTuple
 
 import numpy as np
-from scipy.spatial.distance import pdist, squareform
 
 from gmdist.stats.bins import Bins
 from gmdist.stats.null import ChiSquareSum
+from gmdist.stats.permutations import centred, kernel_less_one
 from gmdist.stats.samples import Samples
 
-#: With fewer samples than this on either side, the large-sample law gives way to permutations.
-PERMUTE_BELOW = 500
-_PERMUTATIONS, _MOST_PERMUTED = 999, 1500
+#: The law holds when, in effect, this many rows of the smaller sample share the statistic's variance.
+_ENOUGH_ROWS = 200
+#: And this many pairs of them, which a narrow kernel makes scarce.
+_ENOUGH_PAIRS = 2000
+#: With fewer distinct values the statistic moves in steps, which take a hundred times the rows to smooth out.
+_ENOUGH_VALUES = 16
 _MOST_BINS, _SUBSAMPLE = 300, 1200
+_NO_NOISE = ChiSquareSum(np.zeros(0), np.zeros(0))
+
+
+class PooledNull(NamedTuple):
+    #: Up to a shift: the U-statistic, times nm/(n + m), is this less its mean.
+    law: ChiSquareSum
+    #: False when a few rows or pairs dominate, as with small samples and rare events. The variance is still of use.
+    holds: bool
 
 
 def pool(x: Samples, y: Samples, size: int) -> np.ndarray:
@@ -19,46 +32,58 @@ def pool(x: Samples, y: Samples, size: int) -> np.ndarray:
     return np.vstack([each.subsample(max(round(share * each.count), 1)) for each in (x, y)])
 
 
-def _gram(points: np.ndarray, bandwidth: float) -> np.ndarray:
-    """With zeros on its diagonal."""
-    return squareform(np.exp(-pdist(points / bandwidth, "sqeuclidean") / 2))
+def _well_shared(squares: np.ndarray, shares: np.ndarray, rows: int, values: int) -> bool:
+    """Whether a sample of `rows` has enough effective rows and pairs, given the squares of the centred kernel."""
+    by_row = squares @ shares
+    total = by_row @ shares
+    needed = _ENOUGH_ROWS if values >= _ENOUGH_VALUES else 100 * _ENOUGH_ROWS
+    enough_rows = rows * total**2 > needed * (by_row**2 @ shares)
+    return bool(enough_rows and (rows * total) ** 2 > _ENOUGH_PAIRS * (shares @ squares**2 @ shares))
 
 
-def by_permutation(x: Samples, y: Samples, bandwidth: float) -> float:
-    """Never 0, since the samples' own split counts as one of the permutations."""
-    left, right = x.subsample(_MOST_PERMUTED), y.subsample(_MOST_PERMUTED)
-    gram, signs = (
-        _gram(np.vstack([left, right]), bandwidth),
-        np.repeat([1 / len(left), -1 / len(right)], [len(left), len(right)]),
-    )
-    splits = np.vstack([signs, np.random.default_rng(0).permuted(np.tile(signs, (_PERMUTATIONS, 1)), axis=1)])
-    statistics = np.einsum("pi,pi->p", splits @ gram, splits)
-    return float(np.mean(statistics >= statistics[0] - 1e-12))
-
-
-def from_bins(bins: Bins, bandwidth: float) -> ChiSquareSum | None:
-    """The centred kernel's spectrum, with each bin as one weighted point. None if there are too many."""
+def from_bins(bins: Bins, bandwidth: float, smaller: int) -> PooledNull | None:
+    """The centred kernel's spectrum, with each bin as one weighted point. None if the bins do not suit that."""
     positions, moments = bins.without_blocks()
     if len(positions) > _MOST_BINS:
         return None
-    counts, offsets = moments.T[:2]
-    gram = _gram((positions + offsets / counts)[:, None], bandwidth) + np.eye(len(positions))
+    counts, offsets, offset_squares = moments.T[:3]
     shares = counts / counts.sum()
-    means = gram @ shares
-    weights = np.linalg.eigvalsh((gram - means - means[:, None] + means @ shares) * np.sqrt(np.outer(shares, shares)))
-    return ChiSquareSum(weights[weights > 1e-14], np.ones((weights > 1e-14).sum()))
+    gram = centred(kernel_less_one((positions + offsets / counts)[:, None] / bandwidth), shares)
+    # Points leave out the spread within bins, which is all there is under a very wide kernel.
+    if (offset_squares - offsets**2 / counts).sum() / counts.sum() / bandwidth**2 > 0.01 * shares @ gram.diagonal():
+        return None
+    weights = np.linalg.eigvalsh(gram * np.sqrt(np.outer(shares, shares)))
+    weights = weights[weights > 1e-14]
+    holds = _well_shared(gram**2, shares, smaller, len(positions))
+    return PooledNull(ChiSquareSum(weights, np.ones_like(weights)), holds)
 
 
-def from_subsample(x: Samples, y: Samples, bandwidth: float) -> ChiSquareSum:
-    """One χ² with the limit's variance and skewness, which a subsample's distinct pairs and triples estimate."""
-    gram = _gram(pool(x, y, _SUBSAMPLE), bandwidth)
+def from_subsample(x: Samples, y: Samples, bandwidth: float, dissimilarity: float) -> PooledNull:
+    """Two χ² terms with the limit's cumulants 2 to 4, which a subsample's cycles of distinct rows estimate.
+
+    `dissimilarity` is the mean of 1 − kernel over all pooled pairs. It tells if the subsample missed rare rows.
+    """
+    gram = kernel_less_one(pool(x, y, _SUBSAMPLE) / bandwidth)
     n, sums = len(gram), gram.sum(axis=0)
     if n < 4:
-        return ChiSquareSum(np.zeros(0), np.zeros(0))
+        return PooledNull(_NO_NOISE, False)
     centred = gram - (sums + sums[:, None]) / (n - 2) + sums.sum() / ((n - 1) * (n - 2))
     np.fill_diagonal(centred, 0)
-    second = (centred**2).sum() / (n * (n - 3))
+    squares = centred**2
+    second = squares.sum() / (n * (n - 3))
     if second < 1e-28:
-        return ChiSquareSum(np.zeros(0), np.zeros(0))
-    weight = max((centred @ centred.T * centred).sum() / (n * (n - 1) * (n - 2)) / second, 1e-4 * second**0.5)
-    return ChiSquareSum(np.array([weight]), np.array([second / weight**2]))
+        return PooledNull(_NO_NOISE, False)
+    smaller, shares = min(x.count, y.count), np.full(n, 1 / n)
+    typical = 1e-10 < dissimilarity < 1.15 * -gram.mean()  # below, the statistic is lost in rounding
+    if not (typical and _well_shared(squares, shares, min(smaller, n), len(np.unique(sums.astype(np.float32))))):
+        return PooledNull(ChiSquareSum(np.array([second**0.5]), np.ones(1)), False)
+    paths = centred @ centred.T
+    np.fill_diagonal(paths, 0)
+    third = max(np.vdot(paths, centred) / (n * (n - 1) * (n - 2)), 1e-4 * second**1.5)
+    retraced = (squares.sum(axis=0) ** 2).sum() - np.vdot(squares, squares)
+    fourth = (np.vdot(paths, paths) - retraced) / (n * (n - 1) * (n - 2) * (n - 3))
+    weight = float(np.clip(fourth / third, third / second, max(third ** (1 / 3), third / second)))
+    # What the leading term leaves of the variance is nearly Gaussian: many small terms.
+    dofs, small = third / weight**3, 1e-3 * second**0.5
+    rest = max(second - dofs * weight**2, 0) / small**2
+    return PooledNull(ChiSquareSum(np.array([weight, small]), np.array([dofs, rest])), True)

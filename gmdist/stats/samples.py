@@ -1,7 +1,8 @@
 """Users' samples, of any array type, read in float64 pieces."""
 
+import copy
 import functools
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any, NoReturn
 
 import numpy as np
@@ -11,11 +12,18 @@ from gmdist.stats.moments import Extent
 from gmdist.stats.reduction import PIECE, add
 
 MAX_DIMENSIONS = 4096
+#: What pandas and R call the column of row numbers that they write.
+ROW_NUMBER_NAMES = ("Unnamed: 0", "rownames", "row.names")
 
 
 class Samples:
     def __init__(self, name: str, values: Any) -> None:
         self.name = name
+        self.columns = column_names(values)
+        for column in self.columns or ():
+            if column in ROW_NUMBER_NAMES:
+                raise GmdistError(f"{name}: its column {column!r} holds row numbers, not samples; drop that column")
+        self._order: list[int] | slice = slice(None)
         if hasattr(values, "detach"):  # torch
             values = values.detach().cpu()
             values = (values.float() if values.element_size() < 4 else values).numpy()
@@ -52,12 +60,18 @@ class Samples:
                 self._refuse(index, repr(str(value)))
         return numbers
 
+    def matched_to(self, other: "Samples") -> "Samples":
+        """With its columns in the order of the other's, where both have names."""
+        matched = copy.copy(self)
+        matched._order = order_of_columns(self.name, self.columns, other)
+        return matched
+
     def pieces(self) -> Iterator[tuple[np.ndarray, int]]:
         """Arrays of shape (rows, m), each with the index of its first row."""
         step = max(PIECE // self.dimensions, 1)
         for start in range(0, self.count, step):
             piece = np.require(np.asarray(self._values[start : start + step]), np.float64, ["C", "W", "A"])
-            yield piece.reshape(-1, self.dimensions), start
+            yield piece.reshape(-1, self.dimensions)[:, self._order], start
 
     def require_finite(self) -> None:
         if not all(np.isfinite(piece).all() for piece, _ in self.pieces()):
@@ -73,7 +87,7 @@ class Samples:
     def subsample(self, size: int) -> np.ndarray:
         """Rows at random, but the same ones each time."""
         rows = np.sort(np.random.default_rng(self.count).choice(self.count, min(size, self.count), replace=False))
-        return np.asarray(self._values[rows], np.float64).reshape(len(rows), -1)
+        return np.asarray(self._values[rows], np.float64).reshape(len(rows), -1)[:, self._order]
 
     def raise_not_finite(self) -> NoReturn:
         for piece, start in self.pieces():
@@ -88,3 +102,36 @@ class Samples:
 
 def as_samples(name: str, values: Any) -> Samples:
     return values if isinstance(values, Samples) else Samples(name, values)
+
+
+def column_names(table: Any) -> list[Hashable] | None:
+    """Of a DataFrame, or of a two-dimensional DataArray whose columns have a coordinate."""
+    if hasattr(table, "dims") and hasattr(table, "indexes") and len(table.dims) == 2:
+        across = table.dims[0] if table.dims[1] == "sample" else table.dims[1]
+        labels = table.indexes.get(across)
+    else:
+        labels = getattr(table, "columns", None)
+    return None if labels is None else list(labels)
+
+
+def order_of_columns(owner: str, names: list[Hashable] | None, samples: Samples) -> list[int] | slice:
+    """Where each of the samples' columns is among `names`. Without names on both sides, they match by position.
+
+    So does a single column, which has nothing to be confused with.
+    """
+    wanted = samples.columns
+    if names is None or wanted is None or names == wanted or len(names) == len(wanted) == 1:
+        return slice(None)
+    if set(names) != set(wanted):
+        if list(range(len(names))) in (names, wanted):  # pandas numbers columns that have no names
+            return slice(None)
+        lone = [(owner, names, set(wanted)), (samples.name, wanted, set(names))]
+        differences = [(who, [repr(each) for each in own if each not in others]) for who, own, others in lone]
+        listed = " and ".join(
+            f"only {who} has {', '.join(extra[:5])}{', …' * (len(extra) > 5)}" for who, extra in differences if extra
+        )
+        raise GmdistError(f"{owner}: columns match by name, but {listed}; rename or drop them")
+    if not len(set(names)) == len(names) == len(wanted):
+        raise GmdistError(f"{owner}: columns match by name, but a name repeats; give each column its own")
+    positions = {name: position for position, name in enumerate(names)}
+    return [positions[name] for name in wanted]

@@ -15,30 +15,36 @@ from gmdist.stats.jackknife import blocks_of, jackknife, replicates
 from gmdist.stats.line import pair_sums
 from gmdist.stats.mmd import MMDResult, unscaled_bin_width
 from gmdist.stats.pairs import ALL_PAIRS_UP_TO, group_count, kernel_sums, random_groups, standard_error
+from gmdist.stats.permutations import permutation_p_value
 from gmdist.stats.reduction import add
 from gmdist.stats.samples import Samples, as_samples
 
 #: The median is exact up to this many samples in all. Past it, it is that of a subsample.
 _EXACT_MEDIAN, _MEDIAN_SUBSAMPLE = 2000, 500
 _LEAST_IN_A_GROUP = 20
+#: The U-statistic, its error, the V-statistic, and the p-value if the large-sample law holds.
+Measured = tuple[float, float, float, float | None]
 
 
 def mmd(x: Any, y: Any, bandwidth: float | str = "median") -> MMDResult:
     """How far two samples, of shapes (n,) or (n, m), are from each other, with kernel exp(−|x−y|² / 2 bandwidth²).
 
-    "median" is the median distance between pooled samples that differ.
+    "median" is the median distance between pooled samples that differ. Where both samples have named columns,
+    these match by name.
     """
     x, y = as_samples("x", x), as_samples("y", y)
+    matched = y.matched_to(x)
     if x.dimensions != y.dimensions:
         raise GmdistError(f"{y.name}: has {y.dimensions} columns, but {x.name} has {x.dimensions}; they must agree")
     x.require_finite()
-    y.require_finite()
+    y.require_finite()  # in its own order, so that a message gives the right column
+    y = matched
     if isinstance(bandwidth, str) and bandwidth != "median":
         raise GmdistError(f"bandwidth: must be a number or 'median', not {bandwidth!r}")
     bandwidth = _median_distance(x, y) if bandwidth == "median" else finite_number("bandwidth", bandwidth)
     mmd2, se, biased, p_value = (_on_the_line if x.dimensions == 1 else _in_tiles)(x, y, bandwidth)
-    if min(x.count, y.count) < pooled_null.PERMUTE_BELOW:
-        p_value = pooled_null.by_permutation(x, y, bandwidth)
+    if p_value is None:
+        p_value = permutation_p_value(x, y, bandwidth)
     return MMDResult(float(mmd2), float(se), max(float(biased), 0.0), p_value, bandwidth)
 
 
@@ -61,7 +67,7 @@ def _statistics(xx: Any, yy: Any, xy: Any, n: Any, m: Any) -> tuple[Any, Any]:
         return xx / (n * (n - 1)) + yy / (m * (m - 1)) - cross, (xx + n) / n**2 + (yy + m) / m**2 - cross
 
 
-def _on_the_line(x: Samples, y: Samples, bandwidth: float) -> tuple[float, float, float, float]:
+def _on_the_line(x: Samples, y: Samples, bandwidth: float) -> Measured:
     width, centre = unscaled_bin_width(bandwidth), float(np.median(pooled_null.pool(x, y, 64)))
 
     def binned(samples: Samples, offset: int) -> Bins:
@@ -75,14 +81,15 @@ def _on_the_line(x: Samples, y: Samples, bandwidth: float) -> tuple[float, float
     both, (n, m) = left + right, (replicates(each.block_counts) for each in (left, right))
     xx, yy, pooled = (pair_sums(each, bandwidth / width) for each in (left, right, both))
     unbiased, biased = _statistics(xx - n, yy - m, (pooled - xx - yy) / 2, n, m)
-    law = pooled_null.from_bins(both, bandwidth / width) or pooled_null.from_subsample(x, y, bandwidth)
+    null = pooled_null.from_bins(both, bandwidth / width, min(x.count, y.count))
+    law, holds = null or pooled_null.from_subsample(x, y, bandwidth, 1 - pooled[0] / (x.count + y.count) ** 2)
     size = x.count * y.count / (x.count + y.count)
     with np.errstate(invalid="ignore"):
         se = np.maximum(jackknife(unbiased, n + m)[1], math.sqrt(law.variance) / size)
-    return unbiased[0], float(se), biased[0], law.tail(size * unbiased[0] + law.mean)
+    return unbiased[0], float(se), biased[0], law.tail(size * unbiased[0] + law.mean) if holds else None
 
 
-def _in_tiles(x: Samples, y: Samples, bandwidth: float) -> tuple[float, float, float, float]:
+def _in_tiles(x: Samples, y: Samples, bandwidth: float) -> Measured:
     smaller, larger = sorted((x.count, y.count))
     count = max(1, min(group_count(larger), smaller // _LEAST_IN_A_GROUP))
     # Against far fewer samples, more of the larger side would add time and no precision.
@@ -97,10 +104,13 @@ def _in_tiles(x: Samples, y: Samples, bandwidth: float) -> tuple[float, float, f
         )
         (xx, xy), (yx, yy) = sums[:n].T, sums[n:].T
         influence = 4 * (np.var(xx / (n - 1) - xy / m, ddof=1) / n + np.var(yy / (m - 1) - yx / n, ddof=1) / m)
-        rows.append((n * m / (n + m), *_statistics(xx.sum(), yy.sum(), xy.sum(), n, m), influence))
-    sizes, unbiased, biased, influence = np.array(rows).T
-    weights, one = sizes / sizes.sum(), pooled_null.from_subsample(x, y, bandwidth)
+        dissimilarity = 1 - sums.sum() / ((n + m) * (n + m - 1))
+        rows.append((n * m / (n + m), *_statistics(xx.sum(), yy.sum(), xy.sum(), n, m), influence, dissimilarity))
+    sizes, unbiased, biased, influence, dissimilarity = np.array(rows).T
+    weights = sizes / sizes.sum()
+    one, holds = pooled_null.from_subsample(x, y, bandwidth, weights @ dissimilarity)
     law = one.plus(one, len(rows) - 1)
     se = standard_error(weights**2 @ influence, law.variance / sizes.sum() ** 2)
     whole_bias = weights @ ((biased - unbiased) * sizes) * (1 / x.count + 1 / y.count)
-    return weights @ unbiased, se, weights @ unbiased + whole_bias, law.tail(sizes @ unbiased + law.mean)
+    p_value = law.tail(sizes @ unbiased + law.mean) if holds else None
+    return weights @ unbiased, se, weights @ unbiased + whole_bias, p_value
