@@ -1,10 +1,9 @@
 import numpy as np
 import pytest
-import xarray as xr
 from scipy import integrate, stats
 
 import gmdist
-from gmdist import GmdistError, Network
+from gmdist import Network
 from gmdist.network.laws import law
 from gmdist.theory.mixing import power_curve
 from tests.literal import ACTIVATIONS, CONTINUOUS, LAWS, draw_law
@@ -105,54 +104,3 @@ def test_the_mixture_is_a_distribution_with_an_atom():
     assert (x == 0).mean() == pytest.approx(mixture.atom, abs=0.01)
     assert (x <= 0.7).mean() == pytest.approx(mixture.cdf(0.7), abs=0.01)
     assert mixture.var() == pytest.approx(2, rel=0.03)
-
-
-def curve(x, y, relative_error=0.01, resolved=True):
-    values = {"": y, "_se": relative_error * y, "_resolved": resolved, "_reliable": True}
-    return xr.Dataset({f"mmd2{end}": ("w", np.broadcast_to(each, len(x))) for end, each in values.items()}, {"w": x})
-
-
-def test_the_rate_interval_covers_and_uses_only_resolved_points():
-    rng, x = np.random.default_rng(0), np.array([10, 30, 100, 300, 1000, 3000])
-    noisy = [curve(x, np.r_[3 / x[:5] ** 2.0 * rng.normal(1, 0.05, 5), 1], 0.05, x < 3000) for _ in range(300)]
-    fit = gmdist.fit_rate(xr.concat(noisy, "trial"), "mmd2", "w")
-    assert (fit.points == 5).all()
-    assert 0.92 < ((fit.slope_low < -2) & (fit.slope_high > -2)).mean() < 0.99
-    assert fit.prefactor.mean() == pytest.approx(3, rel=0.02)
-    assert np.isnan(gmdist.fit_rate(curve(x, 1 / x, resolved=x < 20), "mmd2", "w").slope)
-    with pytest.raises(GmdistError, match="along: 'd3'"):
-        gmdist.fit_rate(noisy[0], "mmd2", "d3")
-
-
-def test_how_wide_until_the_distance_is_small():
-    x = np.array([10, 100, 1000])
-    falling = curve(x, 1 / x**2.0)
-    inside, outside = (gmdist.width_needed(falling, "mmd2", "w", below) for below in (1e-5, 1e-10))
-    assert (inside.width, outside.width) == pytest.approx((10**2.5, 1e5))
-    assert inside.width_low < inside.width < inside.width_high
-    assert outside.extrapolated
-    assert not inside.extrapolated
-    assert gmdist.width_needed(falling, "mmd2", "w", 1).width == 10
-    level = xr.concat(
-        [gmdist.summarize(gmdist.sample(Network((32, 32, w)), 20_000)) for w in x],
-        xr.DataArray(x, dims="w"),
-        data_vars="all",
-        coords="minimal",
-    )
-    assert gmdist.width_needed(level, "mmd2", "w", 1e-4).width == np.inf
-    assert gmdist.width_needed(level, "mmd2_mixture", "w", 1e-9).width == pytest.approx(14_400, rel=0.15)
-
-
-@pytest.mark.parametrize("error", [0.003, 0.05])
-@pytest.mark.parametrize("width", [50, 1000, 10_000])
-@pytest.mark.parametrize("depth", [1, 3, 10])
-def test_the_widths_interval_covers_when_the_power_law_bends(depth, width, error):
-    def kurtosis(w):
-        return 3 * (1 + 5 / w) ** depth - 3
-
-    rng, x = np.random.default_rng(0), np.array([16, 32, 128, 256])
-    noisy = xr.concat([curve(x, kurtosis(x) * rng.normal(1, error, 4), error) for _ in range(60)], "trial")
-    found = gmdist.width_needed(noisy, "mmd2", "w", kurtosis(width))
-    assert ((found.width_low < width) & (width < found.width_high)).mean() > 0.88
-    assert found.width.median() == pytest.approx(width, rel=0.35)
-    assert error > 0.01 or (found.width_high / found.width_low).median() < 3

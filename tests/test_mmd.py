@@ -10,6 +10,7 @@ from scipy.spatial.distance import cdist
 
 from gmdist import GmdistError, mmd_to_gaussian
 from gmdist.stats import null, pairs, samples
+from gmdist.stats.gaussian_null import _simulate, gaussian_null
 from gmdist.stats.jackknife import blocks_of, jackknife
 
 
@@ -135,7 +136,7 @@ def test_groups_keep_the_calibration_on_sorted_data(cov, monkeypatch):
 def test_error_bars_cover_the_truth(m, cov):
     # Random signs in each coordinate, whose distance has a closed form.
     truth = ((1 + np.exp(-2)) / 2) ** m - 2 * (np.exp(-0.25) / 2**0.5) ** m + 3 ** (-m / 2)
-    results = [mmd_to_gaussian(x, cov) for x in np.random.default_rng(6).choice([-1, 1], (400, 600, m))]
+    results = [mmd_to_gaussian(x, cov, 1) for x in np.random.default_rng(6).choice([-1, 1], (400, 600, m))]
     assert np.mean([abs(each.mmd2 - truth) < 1.96 * each.se for each in results]) > 0.9
     # Laplace samples, sorted: here the error is of first order, and must not be too large either.
     rng = np.random.default_rng(7)
@@ -195,3 +196,78 @@ def test_array_types_agree():
 def test_bad_samples_are_named(x, options, message):
     with pytest.raises(GmdistError, match=message):
         mmd_to_gaussian(x, **options)
+
+
+@pytest.mark.parametrize(
+    ("n", "m", "bandwidth", "whitened"),
+    [
+        (8, 1, 1, True),
+        (20, 1, 1, True),
+        (20, 1, 0.03, True),
+        (25, 7, 7**0.5, True),
+        (25, 7, 0.7, True),
+        (30, 20, 20**0.5, True),
+        (16, 1, 1, False),
+        (16, 20, 20**0.5, False),
+    ],
+)
+def test_p_values_hold_in_the_tail_with_few_samples(n, m, bandwidth, whitened):
+    law = gaussian_null(n, (1 / bandwidth,) * m, whitened=whitened)
+    # With other seeds than the p-value's own, and without its cache.
+    values = np.concatenate([_simulate.__wrapped__(law, 10**9 + i, 1000) for i in range(30)])
+    mean, variance = law.moments
+    assert abs(values.mean() - mean) < 4 * (variance / len(values)) ** 0.5
+    assert values.var() == pytest.approx(variance, rel=0.08)
+    usual, far = (law.p_value(each) for each in np.quantile(values, [0.95, 0.999]))
+    assert usual == pytest.approx(0.05, rel=0.15)
+    assert 0.0005 < far < 0.002
+
+
+@pytest.mark.parametrize(
+    ("n", "m", "cov", "bandwidth"),
+    [(8, 1, None, None), (12, 10, None, None), (60, 30, None, None), (30, 100, 1, None), (40, 15, None, 1)],
+)
+def test_p_values_are_uniform_in_any_shape(n, m, cov, bandwidth):
+    draws = np.random.default_rng(10).standard_normal((300, n, m))
+    assert stats.kstest([mmd_to_gaussian(x, cov, bandwidth).p_value for x in draws], "uniform").pvalue > 1e-3
+
+
+def test_the_exact_moments_tend_to_the_large_sample_ones():
+    law, limit = gaussian_null(10**7, (30**-0.5,) * 30, whitened=True), null.fitted_gaussian(30, 30**-0.5)
+    mean, variance = law.moments
+    assert abs(mean + 1 - limit.mean) < 1e-3 * variance**0.5
+    assert variance == pytest.approx(limit.variance, rel=1e-4)
+
+
+def test_many_dimensions_keep_their_power_and_never_give_nan():
+    rng = np.random.default_rng(11)
+    for x in (rng.exponential(size=(1000, 100)), rng.lognormal(size=(2000, 200)), rng.standard_t(8, (300, 30))):
+        result = mmd_to_gaussian(x)
+        assert result.p_value < 1e-6
+        assert result.bandwidth == x.shape[1] ** 0.5
+    assert mmd_to_gaussian(rng.normal(0, 1.1e6, (300, 100)), cov=1e12).p_value < 1e-6
+    assert mmd_to_gaussian(rng.normal(0, 2e-6, 300), cov=1e-12).p_value < 1e-6
+    assert mmd_to_gaussian(rng.normal(size=300), cov=2).bandwidth == 1
+    for shape, cov, bandwidth in (((2000, 200), None, 1), ((30, 1200), 1, 0.1), ((3, 2), None, None), (50, 1, 1e-200)):
+        result = mmd_to_gaussian(rng.standard_normal(shape), cov, bandwidth)
+        assert 0.01 < result.p_value <= 1
+        assert np.isfinite([result.mmd2, result.se]).all()
+
+
+@given(st.permutations(range(3)), st.integers(-100, 100), st.booleans())
+def test_units_and_the_order_of_rows_and_columns_do_not_matter(order, power, known):
+    rng, unit = np.random.default_rng(12), 10.0**power
+    x, cov = rng.laplace(size=(60, 3)), np.diag([1.0, 2, 3])
+    plain = mmd_to_gaussian(x, cov if known else None)
+    changed = mmd_to_gaussian(rng.permutation(x)[:, order] * unit, cov[order][:, order] * unit**2 if known else None)
+    assert (changed.mmd2, changed.p_value) == pytest.approx((plain.mmd2, plain.p_value), rel=1e-6)
+
+
+def test_a_labelled_covariance_matches_by_name():
+    x = pd.DataFrame(np.random.default_rng(13).normal(0, [1, 3, 9], (200, 3)), columns=list("uvw"))
+    cov, expected = x.cov().loc[list("wuv"), list("vwu")], mmd_to_gaussian(x.values, x.cov().values)
+    unnamed_rows = x.cov().loc[list("vwu"), list("vwu")].reset_index(drop=True)
+    for form in (cov, xr.DataArray(cov), unnamed_rows):
+        assert mmd_to_gaussian(x, form).mmd2 == pytest.approx(expected.mmd2)
+    with pytest.raises(GmdistError, match="only cov has 'z' and only x has 'u'"):
+        mmd_to_gaussian(x, cov.rename(columns={"u": "z"}))

@@ -24,7 +24,7 @@ from gmdist.report.drawing import (
 )
 from gmdist.report.slices import curves, grid_axes, is_numeric, name_of, only, spread
 from gmdist.report.table import label
-from gmdist.stats.rates import power_law, usable
+from gmdist.stats.rates import fit_rate, usable
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -47,7 +47,8 @@ def prior_plots(stats: xr.Dataset) -> Iterator[Plot]:
         yield Plot(
             f"distances-{axis}",
             f"Squared MMD against {axis}. Dashed lines are the limit mixture's own distance to a Gaussian. "
-            + f"Slopes are fitted to the upper half of {axis}, with 95% intervals. " * is_numeric(stats, axis)
+            + f"Slopes are those that the curves tend to as {axis} grows, with 95% intervals. "
+            * is_numeric(stats, axis)
             + MARKS,
             partial(_distances, lines, axis, distances),
             (1, len(distances)),
@@ -106,19 +107,16 @@ def _distances(lines: Curves, axis: str, names: list[str], panels: np.ndarray) -
 
 
 def _draw_slope(ax: Axes, curve: xr.Dataset, name: str, axis: str, colour: str) -> str:
-    upper = slice(-max(3, math.ceil(curve.sizes[axis] / 2)), None)
-    x, y, se, resolved, reliable = (
-        curve.variables[each].values[upper]
-        for each in (axis, name, f"{name}_se", f"{name}_resolved", f"{name}_reliable")
-    )
-    good = resolved & reliable & (x > 0)
-    slope, _, high, prefactor, _ = power_law(x[good].astype(float), y[good], se[good])
-    if good.sum() < 3 or math.isnan(slope):
+    fit = fit_rate(curve, name, axis)
+    slope, low, high = (fit[each].item() for each in ("slope", "slope_low", "slope_high"))
+    if not math.isfinite(high - low):
         return ""
-    ax.plot(x[good], prefactor * x[good].astype(float) ** slope, color=colour, linewidth=3, alpha=0.25)
-    half = high - slope
-    decimals = int(np.clip(-math.floor(math.log10(half)), 2, 4))
-    return f"slope {slope:.{decimals}f} ± {half:.{decimals}f}".replace("-", "−")
+    x = curve[axis].values[usable(curve, name).values].astype(float)
+    x = np.sort(x[np.isfinite(x) & (x > 0)])
+    x = x[-max(3, len(x) // 2) :]  # the curve meets its asymptote only at the far end
+    ax.plot(x, fit.prefactor.item() * x**slope, color=colour, linewidth=3, alpha=0.25)
+    decimals = int(np.clip(-math.floor(math.log10(max(high - low, 1e-4) / 2)), 2, 4))
+    return f"slope {slope:.{decimals}f} [{low:.{decimals}f}, {high:.{decimals}f}]".replace("-", "−")
 
 
 def _moments(lines: Curves, axis: str, names: list[str], panels: np.ndarray) -> None:

@@ -82,7 +82,9 @@ class GaussianNull:
 
     @cached_property
     def _whitened(self) -> tuple[float, float, float]:
-        return (0, 0, 0) if self._is_constant else whitened_moments(self.count, len(self.betas), self.betas[0])
+        if self._is_constant:  # an error bar still needs a scale
+            return 0, self._known[1], 0
+        return whitened_moments(self.count, len(self.betas), self.betas[0])
 
     @cached_property
     def _limit(self) -> null.ChiSquareSum:

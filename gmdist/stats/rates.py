@@ -1,19 +1,21 @@
 """Power laws along an axis of a Dataset of estimates, and the width at which a distance becomes small."""
 
 import math
-from statistics import NormalDist
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 import xarray as xr
-from scipy.special import stdtrit
 
 from gmdist.errors import GmdistError, finite_number, suggest
+from gmdist.stats.power_laws import QUANTILE, Curve, Fit, asymptotic_rate, crossing
 
-_LEVEL = 0.95
-_NO_FIT = (math.nan,) * 5
-_QUANTILE = NormalDist().inv_cdf((1 + _LEVEL) / 2)
-#: `width_needed` uses this many points, the nearest to its answer.
-_NEAREST_POINTS = 3
+#: Noise passes for a signal now and then, but never for this many standard errors.
+_BEYOND_DOUBT = 5
+#: The typical noise in a distance, as a share of its floor.
+_NOISE_PER_FLOOR = 0.55
+#: Distances fall at least as fast as 1/√width, so a rate that is surely above this one has levelled off.
+_LEVEL_SLOPE = -0.25
 
 
 def usable(stats: xr.Dataset, name: str) -> xr.DataArray:
@@ -22,62 +24,55 @@ def usable(stats: xr.Dataset, name: str) -> xr.DataArray:
 
 
 def fit_rate(stats: xr.Dataset, name: str, along: str) -> xr.Dataset:
-    """Fit |name| = prefactor · along^slope through the resolved, reliable points, with a 95% interval.
+    """The power law |name| = prefactor · along^slope that the curve tends to as `along` grows, with a 95% interval.
 
-    The interval widens when the points do not lie on a power law. Select a range of `along` first to fit part of it.
+    The interval is open on a side where the points do not settle the rate.
     """
-    outputs = xr.apply_ufunc(
-        power_law,
-        *_points(stats, name, along),
-        input_core_dims=[[along]] * 3,
-        output_core_dims=[[]] * 5,
-        vectorize=True,
-    )
     long_names = {
-        "slope": f"exponent of {name} in {along}",
+        "slope": f"asymptotic exponent of {name} in {along}",
         "slope_low": "lower end of the slope's 95% interval",
         "slope_high": "upper end of the slope's 95% interval",
-        "prefactor": f"fitted |{name}| at {along} = 1",
-        "points": "number of points that were fitted",
+        "prefactor": f"the power law's |{name}| at {along} = 1",
+        "points": "number of resolved, reliable points",
     }
-    return _labelled(long_names, outputs).assign(points=lambda fit: fit.points.fillna(0).astype(int))
+    fit = _for_each_curve(_rate, long_names, stats, name, along)
+    return fit.assign(points=fit.points.astype(int))
 
 
 def width_needed(stats: xr.Dataset, name: str, along: str, below: float) -> xr.Dataset:
     """The value of `along` from which `name` stays under `below`, with a 95% interval.
 
     Between measured points this interpolates; past them it extrapolates and says so. It is inf
-    where the distance levels off above `below`, and NaN where the data cannot tell.
+    where the distance levels off or grows above `below`, and NaN where the data cannot tell.
     """
     below = finite_number("below", below)
-    x, y, se = _points(stats, name, along)
-    limit = xr.zeros_like(y)
-    if name == "mmd2" and "mmd2_limit" in stats:
-        limit = stats["mmd2_limit"].where(usable(stats, "mmd2_limit"), 0).compute()
-    raw = [stats[name].compute(), stats[f"{name}_se"].where(stats[f"{name}_reliable"]).compute()]
-    outputs = xr.apply_ufunc(
-        _crossing,
-        *[x, y, se, *raw, limit],
-        kwargs={"below": below},
-        input_core_dims=[[along]] * 6,
-        output_core_dims=[[]] * 4,
-        vectorize=True,
-    )
     long_names = {
         "width": f"{along} from which {name} is below {below:g}",
         "width_low": "lower end of the 95% interval",
         "width_high": "upper end of the 95% interval",
         "extrapolated": "whether the width lies outside the measured points",
     }
-    return _labelled(long_names, outputs).assign(extrapolated=lambda result: result.extrapolated.astype(bool))
+    result = _for_each_curve(lambda measured: _width(measured, below), long_names, stats, name, along)
+    return result.assign(extrapolated=result.extrapolated.astype(bool))
 
 
-def _labelled(long_names: dict[str, str], arrays: tuple[xr.DataArray, ...]) -> xr.Dataset:
-    pairs = zip(long_names.items(), arrays, strict=True)
-    return xr.Dataset({name: array.drop_attrs().assign_attrs(long_name=text) for (name, text), array in pairs})
+@dataclass(frozen=True)
+class _Measured:
+    #: The points that can be fitted.
+    curve: Curve
+    #: Every reliable point, resolved or not, as it was measured.
+    reliable: Curve
+    #: The value that `mmd2` tends to, and its error, if the axis leaves the limit mixture as it is.
+    limit: tuple[float, float] | None
 
 
-def _points(stats: xr.Dataset, name: str, along: str) -> tuple[xr.DataArray, xr.DataArray, xr.DataArray]:
+def _for_each_curve(
+    analyse: Callable[[_Measured], tuple[float, ...]],
+    long_names: dict[str, str],
+    stats: xr.Dataset,
+    name: str,
+    along: str,
+) -> xr.Dataset:
     names = [str(each) for each in stats.data_vars if f"{each}_resolved" in stats]
     if name not in names:
         raise GmdistError(f"name: {name!r} is not an estimate in this Dataset; {suggest(name, names)}")
@@ -85,72 +80,102 @@ def _points(stats: xr.Dataset, name: str, along: str) -> tuple[xr.DataArray, xr.
     if along not in axes:
         fix = suggest(along, axes) if axes else "it has none"
         raise GmdistError(f"along: {along!r} is not a numeric dimension of {name}; {fix}")
-    good = usable(stats, name) & (stats[along] > 0)
-    return stats[along].astype(float), stats[name].where(good).compute(), stats[f"{name}_se"].compute()
+    x = stats[along].values.astype(float)
+    order = [index for index in np.argsort(x) if 0 < x[index] < math.inf]
+    columns = [stats[f"{name}{end}"] for end in ("", "_se", "_resolved", "_reliable")]
+    columns.append(stats.get(f"{name}_floor", 0 * columns[1]))
+    if name == "mmd2" and "mmd2_limit" in stats:
+        columns += [stats["mmd2_limit"].where(usable(stats, "mmd2_limit")), stats["mmd2_limit_se"]]
+    outputs = xr.apply_ufunc(
+        lambda *values: tuple(map(float, analyse(_measured(x[order], *(each[order] for each in values))))),
+        *(column.compute() for column in xr.broadcast(*columns)),
+        input_core_dims=[[along]] * len(columns),
+        output_core_dims=[[]] * len(long_names),
+        vectorize=True,
+    )
+    pairs = zip(long_names.items(), outputs, strict=True)
+    return xr.Dataset({key: array.drop_attrs().assign_attrs(long_name=text) for (key, text), array in pairs})
 
 
-def power_law(x: np.ndarray, y: np.ndarray, se: np.ndarray) -> tuple[float, ...]:
-    """Through the finite points: the slope, its interval's two ends, the prefactor and their number."""
-    good = np.isfinite(y)
-    x, y, se = x[good], y[good], se[good]
-    if len(x) < 2 or y.min() < 0 < y.max():
-        return _NO_FIT
-    weights, logs = 1 / np.maximum(se / np.abs(y), 1e-12), (np.log(x), np.log(np.abs(y)))
-    (slope, intercept), covariance = np.polyfit(*logs, 1, w=weights, cov="unscaled")
-    quantile, dof = _QUANTILE, len(x) - 2
-    if dof:
-        misfit = math.sqrt(np.sum((weights * (logs[1] - slope * logs[0] - intercept)) ** 2) / dof)
-        # Scatter that the error bars explain leaves the interval alone; more than that sets it.
-        if misfit > 1 + 1 / math.sqrt(dof):
-            quantile = misfit * float(stdtrit(dof, (1 + _LEVEL) / 2))
-    half = quantile * math.sqrt(covariance[0, 0])
-    return slope, slope - half, slope + half, math.exp(min(intercept, 709)), len(x)
+def _measured(x: np.ndarray, *columns: np.ndarray) -> _Measured:
+    value, se, resolved, reliable, floor, *limit = columns
+    reliable = (reliable == 1) & np.isfinite(value) & np.isfinite(se)
+    size, good = np.abs(value), reliable & (resolved == 1)
+    # A marginal point is most likely noise if the curve has already sunk into the noise, or has the other sign.
+    certain = good & (size >= _BEYOND_DOUBT * se)
+    sunk = np.logical_or.accumulate(reliable & ~good)
+    signs = np.sign(value[certain if certain.any() else good])
+    good &= certain | (~sunk & (np.sign(value) == signs[:1].sum()))
+    if len(set(signs)) > 1:  # only the points after the last change of sign can follow a power law
+        good = (good | certain) & (x > x[good | certain][np.sign(value[good | certain]) != signs[-1]].max())
+    # Noise adds to a distance that has a floor, roughly in quadrature.
+    noise = _NOISE_PER_FLOOR * np.nan_to_num(floor)
+    good &= size > noise
+    share = np.sqrt(1 - (noise[good] / size[good]) ** 2)
+    curve = Curve(x[good], size[good] * share, se[good] / share)
+    return _Measured(curve, Curve(x, size, se)[reliable], _constant_limit(Curve(x, *limit)) if limit else None)
 
 
-def _crossing(*columns: np.ndarray, below: float) -> tuple[float, float, float, bool]:
-    x, y, se, raw, raw_se, limit = (column[np.argsort(columns[0])] for column in columns)
-    y = np.abs(y)
-    above, surely_under = y >= below, (y < below) | (np.abs(raw) + 2 * raw_se < below)
-    if not above.any():  # the first point that is surely under is an upper bound
-        first = x[surely_under][0] if surely_under.any() else math.nan
-        return first, math.nan, first, False
-    last = np.flatnonzero(above)[-1]
-    after = np.flatnonzero((y < below) & (x > x[last]))
-    bound = x[surely_under & (x > x[last])].min(initial=math.inf)
-    # A limit that the axis does not lower is a floor: the axis is the last hidden layer's width.
-    if bound == math.inf and limit[-1] >= below and limit[-1] > 0.8 * limit[0]:
-        return math.inf, math.inf, math.inf, True
-    measured = np.flatnonzero(np.isfinite(y))
-    chosen = measured[measured <= (after[:2].max() if len(after) else last)][-_NEAREST_POINTS:]
-    if len(chosen) < 2:
-        return math.nan, x[last], bound, True
-    width, low, high = _where_one(x[chosen], y[chosen] / below, se[chosen] / below)
-    if width == math.inf and bound < math.inf:
-        return math.nan, x[last], bound, True
-    if len(chosen) == 2:  # they cannot show how the curve bends
-        low, high = x[last], bound
-    return min(width, bound), min(low, bound), high, not len(after)
+def _constant_limit(limits: Curve) -> tuple[float, float] | None:
+    """Along the last hidden layer's width, every point estimates the same limit. Along other axes it moves."""
+    limits = limits[limits.y > 0]
+    if len(limits) < 2:
+        return None
+    line = Fit(limits)
+    if abs(line.slope) > 4 * line.slope_se or line.slope - 3 * line.slope_se < 2 * _LEVEL_SLOPE:
+        return None
+    weights = np.maximum(limits.se / limits.y, 1e-9) ** -2
+    mean = float(np.average(limits.y, weights=weights))
+    return mean, mean / math.sqrt(weights.sum())
 
 
-def _where_one(x: np.ndarray, y: np.ndarray, se: np.ndarray) -> tuple[float, float, float]:
-    """Where log y = a + b log x + c/x falls to zero, with an interval. Narrow networks bend a power law so."""
-    from scipy.interpolate import make_interp_spline
+def _rate(measured: _Measured) -> tuple[float, ...]:
+    rate = asymptotic_rate(measured.curve)
+    if measured.limit and len(measured.curve) > 1:  # the curve levels off, whether or not the points show it yet
+        rate = rate._replace(low=min(rate.low, 0), high=max(rate.high, 0))
+    return *rate, len(measured.curve)
 
-    logs, errors = np.log(y), np.maximum(se / y, 1e-12)
-    u = np.log(x[0]) + np.sinh(np.linspace(0, 5, 2000))
 
-    def basis(at: np.ndarray) -> np.ndarray:
-        return np.stack([np.ones_like(at), at, x[0] * np.exp(-at)][: len(x)], axis=1)
+def _width(measured: _Measured, below: float) -> tuple[float, float, float, bool]:
+    curve, reliable = measured.curve, measured.reliable
+    rate = asymptotic_rate(curve)
+    # What the points show by themselves: the last that is surely above, and the next that is surely under.
+    last_above = curve.x[curve.y >= below].max(initial=0)
+    least = curve.x[curve.y - 3 * curve.se > below].max(initial=0)
+    most = reliable.x[(reliable.y + QUANTILE * reliable.se < below) & (reliable.x > last_above)].min(initial=math.inf)
+    if not last_above:
+        first = min(most, curve.x.min(initial=math.inf))
+        if first == math.inf or rate.low > 0:  # a curve that rises may yet pass `below`
+            return math.nan, math.nan, math.nan, False
+        return first, math.nan, most, False
+    if len(curve) < 2:
+        return math.nan, least, most, True
+    extrapolated = bool(last_above == curve.x[-1])
+    if extrapolated and rate.low >= 0 and rate.slope > 0:  # it grows
+        width = low = high = math.inf
+    elif measured.limit and extrapolated:
+        limit, error = measured.limit
+        width, _, _ = _over_limit(curve, below, limit)
+        _, low, _ = _over_limit(curve, below, limit - QUANTILE * error)
+        _, _, high = _over_limit(curve, below, limit + QUANTILE * error)
+    else:
+        width, low, high = crossing(curve, below)
+        if extrapolated and rate.low > _LEVEL_SLOPE and rate.high >= 0 and low > 10 * curve.x[-1]:
+            width = high = math.inf
+        elif width == math.inf or (extrapolated and rate.low <= _LEVEL_SLOPE < rate.slope):
+            width = math.nan  # it hardly falls yet, or the points are too few to tell
+    if width == math.inf and most < math.inf:
+        width, low = math.nan, least
+    width, low, high = np.clip([width, low, high], least, most)
+    return width, np.fmin(low, width), np.fmax(high, width), extrapolated
 
-    def root(curve: np.ndarray) -> float:
-        for i in np.flatnonzero((curve[:-1] >= 0) & (curve[1:] < 0))[:1]:
-            return math.exp(u[i] + (u[i + 1] - u[i]) * curve[i] / (curve[i] - curve[i + 1]))
-        return math.inf if curve[-1] >= 0 else x[0]
 
-    solve = np.linalg.inv(basis(np.log(x)))
-    bent, chords = basis(u) @ solve @ logs, make_interp_spline(np.log(x), logs, k=1)(u)
-    # What the series leaves out is taken to be no more than its last term adds to the chords.
-    margin = _QUANTILE * np.linalg.norm(basis(u) @ solve * errors, axis=1) + np.abs(bent - chords)
-    bends = abs(solve[-1] @ logs) > _QUANTILE * np.linalg.norm(solve[-1] * errors)
-    width = root(bent if bends else chords)
-    return width, min(root(bent - margin), width), max(root(bent + margin), width)
+def _over_limit(curve: Curve, below: float, limit: float) -> tuple[float, float, float]:
+    """It is the excess over the limit that follows a power law."""
+    if limit >= below:
+        return math.inf, math.inf, math.inf
+    excess = Curve(curve.x, curve.y - limit, curve.se)[curve.y - limit > QUANTILE * curve.se]
+    if len(excess) < 2 or excess.y.max() < below - limit:
+        return math.nan, 0, math.inf
+    width, low, high = crossing(excess, below - limit)
+    return width if width < math.inf else math.nan, low, high
