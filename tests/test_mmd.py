@@ -204,11 +204,11 @@ def test_bad_samples_are_named(x, options, message):
         (8, 1, 1, True),
         (20, 1, 1, True),
         (20, 1, 0.03, True),
-        (25, 7, 7**0.5, True),
+        (25, 7, 7 ** (1 / 3), True),
         (25, 7, 0.7, True),
         (30, 20, 20**0.5, True),
         (16, 1, 1, False),
-        (16, 20, 20**0.5, False),
+        (16, 20, 20 ** (1 / 3), False),
     ],
 )
 def test_p_values_hold_in_the_tail_with_few_samples(n, m, bandwidth, whitened):
@@ -225,7 +225,7 @@ def test_p_values_hold_in_the_tail_with_few_samples(n, m, bandwidth, whitened):
 
 @pytest.mark.parametrize(
     ("n", "m", "cov", "bandwidth"),
-    [(8, 1, None, None), (12, 10, None, None), (60, 30, None, None), (30, 100, 1, None), (40, 15, None, 1)],
+    [(8, 1, None, None), (12, 10, None, None), (90, 30, None, None), (30, 100, 1, None), (25, 12, None, 1)],
 )
 def test_p_values_are_uniform_in_any_shape(n, m, cov, bandwidth):
     draws = np.random.default_rng(10).standard_normal((300, n, m))
@@ -241,10 +241,12 @@ def test_the_exact_moments_tend_to_the_large_sample_ones():
 
 def test_many_dimensions_keep_their_power_and_never_give_nan():
     rng = np.random.default_rng(11)
-    for x in (rng.exponential(size=(1000, 100)), rng.lognormal(size=(2000, 200)), rng.standard_t(8, (300, 30))):
+    heavy = rng.exponential(size=(1000, 100)), rng.lognormal(size=(2000, 200)), rng.exponential(size=(150, 60))
+    for x in (*heavy, rng.laplace(size=(300, 30)), rng.uniform(size=(1000, 100)), rng.lognormal(size=(600, 400))):
         result = mmd_to_gaussian(x)
         assert result.p_value < 1e-6
-        assert result.bandwidth == x.shape[1] ** 0.5
+        assert result.bandwidth == pytest.approx(max(x.shape[1] ** (1 / 3), x.shape[1] ** 0.5 / 2))
+    assert mmd_to_gaussian(rng.exponential(size=(300, 30)) - 1, cov=1).p_value < 1e-6
     assert mmd_to_gaussian(rng.normal(0, 1.1e6, (300, 100)), cov=1e12).p_value < 1e-6
     assert mmd_to_gaussian(rng.normal(0, 2e-6, 300), cov=1e-12).p_value < 1e-6
     assert mmd_to_gaussian(rng.normal(size=300), cov=2).bandwidth == 1

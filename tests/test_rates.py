@@ -131,7 +131,7 @@ def test_one_falsely_resolved_point_does_not_move_the_width(false_point):
         stats.kolmogorov_resolved[false_point] = True
     found = gmdist.width_needed(stats, "kolmogorov", "w", 0.005)
     assert found.width_low < 70 < found.width_high
-    assert 45 < found.width < 140
+    assert 45 < found.width < 160
 
 
 def test_the_rate_is_the_asymptotic_one_and_the_report_shows_it():

@@ -134,7 +134,7 @@ def test_two_values_give_fishers_p_value(n, ones, m, others):
     assert mmd(np.arange(n) < ones, np.arange(m) < others).p_value == pytest.approx(expected, rel=1e-6)
 
 
-@pytest.mark.parametrize(("columns", "rare"), [(1, 6), (1, 20), (2, 20)])
+@pytest.mark.parametrize(("columns", "rare"), [(1, 6), (2, 20), (5, 20)])
 def test_rare_rows_on_one_side_are_as_surprising_as_coin_tosses(columns, rare):
     x, y = np.zeros((2, 3000, columns))
     y[:rare] = np.random.default_rng(5).standard_normal((rare, columns))
@@ -159,7 +159,7 @@ def test_the_far_tail_equals_an_enumeration(counts, size):
     order = np.argsort(-values)
     level = values[order][np.searchsorted(np.cumsum(chances[order]), 1e-5)] * (1 - 1e-9)
     expected = chances[values >= level].sum()
-    start = rng.multivariate_hypergeometric(counts, size, 4000)
+    start = rng.multivariate_hypergeometric(counts, size, 15_000)
     assert permutations._far_tail(pool, level, start, rng) == pytest.approx(expected, rel=0.2)
     assert permutations._upper_bound(pool, level) >= expected
 

@@ -6,7 +6,6 @@ skewness adjusted to n; where that is not close enough, Gaussian samples are sim
 """
 
 import math
-import sys
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
@@ -18,7 +17,9 @@ from gmdist.stats.null_moments import known_cumulants, whitened_moments
 #: Simulation stops at this many draws beyond the statistic, or at a budget of draws or of pairs.
 _ENOUGH_EXTREME, _MOST_DRAWS, _MOST_PAIRS = 500, 100_000, 2e9
 _PAIRS_IN_A_BATCH = 10**6
-_FEW_SAMPLES = 16
+#: Fewer draws than this resolve the tail worse than a roughly right shape does.
+_USEFUL_DRAWS = 2000
+_FEW_SAMPLES, _FEW_SPARE_SAMPLES = 16, 6
 #: A kernel that adds more skewness than this sees only a few close pairs.
 _SPARSE_SKEWNESS = 0.3
 #: A narrower kernel is taken as this one, and then only samples that all but coincide are evidence.
@@ -41,10 +42,15 @@ class GaussianNull:
             return 1.0
         mean, variance = self.moments
         excess = statistic - self._rounding - mean
-        if (shape := self._shape) is not None:
-            return shape.tail(shape.mean + excess * math.sqrt(shape.variance / variance))
-        bound = max(variance / (variance + max(excess, 0) ** 2), sys.float_info.min)  # Cantelli's inequality
-        if bound < 1 / _MOST_DRAWS or self.groups > 1:
+        deviations = excess / math.sqrt(variance)
+        if (shape := self._shape) is None:
+            bound = 1 / (1 + min(max(deviations, 0), 1e150) ** 2)  # Cantelli's inequality
+        elif self._is_cramped and self._affordable_draws >= _USEFUL_DRAWS:
+            bound = shape.with_skewness(shape.skewness + 1).standard_tail(deviations)  # heavier than it ever is
+            bound = bound if bound < 1 / _MOST_DRAWS else 1.0
+        else:
+            return shape.standard_tail(deviations)
+        if bound < 1 / _MOST_DRAWS or self.groups > 1 or self._affordable_draws < 20:
             return bound
         return min(self._simulated_p_value(statistic - self._rounding), bound)
 
@@ -96,7 +102,7 @@ class GaussianNull:
 
     @cached_property
     def _spread(self) -> float:
-        """The mean squared norm of a sample, in bandwidths. It is 1 at the default bandwidth."""
+        """The mean squared norm of a sample, in bandwidths."""
         return sum(beta**2 for beta in self.betas)
 
     @cached_property
@@ -131,19 +137,31 @@ class GaussianNull:
         if added > _SPARSE_SKEWNESS:
             return None
         if self.whitened:
-            # Whitening leaves little freedom when n is near m, or under a narrow kernel when n is a few times m.
-            if n - m < 4 + m / 5 or (self._spread > 3 and n < 3 * m):
+            if n - m < _FEW_SPARE_SAMPLES:
                 return None
             # Whitening's own skewness has no closed form. These two terms are fitted to simulations.
             added += 0.75 * (1 - 1 / m) / math.sqrt(n) + 0.8 * max(1 - self._spread, 0) * min(1, 150 / n) / m
         return self._limit.with_skewness(self._limit.skewness + added)
 
+    @property
+    def _is_cramped(self) -> bool:
+        """Whether whitening leaves the samples so little freedom that `_shape` is only roughly right."""
+        return self.whitened and self._spread > 2 and self.count < 3 * len(self.betas)
+
+    @property
+    def _work_per_draw(self) -> float:
+        """In pairs. Drawing, whitening and multiplying the coordinates cost something too."""
+        return self.count**2 + (5 * self.count + self.count**2 / 20) * len(self.betas)
+
+    @property
+    def _affordable_draws(self) -> float:
+        return min(_MOST_DRAWS, _MOST_PAIRS / self._work_per_draw)
+
     def _simulated_p_value(self, statistic: float) -> float:
         """The samples count as one of the draws (Besag and Clifford's sequential test)."""
-        work = self.count**2 + (self.count + self.count**2 / 100) * len(self.betas) * 5
-        size, budget = max(1, min(int(_PAIRS_IN_A_BATCH / work), 5000)), min(_MOST_DRAWS, _MOST_PAIRS / work)
+        size = max(1, min(int(_PAIRS_IN_A_BATCH / self._work_per_draw), 5000))
         drawn = extreme = 0
-        while extreme < _ENOUGH_EXTREME and drawn + size <= budget and budget >= 20:
+        while extreme < _ENOUGH_EXTREME and drawn + size <= self._affordable_draws:
             extreme += int((_simulate(self, drawn, size) >= statistic).sum())
             drawn += size
         return (1 + extreme) / (1 + drawn)

@@ -38,7 +38,8 @@ def mmd_to_gaussian(x: Any, cov: Any = None, bandwidth: float | None = None) -> 
     With `cov=None` they are centred and whitened, and compared with the standard Gaussian. Otherwise they
     are compared as they are with N(0, cov); a scalar `cov` is a variance, and a labelled one matches named columns.
 
-    The default bandwidth is the Gaussian's typical radius: √m after whitening, or the root of the trace of `cov`.
+    The default bandwidth is ∛m standard deviations, or √m/2 after whitening if that is more. With `cov`, m counts
+    the dimensions that share its variance.
     In one dimension it is 1, or the nearest value that is within a factor of 4 of √cov.
     """
     samples = as_samples("x", x)
@@ -70,11 +71,19 @@ def mmd_to_gaussian(x: Any, cov: Any = None, bandwidth: float | None = None) -> 
 
 
 def _default_bandwidth(dimensions: int, cov: np.ndarray | None) -> float:
-    """Distances grow as √m. Under a kernel that does not, no two samples are near, and the test is blind."""
+    """Between the two scales at which the test goes blind.
+
+    Under m^(1/4), no two samples are near. At √m, the distance between samples, the kernel is almost a low
+    polynomial, which misses light tails, and with `cov` any shape at all.
+    """
     if cov is None:
-        return math.sqrt(dimensions)
+        # Under √m/2, whitening makes heavy tails lower the statistic at first, which hides them unless n ≫ m.
+        return max(math.cbrt(dimensions), math.sqrt(dimensions) / 2)
     radius = math.sqrt(np.trace(cov))
-    return radius if dimensions > 1 else float(np.clip(1, radius / 4, 4 * radius))
+    if dimensions == 1:
+        return float(np.clip(1, radius / 4, 4 * radius))
+    effective_dimensions = 1 / np.sum((cov / np.trace(cov)) ** 2)
+    return float(radius * effective_dimensions ** (-1 / 6))
 
 
 def standardised_mmd(extent: Extent, bandwidth: float) -> Statistic[np.ndarray, MMDResult]:

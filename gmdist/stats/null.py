@@ -52,6 +52,10 @@ class ChiSquareSum:
             return self
         return ChiSquareSum(np.r_[self.weights, other.weights], np.r_[self.dofs, copies * other.dofs])
 
+    def standard_tail(self, deviations: float) -> float:
+        """The chance of passing the mean by this many standard deviations."""
+        return self.tail(self.mean + deviations * math.sqrt(self.variance))
+
     def tail(self, x: float) -> float:
         """P(sum > x), by inverting the Laplace transform along a path through its saddle. Never 0."""
         if not len(self.weights) or x <= 1e-12 * self.mean:

@@ -21,6 +21,7 @@ from gmdist.stats.samples import Samples, as_samples
 
 #: The median is exact up to this many samples in all. Past it, it is that of a subsample.
 _EXACT_MEDIAN, _MEDIAN_SUBSAMPLE = 2000, 500
+_ENOUGH_UNTIED = 30
 _LEAST_IN_A_GROUP = 20
 #: The U-statistic, its error, the V-statistic, and the p-value if the large-sample law holds.
 Measured = tuple[float, float, float, float | None]
@@ -52,10 +53,12 @@ def _median_distance(x: Samples, y: Samples) -> float:
     pooled = pooled_null.pool(x, y, _EXACT_MEDIAN if x.count + y.count <= _EXACT_MEDIAN else _MEDIAN_SUBSAMPLE)
     scale = float(np.abs(pooled).max()) or 1.0  # squares of the distances must not overflow
     distances = pdist(pooled / scale)
-    if distances.any():
+    centre = np.median(pooled, axis=0)
+    is_whole = len(pooled) == x.count + y.count
+    if distances.any() and (is_whole or (pooled != centre).any(axis=1).sum() >= _ENOUGH_UNTIED):
         return float(np.median(distances[distances > 0])) * scale
-    # Nearly all samples tie. Those that do not set the scale.
-    gaps = (np.linalg.norm(piece - pooled[0], axis=1) for each in (x, y) for piece, _ in each.pieces())
+    # Nearly all samples tie, and a subsample has too few of the others. Their distances from the tie set the scale.
+    gaps = (np.hypot.reduce(np.abs(piece - centre), axis=1) for each in (x, y) for piece, _ in each.pieces())
     apart = np.concatenate([each[each > 0][:_EXACT_MEDIAN] for each in gaps])
     return float(np.median(apart)) if len(apart) else 1.0
 
