@@ -142,6 +142,7 @@ def test_rare_rows_on_one_side_are_as_surprising_as_coin_tosses(columns, rare):
     assert mmd(x, y).p_value == pytest.approx(expected, rel=0.3)
 
 
+@pytest.mark.cluster
 def test_rare_rows_are_found_among_rows_that_nearly_tie():
     x, y = np.random.default_rng(6).normal(0, 1e-3, (2, 20_000))
     y[:7] = 1

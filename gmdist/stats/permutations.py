@@ -4,7 +4,9 @@ Equal rows are held once, with a count, so a split is how many copies of each di
 """
 
 import math
+import zlib
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 from scipy.spatial.distance import pdist, squareform
@@ -36,7 +38,7 @@ class Pool:
 
 def permutation_p_value(x: Samples, y: Samples, bandwidth: float) -> float:
     """Never 0. Each step below is taken only if the one before leaves the answer open."""
-    pool = _pool(*sorted((x, y), key=lambda each: each.count), bandwidth)
+    pool = _pool(x, y, bandwidth) if x.count <= y.count else _pool(y, x, bandwidth)
     size, distinct = int(pool.observed.sum()), len(pool.counts)
     # Splits that tie with the samples' own, up to rounding, count as extreme.
     level = float(pool.statistic(pool.observed)) * (1 - 1e-9) - 1e-13 * np.abs(pool.gram).max()
@@ -46,9 +48,10 @@ def permutation_p_value(x: Samples, y: Samples, bandwidth: float) -> float:
         return _exact_for_two_values(pool, level)
     if (bound := _upper_bound(pool, level)) < _SMALLEST_ESTIMATE:
         return bound
-    rng = np.random.default_rng(0)
-    method = "count" if pool.counts.sum() < 10 * distinct else "marginals"  # whichever is faster
-    splits = rng.multivariate_hypergeometric(pool.counts, size, max(999, 30_000 // distinct), method=method)  # type: ignore[call-overload]
+    # One seed for all data would give every test of these sizes the same error.
+    rng = np.random.default_rng(zlib.crc32(pool.observed.tobytes()))
+    faster: Literal["count", "marginals"] = "count" if pool.counts.sum() < 10 * distinct else "marginals"
+    splits = rng.multivariate_hypergeometric(pool.counts, size, max(999, 30_000 // distinct), method=faster)
     extreme = int((pool.statistic(splits) >= level).sum())
     if extreme >= _ENOUGH_EXTREME:
         return (1 + extreme) / (1 + len(splits))
@@ -156,7 +159,7 @@ def _wander(
     rng: np.random.Generator,
 ) -> None:
     """Metropolis steps that keep each statistic above `floor`. `fields` holds the statistic's half gradients."""
-    distinct, commonest = len(counts), counts.argmax()
+    distinct, commonest = len(counts), int(counts.argmax())
     for index in range(len(splits)):
         split, field, value = splits[index], fields[index], values[index]
         for _ in range(steps):
