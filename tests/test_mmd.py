@@ -249,6 +249,7 @@ def test_many_dimensions_keep_their_power_and_never_give_nan():
     assert mmd_to_gaussian(rng.exponential(size=(300, 30)) - 1, cov=1).p_value < 1e-6
     assert mmd_to_gaussian(rng.normal(0, 1.1e6, (300, 100)), cov=1e12).p_value < 1e-6
     assert mmd_to_gaussian(rng.normal(0, 2e-6, 300), cov=1e-12).p_value < 1e-6
+    assert mmd_to_gaussian(np.eye(3), cov=1e-300, bandwidth=1).p_value < 1e-6
     assert mmd_to_gaussian(rng.normal(size=300), cov=2).bandwidth == 1
     for shape, cov, bandwidth in (((2000, 200), None, 1), ((30, 1200), 1, 0.1), ((3, 2), None, None), (50, 1, 1e-200)):
         result = mmd_to_gaussian(rng.standard_normal(shape), cov, bandwidth)

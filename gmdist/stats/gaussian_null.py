@@ -40,9 +40,11 @@ class GaussianNull:
         """Never 0 or NaN."""
         if self._is_constant:
             return 1.0
+        statistic -= self._rounding
+        if self._limit_is_exact:
+            return self._limit.tail(statistic + self.groups)
         mean, variance = self.moments
-        excess = statistic - self._rounding - mean
-        deviations = excess / math.sqrt(variance)
+        deviations = (statistic - mean) / math.sqrt(variance)
         if (shape := self._shape) is None:
             bound = 1 / (1 + min(max(deviations, 0), 1e150) ** 2)  # Cantelli's inequality
         elif self._is_cramped and self._affordable_draws >= _USEFUL_DRAWS:
@@ -52,7 +54,7 @@ class GaussianNull:
             return shape.standard_tail(deviations)
         if bound < 1 / _MOST_DRAWS or self.groups > 1 or self._affordable_draws < 20:
             return bound
-        return min(self._simulated_p_value(statistic - self._rounding), bound)
+        return min(self._simulated_p_value(statistic), bound)
 
     @cached_property
     def moments(self) -> tuple[float, float]:
@@ -127,8 +129,6 @@ class GaussianNull:
     def _shape(self) -> null.ChiSquareSum | None:
         """The statistic's law up to location and scale, or None if it must be simulated."""
         n, m = self.count, len(self.betas)
-        if self._limit_is_exact:
-            return self._limit
         if n < _FEW_SAMPLES or self._known[1] < 1e-150:
             return None
         _, variance, third = self._known

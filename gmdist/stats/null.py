@@ -41,7 +41,7 @@ class ChiSquareSum:
 
     @property
     def skewness(self) -> float:
-        return float(8 * self.dofs @ (self.weights / math.sqrt(self.variance)) ** 3) if len(self.weights) else 0.0
+        return float(8 * self.dofs @ (self.weights / math.sqrt(self.variance)) ** 3) if self.variance else 0.0
 
     def with_skewness(self, skewness: float) -> ChiSquareSum:
         """The same weights, with every term's degrees of freedom scaled alike."""
