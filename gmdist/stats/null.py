@@ -39,10 +39,22 @@ class ChiSquareSum:
     def variance(self) -> float:
         return float(2 * self.dofs @ self.weights**2)
 
+    @property
+    def skewness(self) -> float:
+        return float(8 * self.dofs @ (self.weights / math.sqrt(self.variance)) ** 3) if self.variance else 0.0
+
+    def with_skewness(self, skewness: float) -> ChiSquareSum:
+        """The same weights, with every term's degrees of freedom scaled alike."""
+        return ChiSquareSum(self.weights, self.dofs * (self.skewness / skewness) ** 2)
+
     def plus(self, other: ChiSquareSum, copies: int) -> ChiSquareSum:
         if not copies:
             return self
         return ChiSquareSum(np.r_[self.weights, other.weights], np.r_[self.dofs, copies * other.dofs])
+
+    def standard_tail(self, deviations: float) -> float:
+        """The chance of passing the mean by this many standard deviations."""
+        return self.tail(self.mean + deviations * math.sqrt(self.variance))
 
     def tail(self, x: float) -> float:
         """P(sum > x), by inverting the Laplace transform along a path through its saddle. Never 0."""
