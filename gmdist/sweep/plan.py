@@ -168,6 +168,7 @@ def plan_for(request: Request, store: Store | None = None, counts: np.ndarray | 
     old = store.read_layout()
     found = take_inventory(store.objects, old) if old else Inventory()
     with request.code.imported():
+        request = request.continuing(old) if old else request
         old = checked_against(old, found, request, store.objects) if old else None
         layout, needs = grown(old, request)
     inventory = found.renumbered(layout.geometry.cells_of(old.geometry.axes)) if old else found

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from gmdist.errors import GmdistError, suggest
@@ -11,6 +11,7 @@ from gmdist.sweep.experiment import Experiment, Needs
 from gmdist.sweep.grid import points
 from gmdist.sweep.prior import PriorExperiment
 from gmdist.sweep.spec import Spec, SpecSource, load_spec
+from gmdist.sweep.store.layout import Layout
 
 _DIMENSIONS = ("samples", "sample", "input", "input2", "layer", "unit", "bin", "bin_width")
 
@@ -25,6 +26,13 @@ class Request:
     location: str
     #: The user's own modules, as they were when the spec was read.
     code: Snapshot
+
+    def continuing(self, old: Layout) -> "Request":
+        """The request as it applies to a store. An experiment may keep less in one that an earlier release began."""
+        adapt = getattr(self.experiment, "continuing", None)
+        if adapt is None or (experiment := adapt(old)) is self.experiment:
+            return self
+        return replace(self, experiment=experiment, needs=[experiment.cell(at).needs for at in points(experiment.axes)])
 
 
 def locate(store: str | Path) -> str:
