@@ -8,6 +8,8 @@ from gmdist.sweep.spec import Precision
 
 # An error bar from few draws is itself uncertain, so a cell grows in steps and is then looked at again.
 _LEAST_GROWTH, _MOST_GROWTH, _MARGIN = 1.25, 8.0, 1.1
+#: With this share of the floor's variance left, an error is within 5% of the floor.
+_BESIDE_FLOOR = 0.1
 
 
 def shortfall(precision: Precision, plan: Plan, stats: xr.Dataset) -> np.ndarray:
@@ -15,6 +17,10 @@ def shortfall(precision: Precision, plan: Plan, stats: xr.Dataset) -> np.ndarray
     name, axes = precision.statistic, plan.request.experiment.axes
     cells = stats.sel(axes)
     ratio = (cells[f"{name}_se"] / (precision.relative_error * abs(cells[name]))).where(cells[name] != 0, np.inf) ** 2
+    if (floor := cells.get(f"{name}_se_floor")) is not None:
+        # Draws lower only the rest of the variance. If the floor leaves it no room, it is made small beside the floor.
+        room = np.maximum((precision.relative_error * cells[name]) ** 2 - floor**2, _BESIDE_FLOOR * floor**2)
+        ratio = (cells[f"{name}_se"] ** 2 - floor**2) / room
     ratio = ratio.where(cells.get(f"{name}_reliable", ratio.notnull()), _MOST_GROWTH).where(cells[name].notnull(), 0)
     worst = ratio.transpose(*axes, ...).values.reshape(len(plan.cells), -1).max(axis=1)
     return np.where(worst > 1, np.clip(_MARGIN * worst, _LEAST_GROWTH, _MOST_GROWTH), 1)
