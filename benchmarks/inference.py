@@ -85,5 +85,6 @@ def accuracies():
         ("cifar10", 1000, (50, "tanh", 2.97, 0.97)),
     ):
         data = gmdist.load_dataset(name)
-        model = gmdist.NNGPClassifier(*settings).fit(standardise_rows(data.x_train[:n]), data.y_train[:n])
+        model = gmdist.NNGPClassifier(*settings, noise=1e-10)
+        model.fit(standardise_rows(data.x_train[:n]), data.y_train[:n])
         row(f"{name}, {n:,}", settings, len(data.y_test), model.score(standardise_rows(data.x_test), data.y_test))

@@ -39,7 +39,11 @@ def limits():
         row("MMD of 10⁷ samples", duration(took), f"Reading them twice: {duration(read)}", f"{read / took:.0%}")
         a, n = np.asfortranarray(x[: 2048**2].reshape(2048, -1)), 8192
         peak = 2 * 2048**3 / best(lambda: blas.dgemm(1.0, a, a), 2)
-        rate = n**3 / 3 / best(lambda: gmdist.NNGPRegressor(1, noise=0.01).fit(x[: 8 * n].reshape(n, 8), x[:n]), 1)
+        rate = (
+            n**3
+            / 3
+            / best(lambda: gmdist.NNGPRegressor(1, "relu", 2.0, 0.0, 0.01).fit(x[: 8 * n].reshape(n, 8), x[:n]), 1)
+        )
         row(
             "Fitting 8,192 points",
             f"{rate / 1e9:.0f} GFLOP/s",

@@ -14,7 +14,7 @@ def ours(case):
     settings = {name: case[name] for name in ("depth", "activation", "weight_variance", "bias_variance")}
     if not case["fit"]:
         return lambda x, *_: gmdist.nngp_kernel(gmdist.Network(**settings), x)
-    return lambda x, y, test: gmdist.NNGPClassifier(**settings).fit(x, y).predict(test)
+    return lambda x, y, test: gmdist.NNGPClassifier(**settings, noise=1e-10).fit(x, y).predict(test)
 
 
 def theirs(case):

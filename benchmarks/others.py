@@ -103,7 +103,7 @@ def regression():
         x = RNG.standard_normal((n, 37))
         compare(
             f"`NNGPRegressor`, {n:,} × 37",
-            lambda x=x: gmdist.NNGPRegressor(1, noise=0.01).fit(x, x[:, 0]).predict(x[:300]),
+            lambda x=x: gmdist.NNGPRegressor(1, "relu", 2.0, 0.0, 0.01).fit(x, x[:, 0]).predict(x[:300]),
             "Dense NumPy and SciPy",
             partial(dense_gp, x, x[:, 0], x[:300]),
         )

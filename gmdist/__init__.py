@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from gmdist.summary.api import limit_mixture as limit_mixture
     from gmdist.summary.api import summarize as summarize
     from gmdist.sweep.api import run as run
+    from gmdist.sweep.paired import paired_difference as paired_difference
     from gmdist.theory.nngp import nngp_kernel as nngp_kernel
 
 __version__ = "0.3.0"
@@ -41,6 +42,7 @@ _HOMES = {
     "mmd": "stats.two_sample",
     "sample_module": "sampling.modules",
     "run": "sweep.api",
+    "paired_difference": "sweep.paired",
 }
 __all__ = list(_HOMES)
 

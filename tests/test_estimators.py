@@ -85,7 +85,7 @@ def test_the_marginal_likelihood_finds_the_settings_that_made_the_data():
     x = rng.standard_normal((120, 3))
     y = rng.multivariate_normal(np.zeros(120), nngp_kernel(Network(**SETTINGS), x) + 0.02 * np.eye(120), 60).T
     model = NNGPRegressor(depth=2, activation="erf", weight_variance=4, optimize=True).fit(x, y)
-    assert (model.network_.weight_variance, model.network_.bias_variance, model.noise_) == pytest.approx(
+    assert (model.network_.weight_variance, model.network_.bias_variance, model.noise_.mean()) == pytest.approx(
         (1.5, 0.2, 0.02), rel=0.25
     )
     assert model.log_marginal_likelihood() >= NNGPRegressor(**SETTINGS, noise=0.02).fit(x, y).log_marginal_likelihood()
@@ -106,7 +106,7 @@ def test_pipelines_grid_searches_and_any_labels():
 def test_duplicate_rows_get_jitter_and_no_variance_is_negative(settings):
     x, y, _ = problem(40)
     x, y = np.r_[x, x].astype(np.float32), np.r_[y, y]
-    model = NNGPRegressor(**settings, noise=0).fit(x, y)
+    model = NNGPRegressor(**{"weight_variance": 2, "bias_variance": 0} | settings, noise=0).fit(x, y)
     mean, std = model.predict(x, return_std=True)
     assert 0 < model.jitter_ == model.noise_ < 1e-11 * nngp_kernel(model.network_, x).max()
     np.testing.assert_allclose(mean, y, atol=1e-4)
@@ -115,7 +115,7 @@ def test_duplicate_rows_get_jitter_and_no_variance_is_negative(settings):
 
 def test_memory_is_half_the_kernel():
     x, y, _ = problem(3000)
-    model = NNGPRegressor(noise=0.01, tile_size=256)
+    model = NNGPRegressor(weight_variance=2, bias_variance=0, noise=0.01, tile_size=256)
     model.fit(x[:300], y[:300]).predict(x[:9], return_std=True)
     tracemalloc.start()
     model.fit(x, y).predict(x, return_std=True)
@@ -142,9 +142,7 @@ def test_a_kernel_larger_than_one_workers_memory_runs_on_two():
         Client(cluster) as client,
     ):
         workers = set(client.nthreads())
-        mean = (
-            NNGPRegressor(depth=1, bias_variance=0.3, noise=1e-4, tile_size=1024, client=client).fit(x, y).predict(test)
-        )
+        mean = NNGPRegressor(1, "relu", 2, 0.3, 1e-4, tile_size=1024, client=client).fit(x, y).predict(test)
         assert set(client.nthreads()) == workers
     np.testing.assert_allclose(mean, np.sin(test[:, :2]), atol=0.02)
 
@@ -161,7 +159,7 @@ def test_a_kernel_larger_than_one_workers_memory_runs_on_two():
 )
 def test_the_reference_accuracies(name, n, settings, accuracy):
     data, tests = gmdist.load_dataset(name), 1000 if name == "cifar10" else None
-    model = NNGPClassifier(*settings).fit(standardise_rows(data.x_train[:n]), data.y_train[:n])
+    model = NNGPClassifier(*settings, noise=1e-10).fit(standardise_rows(data.x_train[:n]), data.y_train[:n])
     assert model.score(standardise_rows(data.x_test[:tests]), data.y_test[:tests]) == pytest.approx(accuracy, abs=0.001)
 
 

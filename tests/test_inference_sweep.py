@@ -38,7 +38,7 @@ def test_a_sweep_scores_the_nngp_beside_trained_networks_and_resumes(tmp_path, c
 
     design = Design(0, True, "rows", True, 100, 200)
     (x, y), _, (x_test, y_test) = design.split(gmdist.load_dataset("digits"), 1, 60)
-    expected = gmdist.NNGPClassifier(1, "relu", 2, 1).fit(x, y.argmax(1)).score(x_test, y_test.argmax(1))
+    expected = gmdist.NNGPClassifier(1, "relu", 2, 1, 1e-10).fit(x, y.argmax(1)).score(x_test, y_test.argmax(1))
     cell = {"width": math.inf, "train_size": 60, "weight_variance": 2, "bias_variance": 1}
     assert draws_of(store).test_accuracy.sel(cell)[1] == expected > 0.7
 
@@ -60,7 +60,9 @@ def test_a_cell_too_large_for_its_worker_uses_the_cluster(client):
     x = np.random.default_rng(0).standard_normal((40, 3))
     place, mean = client.submit(fit_as_a_large_cell, x, x[:, :1]).result(timeout=120)
     assert place == "OnCluster"
-    np.testing.assert_allclose(mean, gmdist.NNGPRegressor(2, noise=0.01).fit(x, x[:, :1]).predict(x), atol=1e-10)
+    np.testing.assert_allclose(
+        mean, gmdist.NNGPRegressor(2, "relu", 2, 0, 0.01).fit(x, x[:, :1]).predict(x), atol=1e-10
+    )
 
 
 def test_subsets_are_disjoint_nested_and_change_with_the_repeat():

@@ -24,6 +24,17 @@ def factor_bytes(n: int, features: int, tile: int = TILE) -> float:
     return 8.0 * n * ((n + min(n, tile)) / 2 + features + _SOLVED_AT_ONCE)
 
 
+def require_room(x: np.ndarray, place: Place, device: str, tile: int) -> None:
+    on_gpu = device != "cpu" and isinstance(place, InProcess)
+    require_memory(
+        "X",
+        factor_bytes(len(x), x.shape[1], tile),
+        f"the kernel of {len(x):,} training points",
+        "use fewer, or give a Dask client whose workers have that much between them",
+        torch.cuda.mem_get_info(device)[0] if on_gpu else place.memory,
+    )
+
+
 def _weighted(weights: Any, train: Points, test: Points, device: str, threads: int) -> np.ndarray:
     return algebra.to_host(kernel_tile(test, train, device, threads) @ weights.T)
 
@@ -42,14 +53,6 @@ class Posterior:
         tile: int = TILE,
     ) -> None:
         n, self._network, self._place, self._device, self._tile = len(x), network, place, device, tile
-        on_gpu = device != "cpu" and isinstance(place, InProcess)
-        require_memory(
-            "X",
-            factor_bytes(n, x.shape[1], tile),
-            f"the kernel of {n:,} training points",
-            "use fewer, or give a Dask client whose workers have that much between them",
-            torch.cuda.mem_get_info(device)[0] if on_gpu else place.memory,
-        )
         points = prepare(network, x, n)
         self._blocks = [slice(start, start + tile) for start in range(0, n, tile)]
         self._train = [place.share(points[block], i) for i, block in enumerate(self._blocks)]

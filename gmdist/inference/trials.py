@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from gmdist.inference.datasets import Dataset, class_targets, standardise_rows
+from gmdist.inference.likelihood import Prior
+from gmdist.inference.model import Model
 from gmdist.inference.places import Place
-from gmdist.inference.posterior import Posterior
+from gmdist.inference.scores import held_out_scores
 from gmdist.inference.training import train_network
-from gmdist.network import Network
 
 VARIANCE_BINS = 10
 #: A predicted variance costs n², so only this many test points get one.
@@ -33,6 +34,10 @@ class Design:
         """The rows that training and validation share."""
         return len(data.x_train) - (0 if len(data.x_test) else self.test_size)
 
+    def validation_share(self, data: Dataset) -> float:
+        """The validation rows of one repeat, as a share of the rows that can ever be among them."""
+        return self.validation_size / self.pool_size(data) if self.shuffle else 1.0
+
     def split(self, data: Dataset, repeat: int, train_size: int) -> list[tuple[np.ndarray, np.ndarray]]:
         """Features and numeric targets for training, validation and testing."""
 
@@ -51,7 +56,7 @@ class Design:
         if self.classify:
             classes = np.unique(np.r_[data.y_train, data.y_test])
             return [(scale(x), class_targets(np.searchsorted(classes, y), len(classes))) for x, y in parts]
-        # The prior has mean zero and a scale near one, so errors are in units of the training targets' variance.
+        # A given prior has mean zero and a scale near one. Errors are in units of the training targets' variance.
         mean, std = parts[0][1].mean(), parts[0][1].std() or 1.0
         return [(scale(x), (y[:, None] - mean) / std) for x, y in parts]
 
@@ -63,40 +68,35 @@ class Design:
 
 
 def trial(
-    network: Network,
+    prior: Prior,
     parts: list[tuple[np.ndarray, np.ndarray]],
     *,
     seed: int,
-    noise: float,
     max_epochs: int,
     place: Place,
     device: str,
 ) -> dict[str, Any]:
     """Scores of the NNGP if the network is infinitely wide, and otherwise of the trained network."""
-    train, validation, (x_test, y_test) = parts
+    network, (train, validation, (x_test, y_test)) = prior.network, parts
     if math.inf not in network.widths:
         trained = train_network(network, *train, *validation, seed=seed, max_epochs=max_epochs, device=device)
         predict, scores = trained.predict, {"learning_rate": trained.learning_rate, "epochs": trained.epochs}
         return (
             scores
-            | _scores("validation", predict(validation[0]), validation[1])
-            | _scores("test", predict(x_test), y_test)
+            | held_out_scores("validation", predict(validation[0]), validation[1])
+            | held_out_scores("test", predict(x_test), y_test)
         )
-    posterior = Posterior(network, *train, noise, place, device)
-    means, variances = posterior.mean(x_test), posterior.variance(x_test[:_CALIBRATED])
+    model = Model(prior, *train, place, device, one_scale=True)  # the outputs are one target, or a target's classes
+    means, variances = model.mean(x_test), model.std(x_test[:_CALIBRATED], with_noise=prior.n_fitted > 0)[:, 0] ** 2
     errors = ((means - y_test) ** 2).mean(axis=1)
     bins = np.array_split(np.argsort(variances), VARIANCE_BINS)
     return {
-        "noise": posterior.noise,
+        "noise": model.noise[0],
+        "fitted_weight_variance": model.network.weight_variance,
+        "fitted_bias_variance": model.network.bias_variance,
+        "fitted_scale": model.y_units.scale[0],
         "predicted_variance": [variances[each].mean() if len(each) else math.nan for each in bins],
         "binned_error": [errors[each].mean() if len(each) else math.nan for each in bins],
-        **_scores("validation", posterior.mean(validation[0]), validation[1]),
-        **_scores("test", means, y_test),
-    }
-
-
-def _scores(part: str, outputs: np.ndarray, targets: np.ndarray) -> dict[str, float]:
-    return {
-        f"{part}_accuracy": float(np.mean(outputs.argmax(axis=1) == targets.argmax(axis=1))),
-        f"{part}_error": float(np.mean((outputs - targets) ** 2)),
+        **held_out_scores("validation", model.mean(validation[0]), validation[1]),
+        **held_out_scores("test", means, y_test),
     }

@@ -30,7 +30,7 @@ def inference_plots(stats: xr.Dataset) -> Iterator[Plot]:
             f"Test {score} against {axis}"
             + f", at the {', '.join(tuned)} that validation chose" * bool(tuned and axis in chosen.dims)
             + ". Dashed lines are the NNGP" * bool(stats[axis].values[-1] == np.inf)
-            + ". Bars and bands are one standard error over repeats.",
+            + ". Bars and bands are one standard error, over test rows and repeats.",
             partial(_scores, lines, axis, f"test_{score}"),
             legend_lines=len(lines),
         )

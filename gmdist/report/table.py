@@ -10,6 +10,7 @@ _BRIEF = ("excess_kurtosis", "mmd2", "mmd2_mixture", "mmd2_joint", "validation_a
 _FULL = (
     *("n_samples", "variance", "excess_kurtosis", "mmd2", "p_value", "mmd2_mixture", "mmd2_limit", "mixing_cv2"),
     *("mmd2_joint", "validation_accuracy", "test_accuracy", "validation_error", "test_error"),
+    *("fitted_weight_variance", "fitted_bias_variance"),
 )
 
 

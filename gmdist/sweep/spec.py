@@ -45,6 +45,7 @@ class Inference(_Table):
     data: str
     folder: str | None = None
     target: str | None = None
+    drop: list[str] = Field(default_factory=list)
     task: Literal["classification", "regression"] | None = None
     preprocess: Literal["rows", "columns", "none"] | None = None
     subset: Literal["random", "first"] = "random"

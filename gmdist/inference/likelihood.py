@@ -1,0 +1,190 @@
+"""The search for the variances, the noise and the targets' scale that make the targets most likely.
+
+The model is y = scale · (f + ε), with f the network's NNGP and ε normal noise. The search only compares likelihoods
+and takes no differences of them, so the rounding that comes with other units does not move its result.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy.optimize import minimize
+
+from gmdist.errors import GmdistError
+from gmdist.inference import tile_algebra as algebra
+from gmdist.network import Network
+from gmdist.sampling.identity import canonical_form
+from gmdist.theory import hermite, kernel_loops
+from gmdist.theory.nngp import Points, kernel_tile, prepare
+
+VARIANCES = ("weight_variance", "bias_variance")
+#: The likelihood costs n³, so it is that of at most this many rows.
+MOST_ROWS = 1000
+#: A fitted noise is at least this share of the prior's variance, so that the kernel of any number of rows factors.
+_LEAST_NOISE = 1e-10
+#: Past this variance of a pre-activation, a kernel with no closed form needs an integral for each entry.
+_MOST_SERIES_VARIANCE = 5.0
+#: The search needs such a kernel only roughly, and many times. So it cuts the series short, and takes no integrals.
+_SEARCH_TERMS = 96
+#: Log-likelihoods that are this close are as good as each other.
+_TOLERANCE = 0.2
+_MOST_EVALUATIONS = 200
+
+
+@dataclass(frozen=True)
+class Prior:
+    """A network and a noise variance, and what of them is left to be fitted."""
+
+    network: Network
+    #: Those of `VARIANCES` whose values in `network` are only placeholders.
+    fitted_variances: tuple[str, ...]
+    #: In the targets' units, squared. None if it is to be fitted.
+    noise: float | None
+
+    @property
+    def n_fitted(self) -> int:
+        return len(self.fitted_variances) + (self.noise is None)
+
+
+class Candidate(NamedTuple):
+    #: Minus the log marginal likelihood, up to a constant.
+    loss: float
+    network: Network
+    #: The variance of ε.
+    noise: float
+    #: For each output.
+    scale: np.ndarray
+
+
+class _Likelihood:
+    """A function of logarithms: of each fitted variance, and last of a ratio that sets the noise against the signal."""
+
+    def __init__(self, prior: Prior, x: np.ndarray, y: np.ndarray, one_scale: bool, threads: int) -> None:
+        self._prior, self._x, self._y, self._one_scale, self._threads = prior, x, y, one_scale, threads
+        self._last: tuple[Network, np.ndarray] | None = None
+        self._most_variance = math.inf
+        self._known: dict[tuple[float, ...], Candidate] = {}
+        self._is_rough = bool(prior.fitted_variances) and _has_no_closed_form(prior.network)
+        if self._is_rough:
+            # What is given may be past the limit by itself.
+            least = self._network([math.log(0.1)] * len(prior.fitted_variances))
+            self._most_variance = max(_MOST_SERIES_VARIANCE, 2 * _typical_variance(prepare(least, x)))
+
+    def _network(self, logs: Sequence[float]) -> Network:
+        fitted: dict[str, Any] = dict(zip(self._prior.fitted_variances, map(math.exp, logs), strict=True))
+        return Network(**canonical_form(self._prior.network) | fitted)
+
+    def _kernel(self, network: Network) -> np.ndarray | None:
+        if self._last is None or self._last[0] != network:
+            try:
+                points = prepare(network, self._x)
+            except GmdistError:  # these variances leave float64's range at this depth
+                return None
+            if self._is_rough and _typical_variance(points) > self._most_variance:
+                return None
+            kernel = _rough_kernel(points) if self._is_rough else kernel_tile(points, None, "cpu", self._threads)
+            self._last = network, kernel
+        return self._last[1]
+
+    def __call__(self, logs: Sequence[float]) -> Candidate:
+        if (place := tuple(logs)) not in self._known:
+            self._known[place] = self._evaluate(place)
+        return self._known[place]
+
+    def _evaluate(self, logs: Sequence[float]) -> Candidate:
+        network, ratio, y = self._network(logs[:-1]), math.exp(logs[-1]), self._y
+        if (kernel := self._kernel(network)) is None or not 1e-150 < (size := kernel.diagonal().max()) < 1e150:
+            return Candidate(math.inf, network, ratio, np.ones(y.shape[1]))
+        # The part of the prior's variance that differs between rows. Against it, the best ratio hardly moves with
+        # the variances, which shortens the search.
+        signal = max(kernel.diagonal().mean() - kernel.mean(), _LEAST_NOISE * size)
+        if self._prior.noise is None:
+            noise, square_scale = ratio * signal + _LEAST_NOISE * size, np.ones(y.shape[1])
+        else:
+            square_scale = np.full(y.shape[1], (np.mean(y**2) or 1.0) / (ratio * signal))
+            noise = self._prior.noise / square_scale[0]
+        factor = algebra.cholesky(kernel.copy(), noise)
+        # Stricter with pivots than the posterior is, or rounding would stand in for a noise that is given too small.
+        if (log_determinant := algebra.log_determinant(factor, 100 * kernel.diagonal())) is None:
+            return Candidate(math.inf, network, noise, np.sqrt(square_scale))
+        fits = algebra.squared_norms(algebra.solve(y.T.copy(), factor))  # yᵀ (K + noise)⁻¹ y
+        if self._prior.noise is None:  # the best scale is then known, and is zero for a constant output
+            square_scale = (np.full_like(fits, fits.mean()) if self._one_scale else fits) / len(y)
+        varies = square_scale > 0
+        losses = fits[varies] / square_scale[varies] + len(y) * np.log(square_scale[varies]) + log_determinant
+        return Candidate(float(losses.sum()) / 2, network, noise, np.sqrt(square_scale))
+
+
+def _has_no_closed_form(network: Network) -> bool:
+    return network.nonlinearity.sides is None and network.nonlinearity.product is None
+
+
+def _typical_variance(points: Points) -> float:
+    """Of a pre-activation, in the hidden layer where that is largest."""
+    return float(points.scales.variances[:-1].mean(axis=1).max())
+
+
+def _rough_kernel(points: Points) -> np.ndarray:
+    """By the first terms of the Hermite series. It is positive semidefinite, and exact on its diagonal."""
+    table, scales = hermite.hermite_table(points.network.nonlinearity), points.scales
+    correlations = points.directions @ points.directions.T
+    for layer, shares in enumerate(scales.shares):
+        if layer:
+            variances = scales.variances[layer - 1]
+            terms = table.coefficients(variances, min(table.terms(variances), _SEARCH_TERMS))
+            kernel_loops.mehler_series(correlations, np.ascontiguousarray(terms.T), np.ascontiguousarray(terms))
+        kernel_loops.mix_rows(correlations, correlations, shares, shares)
+    return np.asarray(correlations * np.outer(points.variance**0.5, points.variance**0.5))
+
+
+def most_likely(
+    prior: Prior, versions: Sequence[np.ndarray], y: np.ndarray, *, one_scale: bool, threads: int
+) -> tuple[int, Candidate]:
+    """Which of several versions of the inputs suits centred targets best, and the settings for it."""
+    likelihoods = [_Likelihood(prior, x, y, one_scale, threads) for x in versions]
+    variances = _starting_variances(prior, versions[0])
+
+    def grid(logs: Sequence[Sequence[float]]) -> list[list[float]]:
+        # There is often one peak for "all noise" and another for "none".
+        return [[*each, math.log(ratio)] for each in logs for ratio in (1.0, 0.05, 2e-3, 1e-5)]
+
+    first = [min(likelihood(place).loss for place in grid(variances[:1])) for likelihood in likelihoods]
+    version = _first_of_the_least(first)
+    likelihood, places = likelihoods[version], grid(variances)
+    start = places[_first_of_the_least([likelihood(place).loss for place in places])]
+    if not math.isfinite(
+        likelihood(start).loss
+    ):  # the given noise is too small for any kernel to factor, which the posterior mends
+        return version, likelihood(start)
+
+    def loss_at(logs: np.ndarray) -> float:
+        # The slight pull towards the start settles what the data leave open.
+        return likelihood(logs.tolist()).loss + 0.01 * float(np.sum((logs - start) ** 2))
+
+    options = {
+        "initial_simplex": np.vstack([start, start + 1.5 * np.eye(len(start))]),
+        "fatol": _TOLERANCE,
+        "xatol": math.inf,
+        "maxfev": _MOST_EVALUATIONS,
+    }
+    bounds = [(each - 30, each + 30) for each in start]
+    return version, likelihood(minimize(loss_at, start, method="Nelder-Mead", bounds=bounds, options=options).x)
+
+
+def _first_of_the_least(losses: Sequence[float]) -> int:
+    """Only a clear gain counts, so that rounding cannot choose between settings that are alike."""
+    return next(i for i, loss in enumerate(losses) if loss <= min(losses) + _TOLERANCE)
+
+
+def _starting_variances(prior: Prior, x: np.ndarray) -> list[list[float]]:
+    """A coarse grid of the logarithms of those that are fitted."""
+    grids = {"weight_variance": [0.7, 2.0], "bias_variance": [2.0, 0.1]}
+    if (power := float(np.mean(x**2))) and not 0.1 < power < 10:  # inputs that were not standardised
+        grids["weight_variance"].append(1 / power)
+        grids["bias_variance"].append(power)
+    if not prior.network.nonlinearity.homogeneous:  # the others may saturate, or overflow with depth
+        grids["weight_variance"].append(0.1)
+    return [np.log(each).tolist() for each in itertools.product(*(grids[name] for name in prior.fitted_variances))]

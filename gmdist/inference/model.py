@@ -1,0 +1,115 @@
+"""The NNGP given data, in the data's own units. Estimators and sweeps share it, so that they follow one rule."""
+
+import sys
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import ndtri, stdtrit
+
+from gmdist.errors import GmdistError
+from gmdist.inference.likelihood import MOST_ROWS, VARIANCES, Prior, most_likely
+from gmdist.inference.places import Place
+from gmdist.inference.posterior import TILE, Posterior, require_room
+from gmdist.inference.rows import independent_rows
+
+
+class Units(NamedTuple):
+    """For each column."""
+
+    offset: np.ndarray
+    scale: np.ndarray
+
+    def standardise(self, values: np.ndarray) -> np.ndarray:
+        is_plain = not self.offset.any() and (self.scale == 1).all()  # then a large array need not be copied
+        return values if is_plain else (values - self.offset) / self.scale
+
+
+def _as_given(values: np.ndarray) -> Units:
+    return Units(np.zeros(values.shape[1]), np.ones(values.shape[1]))
+
+
+def _own_units(values: np.ndarray) -> tuple[Units, Units]:
+    """Centred, with one scale for all columns and with one for each."""
+    low, extent = values.min(axis=0), np.ptp(values, axis=0)
+    # A column that varies only by rounding is constant. Squares are taken of shares, so that none overflows.
+    varies = extent > 8 * sys.float_info.epsilon * np.abs(low)
+    shares = (values - low) / np.where(varies, extent, np.inf)
+    mean, std = low + extent * shares.mean(axis=0), extent * shares.std(axis=0)
+    overall = std.max() * np.sqrt(np.mean((std / std.max()) ** 2)) if varies.any() else 1.0
+    return Units(mean, np.full_like(std, overall)), Units(mean, np.where(varies, std, overall))
+
+
+class Model:
+    """y = offset + scale · (f(x) + ε), for targets over (row, output). With nothing to fit, y = f(x) + ε.
+
+    `one_scale` is for outputs that have the same units, such as a classifier's.
+    """
+
+    def __init__(
+        self,
+        prior: Prior,
+        x: np.ndarray,
+        y: np.ndarray,
+        place: Place,
+        device: str = "cpu",
+        tile: int = TILE,
+        *,
+        one_scale: bool = False,
+    ) -> None:
+        require_room(x, place, device, tile)
+        self.network, self.x_units, self.y_units = prior.network, _as_given(x), _as_given(y)
+        self.prior, self._widening, noise = prior, 1.0, prior.noise or 0.0
+        if prior.n_fitted:
+            if len(x) < 2:
+                raise GmdistError(
+                    "X: nothing can be fitted to 1 sample; give more rows, or weight_variance, bias_variance and noise"
+                )
+            rows = independent_rows(x, y, drop_copies=prior.noise is None)
+            x, y = x[rows], y[rows]
+            noise = self._fit(prior, x, y, one_scale or prior.noise is not None, place.threads)
+        standard = self.x_units.standardise(x), self.y_units.standardise(y)
+        self._posterior = Posterior(self.network, *standard, noise, place, device, tile)
+        #: For each output: what had to be added to the noise for the kernel to factor, and the noise with it.
+        self.jitter = (self._posterior.noise - noise) * self.y_units.scale * self.y_units.scale
+        self.noise = self.jitter + (noise * self.y_units.scale**2 if prior.noise is None else prior.noise)
+        self.log_marginal_likelihood = float(
+            self._posterior.log_marginal_likelihood - len(y) * np.log(self.y_units.scale).sum()
+        )
+
+    def _fit(self, prior: Prior, x: np.ndarray, y: np.ndarray, one_scale: bool, threads: int) -> float:
+        """Sets the network and the units, from the first rows, and returns the variance of ε."""
+        rows, units = slice(MOST_ROWS), _own_units(y)[0 if one_scale else 1]
+        if prior.noise is not None:
+            prior = replace(prior, noise=prior.noise / units.scale[0] ** 2)
+        # A variance that is given refers to the inputs as they are given.
+        choices = list(_own_units(x)) if prior.fitted_variances == VARIANCES else [self.x_units]
+        if np.allclose(choices[0].scale / choices[-1].scale, 1, atol=0.1):
+            choices = choices[:1]
+        versions = [each.standardise(x[rows]) for each in choices]
+        version, best = most_likely(prior, versions, units.standardise(y[rows]), one_scale=one_scale, threads=threads)
+        self.network, self.x_units = best.network, choices[version]
+        # A constant output is known as well as a float can hold it.
+        least = np.maximum(sys.float_info.epsilon * np.abs(units.offset), 1e-150)
+        self.y_units = Units(units.offset, np.where(best.scale > 0, units.scale * best.scale, least))
+        # The scale is an estimate, so errors follow Student's t. This gives ±1.96 standard deviations its 95%.
+        count = min(len(y), MOST_ROWS)
+        freedom = max(count - 1 - prior.n_fitted, 1)
+        self._widening = count / freedom * (stdtrit(freedom, 0.975) / ndtri(0.975)) ** 2
+        return best.noise
+
+    def mean(self, x: np.ndarray) -> np.ndarray:
+        """Over (row, output)."""
+        return np.asarray(self.y_units.offset + self.y_units.scale * self._posterior.mean(self.x_units.standardise(x)))
+
+    def std(self, x: np.ndarray, *, with_noise: bool) -> np.ndarray:
+        """Over (row, output)."""
+        variance = self._posterior.variance(self.x_units.standardise(x)) + with_noise * self._posterior.noise
+        return np.multiply.outer(np.sqrt(self._widening * variance), self.y_units.scale)
+
+    def shared_covariance(self, x: np.ndarray, *, with_noise: bool) -> np.ndarray:
+        """Each output's is this times the square of its scale."""
+        covariance = self._posterior.covariance(self.x_units.standardise(x))
+        covariance[np.diag_indices(len(x))] += with_noise * self._posterior.noise
+        covariance *= self._widening
+        return covariance

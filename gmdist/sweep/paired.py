@@ -1,0 +1,82 @@
+"""Differences between the cells of an inference sweep. Cells share their rows, so much of their noise cancels."""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from gmdist.errors import GmdistError, suggest
+from gmdist.inference import scores
+from gmdist.report.slices import spec_of
+from gmdist.sweep.inference_results import NO_ROWS, ONE_REPEAT
+from gmdist.sweep.request import locate
+from gmdist.sweep.store.store import Store
+
+
+def paired_difference(store: str | Path, against: Mapping[str, Any], score: str | None = None) -> xr.Dataset:
+    """Each cell's test score less that of a reference cell, with the standard error of that difference.
+
+    `against` gives the reference's value on some axes of the grid; on the others it has the cell's own. So
+    `{"width": inf}` compares each trained network with its NNGP. `score` is "test_accuracy" or "test_error"; by
+    default the first if the sweep has it. The result has `difference`, `difference_se`, `n_samples` (the repeats that
+    both cells have) and `note`, over the grid.
+    """
+    location = locate(store)
+    stats = Store(location).require_statistics()
+    score = _checked_score(stats, score)
+    _check_reference(stats, against)
+    grid, rows = stats["n_samples"].dims, spec_of(stats)["inference"]["test_size"]
+    draws = xr.open_zarr(location, group="samples", chunks=None)
+    draws = draws[[name for name in (score, f"{score}_by_group") if name in draws]]
+    reference_at = {axis: stats[axis].values.tolist().index(value) for axis, value in against.items()}
+    counts = stats["n_samples"].clip(max=stats["n_samples"].isel(reference_at, drop=True)).values
+    difference, se = np.full(counts.shape, np.nan), np.full(counts.shape, np.nan)
+    for index in map(tuple, np.argwhere(counts)):
+        at = dict(zip(grid, index, strict=True)) | {"sample": slice(counts[index])}
+        own, other = (draws.isel(each).load() for each in (at, at | reference_at))
+        if own[score].isnull().any() or other[score].isnull().any():
+            raise GmdistError(f"store: {location} has lost some of its scores; rerun `gmdist run` to mend it")
+        difference[index], se[index] = (0, 0) if at == at | reference_at else _difference(score, own, other, rows)
+    no_rows = [NO_ROWS] * (f"{score}_by_group" not in draws)
+    notes = np.where(counts == 1, "; ".join([ONE_REPEAT, *no_rows]), "; ".join(no_rows)).astype(object)
+    reference = ", ".join(f"{axis} = {value}" for axis, value in against.items())
+    variables = {
+        "difference": (grid, difference, {"long_name": f"{score} less that at {reference}"}),
+        "difference_se": (grid, se, {"long_name": "standard error of the difference, over rows and repeats"}),
+        "n_samples": (grid, counts, {"long_name": "repeats that both cells have"}),
+        "note": (grid, notes),
+    }
+    return xr.Dataset(variables, stats["n_samples"].coords)
+
+
+def _difference(score: str, own: xr.Dataset, other: xr.Dataset, rows: int) -> tuple[float, float]:
+    gaps = {name: own[name].values - other[name].values for name in own.data_vars}
+    if (by_group := gaps.get(f"{score}_by_group")) is not None:
+        from_rows = scores.variance_from_rows(score, by_group.mean(axis=0), rows)
+    else:  # whatever their correlation, the error of a difference is at most the sum of the two errors
+        each = [scores.variance_without_rows(score, float(cell[score].mean()), rows) for cell in (own, other)]
+        from_rows = sum(map(math.sqrt, each)) ** 2
+    return float(gaps[score].mean()), math.sqrt(scores.variance_of_mean(gaps[score], from_rows).total)
+
+
+def _checked_score(stats: xr.Dataset, score: str | None) -> str:
+    known = [name for name in ("test_accuracy", "test_error") if name in stats]
+    if not known:
+        raise GmdistError("store: is not of an inference sweep, and only those have cells that share their data")
+    if score not in (None, *known):
+        raise GmdistError(f"score: {score!r} is not a test score of this sweep; use {' or '.join(known)}")
+    return score or known[0]
+
+
+def _check_reference(stats: xr.Dataset, against: Mapping[str, Any]) -> None:
+    axes = [str(axis) for axis in stats["n_samples"].dims]
+    if not (isinstance(against, Mapping) and against):
+        raise GmdistError(f"against: must be a dict with the reference's value on some of the axes {axes}")
+    for axis, value in against.items():
+        if axis not in axes:
+            raise GmdistError(f"against: {axis!r} is not an axis of the grid; {suggest(str(axis), axes)}")
+        if value not in (values := stats[axis].values.tolist()):
+            raise GmdistError(f"against: the grid has no {axis} of {value!r}; use one of {values!r:.200}")
