@@ -193,7 +193,7 @@ class InferenceExperiment:
         lines = [f"noise = {old.identity['inference']['noise']} in [inference]"] * (self._noise is None)
         drawn = (old.geometry.point(cell) for cell in np.flatnonzero(old.n_samples).tolist())
         # Only the shape is read, since building an activation that a store names would run its code.
-        shape = {field: old.network[field] for field in ("width", "widths", "depth") if field in old.network}
+        shape = {field: value for field, value in old.network.items() if field in ("width", "widths", "depth")}
         if any(math.inf in Network(**fields_at(shape, point)).widths for point in drawn):
             lines += [
                 f"{name} = {old.network[name]} in [network]"
