@@ -10,9 +10,11 @@ MODULES = {
     "sampling": ["by_law", "by_activation"],
     "sweeps": ["scaling", "sizes", "million", "start_up"],
     "inference": ["kernels", "kernel_by_activation", "mnist_50k", "accuracies"],
-    **{name: [name] for name in ("others", "interfaces", "limits", "gpu", "two_sample")},
+    "calibration": ["error_bars", "true_zeros"],
+    **{name: [name] for name in ("others", "interfaces", "limits", "gpu", "two_sample", "estimators", "p_values")},
 }
 GROUPS = {"matrix": ["by_law", "by_activation", "others", "kernel_by_activation", "interfaces", "start_up"]}
+GROUPS["calibration"] = ["error_bars", "true_zeros", "p_values"]
 BENCHMARKS = {name: module for module, names in MODULES.items() for name in names}
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)

@@ -82,7 +82,13 @@ def table_of(records):
 
 def show_coverage(table):
     header(
-        "Statistic", "Estimates", "Marked unreliable", "95% intervals cover", "Worst, in standard errors", "Not tested"
+        "Statistic",
+        "Estimates",
+        "Marked unreliable",
+        "The same, from 1,000 draws up",
+        "95% intervals cover",
+        "Worst, in standard errors",
+        "Not tested",
     )
     for name, rows in [*table.groupby("name"), ("All", table)]:
         reliable = rows[rows.reliable]
@@ -90,6 +96,7 @@ def show_coverage(table):
             name if name == "All" else f"`{name}`",
             f"{len(rows):,}",
             f"{1 - rows.reliable.mean():.0%}",
+            f"{1 - rows[rows.n >= 1000].reliable.mean():.0%}",
             f"{(reliable[reliable.is_tested].score < 1.96).mean():.1%}",
             f"{reliable.score.max():.1f}",
             f"{1 - reliable.is_tested.mean():.0%}",
@@ -120,12 +127,15 @@ def false_resolutions(seeds, sizes):
             yield from ((name, bool(stats[f"{name}_resolved"])) for name in names)
 
 
-def calibration():
+def error_bars():
     cases = [random_case(number) for number in range(_NETWORKS)]
     records = [each for i, case in enumerate(cases) for each in comparisons(case, true_values(case, i), i)]
     table = table_of(records)
     print(f"\n{_NETWORKS} networks, with samples of {table.n.min():,} to {table.n.max():,}")
     show_coverage(table)
+
+
+def true_zeros():
     zeros = pd.DataFrame(false_resolutions(1200, (100, 1000, 20_000)), columns=["name", "resolved"])
     header("A statistic that is exactly zero", "Samples", "Resolved")
     for name, resolved in zeros.groupby("name").resolved:

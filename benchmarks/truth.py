@@ -175,7 +175,10 @@ def _cdf_distances(w, y):
     gaussian = special.ndtr(x)
     kolmogorov = max(np.abs(upto - gaussian).max(), np.abs(upto - w[order] - gaussian).max())
     grid = np.sinh(np.linspace(-1, 1, 20_001) * np.arcsinh(max(8, np.abs(x).max())))
-    gap = np.r_[0, upto][np.searchsorted(x, grid)] - special.ndtr(grid)
+    # Each tail is summed from its own end, or rounding would be integrated over a vast range.
+    below, above = np.r_[0, upto], np.r_[np.cumsum(w[order][::-1])[::-1], 0]
+    at = np.searchsorted(x, grid)
+    gap = np.where(grid < 0, below[at], above[at]) - special.ndtr(-np.abs(grid))
     return {"kolmogorov": kolmogorov, "wasserstein": np.trapezoid(np.abs(gap), grid)}
 
 

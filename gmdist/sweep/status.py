@@ -25,7 +25,7 @@ class Status:
     #: Who drew the chunks that are there; see `provenance.origins`.
     origins: list[dict[str, Any]]
     statistics: str
-    #: Each reason for a NaN, with the number of cells that have it and one of them.
+    #: Each note, such as the reason for a NaN, with the number of cells that have it and one of them.
     notes: dict[str, tuple[int, str]]
 
     def lines(self) -> list[str]:
@@ -44,7 +44,9 @@ class Status:
             lines.append(f"missing: {self.missing[cell]:,} chunks of {describe(geometry.point(int(cell)))}")
         if self.missing.any() or self.statistics != _CURRENT:
             lines.append("Rerun `gmdist run` with the same spec and store to finish.")
-        return lines + [f"NaN in {count:,} cells, such as {cell}: {note}" for note, (count, cell) in self.notes.items()]
+        return lines + [
+            f"Note on {count:,} cells, such as {cell}: {note}" for note, (count, cell) in self.notes.items()
+        ]
 
 
 def _drawn_by(origin: dict[str, Any]) -> str:
