@@ -81,15 +81,8 @@ def table_of(records):
 
 
 def show_coverage(table):
-    header(
-        "Statistic",
-        "Estimates",
-        "Marked unreliable",
-        "The same, from 1,000 draws up",
-        "95% intervals cover",
-        "Worst, in standard errors",
-        "Not tested",
-    )
+    unreliable = "Marked unreliable", "Of samples of 1,000 or more"
+    header("Statistic", "Estimates", *unreliable, "95% intervals cover", "Worst, in standard errors", "Not tested")
     for name, rows in [*table.groupby("name"), ("All", table)]:
         reliable = rows[rows.reliable]
         row(

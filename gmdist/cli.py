@@ -80,7 +80,7 @@ def run(
 
 @app.command()
 def status(store: StoreArgument) -> None:
-    """Say how complete a store is, and why any statistic is NaN."""
+    """Say how complete a store is, who drew it, and why any statistic is NaN."""
     from gmdist.sweep.request import locate
     from gmdist.sweep.status import status
 

@@ -86,9 +86,9 @@ def test_the_distances_agree_with_the_outputs_themselves(fields):
 
 
 def test_the_noise_in_an_estimated_mixing_variance_is_not_taken_for_a_mixture():
-    result = gmdist.summarize(
-        gmdist.sample(Network([4], activation="tanh", weights="laplace", weight_variance=6), 10**6)
-    )
+    """The first layer is ±c, so V is a constant; but that is not known, and each network's is estimated."""
+    network = Network([3, 4], activation="tanh", weights="rademacher", weight_variance=6)
+    result = gmdist.summarize(gmdist.sample(network, 10**6))
     assert not result.mixing_cv2_resolved
     assert not result.mmd2_limit_resolved
     assert abs(result.mmd2_limit) < 1e-6

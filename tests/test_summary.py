@@ -96,13 +96,13 @@ def test_kolmogorov_and_wasserstein_equal_their_definitions(fields):
     assert result.wasserstein == pytest.approx(stats.wasserstein_distance(z, quantiles), rel=0.005)
 
 
-def test_gaussian_samples_pass_the_floors_one_time_in_twenty():
-    n, distances = 2000, []
-    for x in np.random.default_rng(0).standard_normal((3000, n)):
+def test_gaussian_samples_pass_the_floors_as_seldom_as_three_standard_errors():
+    n, distances = 1000, []
+    for x in np.random.default_rng(0).standard_normal((6000, n)):
         fine = ecdf.FineHistogram.of(x, extent := Extent.of(x))
         distances.append([fine.kolmogorov(extent, 0).value, fine.wasserstein(extent, 0).value])
     floors = np.array([ecdf.KOLMOGOROV_FLOOR, ecdf.WASSERSTEIN_FLOOR]) / n**0.5
-    assert (np.array(distances) > floors).mean(axis=0) == pytest.approx([0.05, 0.05], abs=0.013)
+    assert (np.array(distances) > floors).mean(axis=0) == pytest.approx([0.003, 0.003], abs=0.002)
 
 
 @pytest.mark.parametrize(
@@ -121,7 +121,7 @@ def test_error_bars_cover_the_truth(fields):
     for name in names:
         scores = np.array([score(part, name, truth[name]) for part in parts if part[f"{name}_reliable"]])
         if name in ("variance", "mmd2", "mmd2_mixture") or len(scores) > 100:
-            assert np.mean(np.abs(scores) < 1.96) > 0.88, name
+            assert np.mean(np.abs(scores) < 1.96) > 0.9, name
             # Near zero, a squared distance's error bar is known to be generous.
             assert np.mean(np.abs(scores) < 1) < 0.85 or parts[0][name] < 8 * parts[0][f"{name}_se"], name
 

@@ -151,14 +151,14 @@ def test_a_cell_that_overflows_is_nan_and_status_says_why(tmp_path, client):
 
 
 def test_each_run_adds_draws_until_the_precision_or_the_budget(tmp_path, client):
-    precision = {"statistic": "excess_kurtosis", "relative_error": 0.1, "max_samples": 60_000, "step": 40_000}
+    precision = {"statistic": "excess_kurtosis", "relative_error": 0.1, "max_samples": 150_000, "step": 100_000}
     spec = {"samples": 1000, "network": {"depth": 1}, "grid": {"width": [10, 10_000]}, "precision": precision}
     first, second, third = (gmdist.run(spec, tmp_path / "s", client) for _ in range(3))
     precise = first.sel(width=10)
     assert precise.excess_kurtosis_se <= 0.1 * precise.excess_kurtosis
-    assert 1000 < precise.n_samples < 41_000
+    assert 1000 < precise.n_samples < 101_000
     assert [each.n_samples.values.tolist() for each in (first, second, third)] == [
-        [precise.n_samples, n] for n in (41_000, 60_000, 60_000)
+        [precise.n_samples, n] for n in (101_000, 150_000, 150_000)
     ]
 
 

@@ -16,6 +16,8 @@ from gmdist.stats.moments import Extent
 from gmdist.stats.reduction import Statistic
 from gmdist.stats.samples import Samples, as_samples, column_names, order_of_columns
 
+#: In standard deviations of the estimate for Gaussian samples. Its law is skewed, and a true distance adds to it.
+_LEAST_ERROR = 1.5
 #: In standard deviations. Above it, a standardised MMD² is below rounding.
 MAX_BANDWIDTH_RATIO = 100
 MIN_BANDWIDTH_RATIO = 1e-6
@@ -105,7 +107,7 @@ def standardised_mmd(extent: Extent, bandwidth: float) -> Statistic[np.ndarray, 
 def _result(mmd2: float, se: float, biased: float, law: GaussianNull, bandwidth: float) -> MMDResult:
     # A sample that happens to look very Gaussian also gives the jackknife too small an error.
     _, null_variance = law.moments
-    se = max(se, math.sqrt(null_variance) / law.count)
+    se = max(se, _LEAST_ERROR * math.sqrt(null_variance) / law.count)
     return MMDResult(float(mmd2), float(se), float(biased), law.p_value(law.count * biased - 1), bandwidth)
 
 

@@ -91,14 +91,11 @@ class Mixing:
     def distances(self) -> dict[str, Estimate]:
         mixture, doubt = self._mixture_transform()
         output, reliable = self._output_transform()
-        to_output = self._distance(mixture - output, reliable, doubt)
-        if not self._conditional:  # as in `mmd_to_gaussian`, no error is below the noise of Gaussian samples
-            to_output = to_output._replace(
-                se=max(to_output.se, math.sqrt(fitted_gaussian(1, 1.0).variance) / self._n[0])
-            )
+        # As in `mmd_to_gaussian`, no error from the outputs themselves is below the noise of Gaussian samples.
+        least = 0.0 if self._conditional else math.sqrt(fitted_gaussian(1, 1.0).variance) / self._n[0]
         return {
             "mmd2_limit": self._distance(mixture - self._gaussian, self._v.mean_is_reliable(), doubt),
-            "mmd2_mixture": to_output,
+            "mmd2_mixture": self._distance(mixture - output, reliable, doubt, least),
         }
 
     def conditional_mmd2(self) -> Estimate:
@@ -163,12 +160,14 @@ class Mixing:
         sums = replicates(self._sums["bins"].core_transform(FREQUENCIES / BINS_PER_BANDWIDTH))
         return sums / self._n[:, None] * np.exp(-1j * np.outer(output.mean, FREQUENCIES)), output.is_reliable(2)
 
-    def _distance(self, gap: np.ndarray, reliable: bool, doubt: np.ndarray | None = None) -> Estimate:
+    def _distance(
+        self, gap: np.ndarray, reliable: bool, doubt: np.ndarray | None = None, least: float = 0.0
+    ) -> Estimate:
         value, se, _ = debiased(energy(gap, self._weights), self._counts)
         if doubt is not None:
             size = math.sqrt(energy(doubt, self._weights[0]))
             se = math.hypot(se, size * (size + 2 * math.sqrt(max(value, 0))))
-        return Estimate(value, max(error_of_a_square(value, se), _MMD2_FLOOR), reliable)
+        return Estimate(value, max(error_of_a_square(value, max(se, least)), _MMD2_FLOOR), reliable)
 
 
 def _relative_variance(moments: Moments) -> np.ndarray:
