@@ -10,7 +10,7 @@ from scipy import stats
 import gmdist
 from gmdist import Network
 from gmdist.network.activations import NAMES, activation
-from gmdist.sampling.backends import Backend
+from gmdist.sampling.backends import FAR, Backend
 from gmdist.sampling.cpu_backend import FusedCpu
 from gmdist.sampling.probe import slopes_for
 from tests.literal import literal, literal_outputs
@@ -89,6 +89,22 @@ def test_norms_match_at_any_scale(rows, seed, scale):
     np.testing.assert_allclose(norms, PLAIN.squared_norms(h), rtol=1e-13)
     np.testing.assert_allclose(FUSED.root_fourths(h, norms), PLAIN.root_fourths(h, norms), rtol=1e-13)
     assert FUSED.any_outside(norms, 1e-26, 1e30) == PLAIN.any_outside(norms, 1e-26, 1e30) == (scale not in (0, 1))
+
+
+@given(st.sampled_from([1, 2, 7, 50]), seeds, st.sampled_from(DTYPES), st.booleans(), st.sampled_from([1e-10, 1, 1e10]))
+def test_the_nearest_inputs_are_the_same_in_lanes_and_in_torch(rows, seed, dtype, signed, scale):
+    h = normals(seed, rows, 6, 32) * scale
+    h[:, 2, :20], h[:, 3, 10:], h[:, 4, :5], h[:, 5, :3] = h[:, 0, :20], -h[:, 1, 10:], 0, 0
+    h[:, 5, 8:] = h[:, 4, 8:] * (1 + 1e-4)
+    h = h.to(dtype)
+    ours, theirs = (each.nearest(h, PLAIN.squared_norms(h), 0.0, signed=signed) for each in (FUSED, PLAIN))
+    np.testing.assert_allclose(ours.gaps, theirs.gaps, rtol=1e-5)
+    assert ours.least_gap == pytest.approx(theirs.least_gap, rel=1e-5)
+    assert torch.equal(ours.factors, theirs.factors) and torch.equal(ours.partners, theirs.partners)
+    assert (ours.factors[2, :20] == 1).all() and (ours.factors[3, 10:] == -signed).all()
+    assert (ours.gaps[5, 8:] < 1.01e-4).all() and (ours.gaps[0] == FAR).all()
+    z = normals(seed + 1, 3, 6, 32).to(dtype)
+    assert torch.equal(FUSED.copy_twins(z.clone(), ours), PLAIN.copy_twins(z, theirs))
 
 
 @pytest.mark.parametrize("inputs", [[[1.0]], [[1.0], [0.3]]])

@@ -72,7 +72,6 @@ def test_a_new_field_and_another_cost_change_no_draw(monkeypatch):
     assert_golden("whole, in short blocks", first_and_last("whole, in short blocks", Extended))
 
 
-def test_another_stream_version_gives_other_draws(monkeypatch):
-    before = first_and_last("norms")
-    monkeypatch.setattr("gmdist.sampling.identity.STREAM_VERSION", 2)
-    assert (first_and_last("norms") != before).all()
+def test_another_stream_version_alone_changes_no_draw(monkeypatch):
+    monkeypatch.setattr("gmdist.sampling.identity.STREAM_VERSION", 99)
+    assert_golden("norms", first_and_last("norms"))

@@ -224,7 +224,7 @@ def test_leaving_float64_is_an_error(fields):
 @pytest.mark.parametrize("weights", ["normal", "uniform", "orthogonal"])
 def test_equal_inputs_give_equal_outputs_and_zero_gives_zero(weights):
     y = outputs(Network((200, 200), activation="tanh", weights=weights), [[1, 2], [0, 0], [1, 2]], 50)
-    np.testing.assert_allclose(y[:, 0], y[:, 2], atol=1e-5)
+    np.testing.assert_array_equal(y[:, 0], y[:, 2])
     assert not y[:, 1].any()
 
 

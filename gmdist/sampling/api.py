@@ -2,6 +2,7 @@
 
 import json
 import math
+import warnings
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from gmdist.compute import default_threads, require_memory
 from gmdist.errors import GmdistError, whole_number
 from gmdist.network import Network
 from gmdist.network.inputs import as_inputs
-from gmdist.sampling.draw import draw
+from gmdist.sampling.draw import draw_with_loss
 from gmdist.sampling.ensemble import LONG_NAMES, MAX_SAMPLES, MAX_SEED, Ensemble
 from gmdist.sampling.identity import canonical_form
 
@@ -29,6 +30,7 @@ def sample(
 
     `output` is over (sample, input). The other variables are what `summarize` needs of each network.
     On the CPU this uses every core, or as many threads as torch is set to; the draws do not depend on it.
+    If distinct inputs come closer in some layer than float64 resolves, it warns, and the `note` attribute names them.
     """
     if not isinstance(network, Network):
         raise GmdistError(f"network: must be a gmdist.Network, not {type(network).__name__}")
@@ -36,13 +38,17 @@ def sample(
     ensemble = Ensemble(network, as_inputs(inputs), whole_number("seed", seed, 0, MAX_SEED), by_layer)
     size = 8 * sum(math.prod(ensemble.shape(name, n)) for name in ensemble.variables)
     require_memory("n", size, f"a sample of {n:,}", "draw fewer, or run a sweep")
-    values = draw(ensemble, range(n), str(device), default_threads())
+    values, loss = draw_with_loss(ensemble, range(n), str(device), default_threads())
+    if loss is not None and loss.wrong.any():
+        raise GmdistError(str(loss))
     if np.isnan(values["output"].min()):
         lost = np.isnan(values["output"]).any(axis=1).sum()
         raise GmdistError(
             f"network: {lost:,} of {n:,} draws leave float64's range (activations beyond 1e±145); "
             "lower the depth, or move weight_variance towards its critical value"
         )
+    if loss is not None:
+        warnings.warn(str(loss), stacklevel=2)
     coords: dict[str, Any] = {"input": np.arange(ensemble.inputs.count)}
     if ensemble.inputs.rows is not None:
         coords["x"] = (("input", "feature"), ensemble.inputs.rows, {"long_name": "the inputs"})
@@ -55,5 +61,7 @@ def sample(
             for name, array in values.items()
         },
         coords,
-        {"network": json.dumps(canonical_form(network)), "seed": str(seed)} | own_code,
+        {"network": json.dumps(canonical_form(network)), "seed": str(seed)}
+        | own_code
+        | ({"note": str(loss)} if loss else {}),
     )

@@ -1,6 +1,7 @@
 """The operations of a layer, in plain torch. Tensors are (unit, input, network)."""
 
 import hashlib
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +12,24 @@ from gmdist.network import Activation, Law
 from gmdist.sampling.probe import Probe, term, term_sizes
 from gmdist.sampling.record import LEAST_NORM
 from gmdist.theory.mixing import SLOPE_SHIFT
+
+#: Gaps between inputs are not measured beyond this. It is a power of two, so that either type holds it exactly.
+FAR = 2.0**-10
+_GLANCE = 32
+
+
+class Nearest(NamedTuple):
+    """For each input, the nearest earlier one. Tensors are (input, network), all in the type of the units."""
+
+    #: The relative distance to it, held at FAR.
+    gaps: Tensor
+    #: Its index, where the gap is below FAR.
+    partners: Tensor
+    #: A twin, whose gap is zero, is its partner times this. It is 0 for any other input.
+    factors: Tensor
+    #: The least gap above zero.
+    least_gap: float
+    has_twins: bool
 
 
 class Address(NamedTuple):
@@ -84,9 +103,42 @@ class Backend:
         """√Σh⁴ over units, given Σh²."""
         return (h.double().square() / norms.clamp(min=LEAST_NORM)).square().sum(0).sqrt() * norms
 
+    def nearest(self, h: Tensor, norms: Tensor, offset: float, *, signed: bool, tie: float = 0.0) -> Nearest:
+        """Distances are relative to √(Σh² + offset), and zero below `tie`. With `signed`, −h counts as near too."""
+        sizes, inputs = (norms + offset).clamp(min=LEAST_NORM).sqrt(), h.shape[1]
+        at_once, parts = max(1, self._PATCH // inputs**2), []
+        for units, size in zip(h.split(at_once, 2), sizes.split(at_once, 1), strict=True):
+            # A few units usually show that every pair is far apart.
+            distances = _distances(units[:: math.ceil(len(h) / _GLANCE)], size, signed=signed)
+            if len(h) > _GLANCE and (distances < FAR).any():
+                distances = _distances(units, size, signed=signed)
+            parts.append(distances.masked_fill_(distances < tie, 0).min(2))
+        gaps, which = (torch.cat(each).T.contiguous() for each in zip(*parts, strict=True))
+        gaps = gaps.clamp(max=FAR).to(h.dtype)
+        partners = ((which % inputs) * (gaps < FAR)).to(h.dtype)
+        factors = (torch.where(which < inputs, 1, -1) * (gaps == 0)).to(h.dtype)
+        return Nearest(gaps, partners, factors, float(gaps.where(gaps > 0, FAR).min()), bool(factors.any()))
+
+    def copy_twins(self, values: Tensor, twins: Nearest) -> Tensor:
+        """Each twin's values become its partner's, times its factor."""
+        copied = values.gather(1, twins.partners.long().expand_as(values)) * twins.factors.to(values.dtype)
+        return copied.where(twins.factors != 0, values)
+
     def any_outside(self, values: Tensor, low: float, high: float) -> bool:
         """Whether any nonzero value lies outside [low, high]."""
         return bool((((values != 0) & (values < low)) | ~(values <= high)).any())
+
+
+def _distances(h: Tensor, sizes: Tensor, *, signed: bool) -> Tensor:
+    """Over (network, input, other), relative to the input's size. If `signed`, the others follow again, negated.
+
+    Only earlier inputs count as others, and the rest are infinitely far.
+    """
+    points, inputs = h.double().permute(2, 1, 0), h.shape[1]
+    others = torch.cat([points, -points], 1) if signed else points
+    distances = torch.cdist(points, others, compute_mode="donot_use_mm_for_euclid_dist") / sizes.T[..., None]
+    index = torch.arange(others.shape[1], device=h.device)
+    return distances.masked_fill_((index % inputs >= index[:inputs, None]) | distances.isnan(), math.inf)
 
 
 def _diagonal_signs(r: Tensor) -> Tensor:

@@ -5,8 +5,8 @@ import torch
 from torch import Tensor
 
 from gmdist.network import Activation, Law
-from gmdist.sampling import fused, fused_sums, reflections
-from gmdist.sampling.backends import Address, Backend
+from gmdist.sampling import fused, fused_pairs, fused_sums, reflections
+from gmdist.sampling.backends import FAR, Address, Backend, Nearest
 from gmdist.sampling.fused_activation import compiled_activation, compiled_probe, run
 from gmdist.sampling.generator import compiled_law
 from gmdist.sampling.probe import Probe
@@ -58,6 +58,18 @@ class FusedCpu(Backend):
         out = torch.empty_like(norms)
         fused_sums.root_fourths(_array(h), norms.numpy(), out.numpy())
         return out
+
+    def nearest(self, h: Tensor, norms: Tensor, offset: float, *, signed: bool, tie: float = 0.0) -> Nearest:
+        out = h.new_empty(3, *norms.shape)
+        least_gap, has_twins = fused_pairs.nearest(_array(h), _array(norms), offset, signed, tie, FAR, out.numpy())
+        return Nearest(out[0], out[1], out[2], least_gap, has_twins)
+
+    def copy_twins(self, values: Tensor, twins: Nearest) -> Tensor:
+        values = values.contiguous()
+        fused_pairs.copy_twins(
+            values.numpy(), *(_array(each.to(values.dtype)) for each in (twins.partners, twins.factors))
+        )
+        return values
 
     def any_outside(self, values: Tensor, low: float, high: float) -> bool:
         return bool(fused_sums.any_outside(values.numpy(), low, high))

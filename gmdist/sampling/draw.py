@@ -10,7 +10,7 @@ from gmdist.compute import in_threads, resolve_device
 from gmdist.sampling.blocks import BLOCK_SIZES, block_size
 from gmdist.sampling.ensemble import Ensemble
 from gmdist.sampling.norms import forward_norms
-from gmdist.sampling.record import Trace
+from gmdist.sampling.record import Loss, Trace
 
 
 def _method(ensemble: Ensemble, device: str) -> Callable[[range], Trace]:
@@ -27,7 +27,21 @@ def _method(ensemble: Ensemble, device: str) -> Callable[[range], Trace]:
 
 
 def draw(ensemble: Ensemble, wanted: range, device: str = "cpu", threads: int = 1) -> dict[str, np.ndarray]:
+    return draw_with_loss(ensemble, wanted, device, threads)[0]
+
+
+def separation_note(ensemble: Ensemble) -> str:
+    """What float64 loses of the inputs' differences, as a sentence, or nothing. It draws one block to see."""
+    loss = draw_with_loss(ensemble, range(1))[1] if ensemble.inputs.count > 1 else None
+    return "" if loss is None else str(loss)
+
+
+def draw_with_loss(
+    ensemble: Ensemble, wanted: range, device: str = "cpu", threads: int = 1
+) -> tuple[dict[str, np.ndarray], Loss | None]:
+    """The draws, and the gravest loss of a separation in their blocks."""
     device = resolve_device(device)
+    losses: dict[int, Loss] = {}
     shapes = {name: ensemble.shape(name, len(wanted)) for name in ensemble.variables}
     # One allocation gets huge pages sooner, and page faults cost a narrow network as much as its weights do.
     ends = np.cumsum([math.prod(shape) for shape in shapes.values()])
@@ -40,10 +54,18 @@ def draw(ensemble: Ensemble, wanted: range, device: str = "cpu", threads: int = 
         stop = high + -high % BLOCK_SIZES[0] if ensemble.runs_whole(device) else start + size
         # Networks that leave float64's range are marked, not warned about.
         with np.errstate(all="ignore"):
-            values = forward(range(start, stop)).variables()
+            trace = forward(range(start, stop))
+            values = trace.variables()
+        if trace.loss is not None:
+            losses[start] = trace.loss
         for name, array in result.items():
             array[low - wanted.start : high - wanted.start] = values[name][low - start : high - start]
 
     starts = range(wanted.start // size * size, wanted.stop, size)
     in_threads(draw_block, starts, threads if device == "cpu" else 1)
-    return result
+    if ensemble.inputs.count > 1:
+        from gmdist.sampling.separation import copy_related_inputs
+
+        with np.errstate(all="ignore"):
+            copy_related_inputs(ensemble, result)
+    return result, max((losses[start] for start in sorted(losses)), key=lambda loss: loss.wrong.any(), default=None)

@@ -1,4 +1,4 @@
-"""What names a draw: the seed, the network's canonical form, the inputs and the stream version.
+"""What names a draw: the seed, the network's canonical form and the inputs.
 
 A seed keeps its draws across releases, and tests/test_golden.py holds that. So nothing here may follow the way
 that `Network` happens to be written. `blocks.py` is under the same rule.
@@ -11,8 +11,10 @@ from typing import Any
 from gmdist.network import Network
 from gmdist.network.inputs import Inputs
 
-#: Raise this, and say so in the changelog, with any change that gives a seed other draws.
-STREAM_VERSION = 1
+#: Raise this, and say so in the changelog, with any change that gives a seed other draws. Stores record it.
+#: It is no part of the key, so that the draws which a change leaves alone stay as they were.
+#: Version 2 keeps equal inputs equal, and gives close ones float64.
+STREAM_VERSION = 2
 
 
 def canonical_form(network: Network) -> dict[str, Any]:
@@ -33,8 +35,7 @@ def canonical_form(network: Network) -> dict[str, Any]:
 
 def stream_key(network: Network, inputs: Inputs, seed: int) -> int:
     """64 bits that key every random stream of these draws."""
-    # The first version has BLAKE2's default salt, which is zero.
-    digest = hashlib.blake2b(digest_size=8, salt=(STREAM_VERSION - 1).to_bytes(16, "little"))
+    digest = hashlib.blake2b(digest_size=8)
     digest.update(json.dumps([seed, canonical_form(network), inputs.features], sort_keys=True).encode())
     digest.update(b"" if inputs.rows is None else inputs.rows.astype("<f8").tobytes())
     return int.from_bytes(digest.digest(), "little")

@@ -1,5 +1,7 @@
 """From the few sums that a forward pass leaves, to the variables that are stored of each network."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from gmdist.sampling.ensemble import Ensemble
@@ -19,6 +21,26 @@ def input_norm(rows: np.ndarray) -> float:
     return max(float(np.sum(rows**2)), min(float(np.abs(rows).max()), LEAST_NORM))
 
 
+class Loss(NamedTuple):
+    """Distinct inputs that came closer, in some layer, than float64 resolves."""
+
+    #: Their indices.
+    pairs: list[tuple[int, int]]
+    #: Over (input, network): where later layers amplified the rounding that replaced their difference.
+    wrong: np.ndarray
+
+    def __str__(self) -> str:
+        named = ", ".join(map(str, self.pairs[:3]))
+        more = f" and {len(self.pairs) - 3} more pairs" if len(self.pairs) > 3 else ""
+        cause = f"inputs: {named}{more} come closer in some layer than float64 resolves"
+        if self.wrong.any():
+            return (
+                f"{cause}, and later layers amplify the rounding into wrong outputs; "
+                "move them apart, make them equal, or lower the depth or weight_variance"
+            )
+        return f"{cause}, so each output is right but their difference is only rounding"
+
+
 class Trace:
     """What one block of networks leaves behind. Arrays are (input, network)."""
 
@@ -27,6 +49,7 @@ class Trace:
         self.output: np.ndarray
         self.preactivations: list[np.ndarray] = []
         self.probe: Probe | None = None
+        self.loss: Loss | None = None
         self._norms: dict[int, tuple[np.ndarray, np.ndarray | None]] = {}
         self._lost: np.ndarray | None = None
 
@@ -65,6 +88,8 @@ class Trace:
             values["readout_pair"] = distinct_pairs * d / max(d - 1, 1) * d / (d + 2)
         if self._lost is not None:
             values["output"] = np.where(self._lost, np.nan, self.output)
+        if self.loss is not None:
+            values["output"] = np.where(self.loss.wrong, np.nan, values["output"])
         result = {name: array.T for name, array in values.items()}
         if self.preactivations:
             result["preactivation"] = np.stack(self.preactivations).T
