@@ -23,6 +23,13 @@ def _shadow(h: np.ndarray, at: int, first_unit: int) -> Any:
 
 
 @inline
+def _apart(shadows: np.ndarray, i: int, even: Any, odd: Any) -> Any:
+    """The squared distance from two shadows to those of input i."""
+    a, b = even - load(shadows, 2 * i * LANES), odd - load(shadows, (2 * i + 1) * LANES)
+    return a * a + b * b
+
+
+@inline
 def _squared_distance(h: np.ndarray, first: int, second: int, sign: float, scale: Any) -> Any:
     total, stride = full(0.0, h.dtype), h.shape[1] * h.shape[2]
     for unit in range(len(h)):
@@ -51,9 +58,11 @@ def nearest(
             size = at_least(convert(load(norms, at) + offset, h.dtype), tiny)
             reach, gap = size * (far * far), full(far, h.dtype)
             partner = factor = full(0.0, h.dtype)
-            for i in range(j):
-                a, b = even - load(shadows, 2 * i * LANES), odd - load(shadows, (2 * i + 1) * LANES)
-                if not any_above(if_less(a * a + b * b, reach, gap, 0.0), 0.0):
+            closest = reach
+            for i in range(j):  # without a branch, since most inputs have no neighbour at all
+                closest = at_most(closest, _apart(shadows, i, even, odd))
+            for i in range(j if any_above(reach - closest, 0.0) else 0):
+                if not any_above(if_less(_apart(shadows, i, even, odd), reach, gap, 0.0), 0.0):
                     continue
                 for sign in range(1, -2 if signed else 0, -2):
                     distance = sqrt(_squared_distance(h, i * networks + network, at, sign, 1.0 / sqrt(size)))
