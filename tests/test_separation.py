@@ -18,6 +18,7 @@ from gmdist.sampling.draw import draw, separation_note
 from gmdist.sampling.ensemble import Ensemble
 from gmdist.sampling.forward import forward
 from tests.literal import ACTIVATIONS, LAWS, agreement, literal_outputs
+from tests.specs import draws_of
 
 LEVEL = 1e-4
 CHAOTIC = {"width": 30, "depth": 60, "activation": "tanh", "weight_variance": 16, "bias_variance": 0.05}
@@ -208,3 +209,12 @@ def test_rounding_that_would_be_amplified_is_an_error(fields, inputs):
     with pytest.raises(GmdistError, match="amplify the rounding"):
         gmdist.sample(network, 80, inputs=inputs)
     assert np.isnan(draw(Ensemble(network, as_inputs(inputs), 0), range(80))["output"]).any()
+
+
+def test_a_sweep_and_a_summary_say_when_float64_loses_a_difference(tmp_path, client):
+    network, inputs = {"width": 20, "depth": 3}, [[1.0, 0.0], [1.0, 1e-17]]
+    stats = gmdist.run({"samples": 100, "network": network, "inputs": inputs}, tmp_path / "s", client)
+    with pytest.warns(Warning, match="float64"):
+        draws = gmdist.sample(Network(**network), 100, inputs=inputs)
+    for each in (stats, gmdist.summarize(draws), gmdist.summarize(draws_of(tmp_path / "s"))):
+        assert draws.attrs["note"] in each.note.item()

@@ -1,11 +1,14 @@
 """Statistics of draws in memory."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import numpy as np
 import xarray as xr
 
 from gmdist.errors import GmdistError, finite_number
+from gmdist.sampling.draw import separation_note
+from gmdist.sampling.ensemble import Ensemble
 from gmdist.stats.mixture import GaussianMixture
 from gmdist.summary.draws import stored_joint_settings, unpack
 from gmdist.summary.mixing import has_constant_mixing, with_bias, without_noise
@@ -44,7 +47,8 @@ def summarize(
         check_columns(shapes["output"])
         second = module_statistics(shapes["output"], module_extents(shapes["output"]).over(read, shapes, count))
     else:
-        second = network_statistics(ensemble, network_extents(ensemble).over(read, shapes, count), joint)
+        extents = network_extents(ensemble).over(read, shapes, count)
+        second = network_statistics(ensemble, extents, joint, partial(_separation_note, ensemble, draws))
     result = second.over(read, shapes, count)
     if why_unknown:
         result.note = "; ".join(filter(None, [result.note, f"the mixture and theory: {why_unknown}"]))
@@ -53,6 +57,11 @@ def summarize(
         stats = stats.assign_coords({dim: stats[dim].copy(data=draws["input"].values) for dim in ("input", "input2")})
     stats.attrs = draws.attrs
     return stats
+
+
+def _separation_note(ensemble: Ensemble, draws: xr.Dataset) -> str:
+    """`gmdist.sample` has already looked; for a cell of a store, some networks are drawn again."""
+    return str(draws.attrs.get("note", "")) if "network" in draws.attrs else separation_note(ensemble)
 
 
 def limit_mixture(draws: xr.Dataset) -> GaussianMixture:

@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -32,8 +33,14 @@ def network_extents(ensemble: Ensemble) -> Pass[Extents]:
     return whole_pass(ensemble.variables, EXTENTS)
 
 
-def network_statistics(ensemble: Ensemble, extents: Extents, joint: JointSettings) -> Pass[CellResult]:
+def network_statistics(
+    ensemble: Ensemble, extents: Extents, joint: JointSettings, separation_note: Callable[[], str]
+) -> Pass[CellResult]:
+    """`separation_note` says whether rounding has lost the difference between two inputs."""
     sections = _of_outputs(ensemble, extents, ())
+    if len(extents) > 1:
+        noted = Statistic[Draws, CellResult](lambda draws, start: 0, lambda _: CellResult(0, note=separation_note()))
+        sections.append(Section({"output": (0,)}, lambda: noted))
     if len(extents) > 1 and all(each["output"].finite for each in extents):
         sections.append(Section({"output": ()}, partial(_against_nngp, ensemble, joint)))
     return Pass(sections, _along_inputs)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -63,9 +63,10 @@ class PriorCell:
         return network_extents(self.ensemble)
 
     def second_pass(self, first: Any) -> Pass[CellResult]:
+        from gmdist.sampling.draw import separation_note
         from gmdist.summary.passes import network_statistics
 
-        return network_statistics(self.ensemble, first, self.joint)
+        return network_statistics(self.ensemble, first, self.joint, partial(separation_note, self.ensemble))
 
 
 class PriorExperiment:
