@@ -14,6 +14,7 @@ from gmdist.stats.jackknife import Estimate
 from gmdist.summary.mixing import Mixing
 from gmdist.sweep.grid import points
 from gmdist.sweep.request import make_request
+from gmdist.theory import tails
 
 ONE_INPUT = np.ones((1, 1))
 
@@ -106,6 +107,7 @@ def reduction():
     draws = [cell.draw(range(50_000), "cpu", 1) for cell in cells]
 
     def reduce():
+        tails._verdicts.cache_clear()  # a run meets each cell once
         for cell, each in zip(cells, draws, strict=True):
             cell.second_pass(cell.first_pass().over_arrays(each)).over_arrays(each)
 

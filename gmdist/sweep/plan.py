@@ -17,7 +17,8 @@ from gmdist.sweep.store.layout import Layout
 Item = TypeVar("Item")
 
 _FILE_SECONDS, _BYTE_SECONDS, _DISK_BLOCK = 2e-4, 1.5e-9, 4096
-_REDUCE_CELL_SECONDS, _REDUCE_VALUE_SECONDS = 5e-3, 2e-8
+#: A reduction takes time for each value that it reads, and for each statistic that it finishes.
+_REDUCE_VALUE_SECONDS, _RESULT_BYTE_SECONDS = 2e-8, 2e-6
 # Long enough to hide Dask's few milliseconds, short enough that little is lost with a worker.
 _TASK_SECONDS = (0.1, 2.0)
 _TASKS_PER_THREAD = 32
@@ -122,9 +123,9 @@ class Plan:
 
     @cached_property
     def reduce_seconds(self) -> np.ndarray:
-        geometry, counts = self.layout.geometry, self.layout.n_samples
-        columns = np.prod(next(iter(geometry.arrays.values())).shape)
-        return (counts > 0) * _REDUCE_CELL_SECONDS * columns + counts * self.reduce_seconds_per_sample
+        seconds = self.layout.n_samples * self.reduce_seconds_per_sample
+        seconds[list(self.needs)] += [_RESULT_BYTE_SECONDS * each.result_bytes for each in self.needs.values()]
+        return np.asarray(seconds)
 
     @cached_property
     def reduce_seconds_per_sample(self) -> np.ndarray:

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gmdist.jit import inline, kernel
+
 #: The logarithm that stands for an exact zero. Unlike −inf, it survives arithmetic.
 LOG_ZERO = -1e9
 #: Bins are even within this many standard deviations of the logarithm, and then widen, out to these multiples of it.
@@ -42,38 +44,72 @@ class Atoms(NamedTuple):
 
     def compressed(self, bins: int) -> Atoms:
         """Two points for each bin of the logarithm. The first three moments are kept, and with them the tail."""
-        is_zero = self.logs < LOG_ZERO / 2
-        kept = ~is_zero & (self.masses > _LEAST_MASS)
-        zero_mass, logs, masses = self.masses[is_zero].sum(), self.logs[kept], self.masses[kept]
-        if len(logs):
-            logs, masses = _two_points_a_bin(logs, masses, _bin_numbers(logs, masses, bins))
-        if zero_mass or not len(logs):
-            logs, masses = np.append(logs, LOG_ZERO), np.append(masses, zero_mass or 1.0)
-        return Atoms(logs, masses / masses.sum())
+        return Atoms(*_compressed(self.logs, self.masses, bins))
 
 
+@kernel
+def _compressed(logs: np.ndarray, masses: np.ndarray, bins: int) -> tuple[np.ndarray, np.ndarray]:
+    numbers = _bin_numbers(logs, masses, bins)
+    # Within a bin, values are in units of its largest, so that none overflows.
+    tops = np.full(bins + 1, LOG_ZERO)
+    for i in range(len(logs)):
+        tops[numbers[i]] = max(tops[numbers[i]], logs[i])
+    values, sums = np.empty(len(logs)), np.zeros((bins + 1, 4))
+    for i in range(len(logs)):
+        values[i] = math.exp(logs[i] - tops[numbers[i]])
+        sums[numbers[i], 0] += masses[i]
+        sums[numbers[i], 1] += masses[i] * values[i]
+    for i in range(len(logs)):
+        own = numbers[i]
+        gap = values[i] - sums[own, 1] / max(sums[own, 0], _LEAST_MASS)
+        sums[own, 2] += masses[i] * gap**2
+        sums[own, 3] += masses[i] * gap**3
+    new_logs, new_masses, count = np.empty(2 * bins + 1), np.empty(2 * bins + 1), 0
+    for own in range(bins):
+        mass = sums[own, 0]
+        if mass > 0:
+            mean = sums[own, 1] / mass
+            down, up = _two_point_rule(sums[own, 2] / mass, sums[own, 3] / mass)
+            new_logs[count] = tops[own] + math.log(max(mean - down, 1e-12 * mean))
+            new_logs[count + 1] = tops[own] + math.log(mean + up)
+            new_masses[count] = mass * (up / (up + down))
+            new_masses[count + 1] = mass * (down / (up + down))
+            count += 2
+    if sums[bins, 0] > _LEAST_MASS:
+        new_logs[count], new_masses[count] = LOG_ZERO, sums[bins, 0]
+        count += 1
+    return new_logs[:count], new_masses[:count] / new_masses[:count].sum()
+
+
+@inline
 def _bin_numbers(logs: np.ndarray, masses: np.ndarray, bins: int) -> np.ndarray:
-    """Counting only bins that are occupied."""
-    gaps = logs - masses @ logs / masses.sum()
-    std = math.sqrt(masses @ gaps**2 / masses.sum()) + 1e-150
-    position = np.arcsinh(np.clip(gaps / (_EVEN_WITHIN * std), -_LEFT_REACH, _RIGHT_REACH))
-    position -= position.min()
-    numbers = (position * (bins / (position.max() * 1.001 + 1e-9))).astype(np.intp)
-    return (np.cumsum(np.bincount(numbers) > 0) - 1)[numbers]
+    """Zeros, and points of no mass to speak of, get the number `bins`."""
+    kept, total, centre, variance = np.empty(len(logs), np.bool_), 1e-300, 0.0, 0.0
+    for i in range(len(logs)):
+        kept[i] = logs[i] > LOG_ZERO / 2 and masses[i] > _LEAST_MASS
+        if kept[i]:
+            total, centre = total + masses[i], centre + masses[i] * logs[i]
+    centre /= total
+    for i in range(len(logs)):
+        if kept[i]:
+            variance += masses[i] * (logs[i] - centre) ** 2 / total
+    unit, positions, low, high = _EVEN_WITHIN * math.sqrt(variance) + 1e-150, np.empty(len(logs)), math.inf, -math.inf
+    for i in range(len(logs)):
+        x = min(max((logs[i] - centre) / unit, -_LEFT_REACH), _RIGHT_REACH)
+        positions[i] = x / math.sqrt(math.sqrt(1 + x * x))  # even near zero, and a square root far out
+        if kept[i]:
+            low, high = min(low, positions[i]), max(high, positions[i])
+    numbers = np.empty(len(logs), np.int64)
+    for i in range(len(logs)):
+        number = int((positions[i] - low) * bins / (high - low + 1e-9))
+        numbers[i] = min(max(number, 0), bins - 1) if kept[i] else bins
+    return numbers
 
 
-def _two_points_a_bin(logs: np.ndarray, masses: np.ndarray, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Gauss's two-point rule: at γ/2 ± √(1 + γ²/4) standard deviations from the mean, with γ the skewness."""
-    mass = np.bincount(numbers, masses)
-    top = np.full(len(mass), -np.inf)
-    np.maximum.at(top, numbers, logs)
-    values, shares = np.exp(logs - top[numbers]), masses / mass[numbers]
-    mean = np.bincount(numbers, shares * values)
-    gaps = values - mean[numbers]
-    variance = np.maximum(np.bincount(numbers, weighted := shares * gaps * gaps), 1e-300)
-    half = np.bincount(numbers, weighted * gaps) / (2 * variance)
-    # The two distances multiply to the variance, which gives the smaller without cancellation.
-    far = np.abs(half) + np.sqrt(half * half + variance)
-    up, down = np.where(half > 0, far, variance / far), np.where(half > 0, variance / far, far)
-    points = np.concatenate([np.maximum(mean - down, 1e-12 * mean), mean + up])
-    return np.log(points) + np.tile(top, 2), np.concatenate([up, down]) * np.tile(mass / (up + down), 2)
+@inline
+def _two_point_rule(variance: float, third_moment: float) -> tuple[float, float]:
+    """How far below and above the mean Gauss's two points lie. The distances multiply to the variance."""
+    variance = max(variance, 1e-300)
+    half_difference = third_moment / (2 * variance)
+    far = abs(half_difference) + math.sqrt(half_difference**2 + variance)
+    return (variance / far, far) if half_difference > 0 else (far, variance / far)

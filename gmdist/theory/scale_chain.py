@@ -86,7 +86,7 @@ def log_mean_square(activation: Activation, log_q: np.ndarray) -> np.ndarray:
     if activation.sides is not None:
         gaussian_moment = 3 if activation.growth == 2 else 1
         logs = math.log(activation.side_moment(2) * gaussian_moment) + activation.growth * log_q
-        return np.where(log_q < LOG_ZERO / 2, LOG_ZERO, np.clip(logs, LOG_ZERO / 4, -LOG_ZERO / 4))
+        return np.where(log_q < LOG_ZERO / 2, LOG_ZERO, np.minimum(np.maximum(logs, LOG_ZERO / 4), -LOG_ZERO / 4))
     with np.errstate(over="ignore"):
         powers = power_curve(activation, _NORMAL, 0.0)(np.exp(np.minimum(log_q, 700)))
     return Atoms.of(np.minimum(powers, 1e300), log_q).logs
@@ -96,10 +96,12 @@ def _squared_norm(activation: Activation, scale: Scale, layer: Layer, orthogonal
     """The law of Σ φ(z)² over a layer's units."""
     log_q, masses = scale.q
     means = log_mean_square(activation, log_q) + math.log(layer.width)
-    knots = np.rint(np.clip(log_q, *_KNOT_ENDS) / _KNOT_STEP) * _KNOT_STEP * (activation.sides is None)
     # Orthogonal rows share one norm, which takes this multiple of 2 · slope² from d times the relative variance.
     fixed = round(orthogonal_share**2 * layer.width / max(layer.fan_in, layer.width), 1)
-    parts = []
+    if activation.sides is not None:  # the step is the same at every scale
+        step = _fluctuation(activation, scale.unit, 0.0, _three_bits(layer.width), fixed)
+        return Atoms(means, masses).times(step).compressed(_STATE_BINS)
+    knots, parts = np.rint(np.clip(log_q, *_KNOT_ENDS) / _KNOT_STEP) * _KNOT_STEP, []
     for knot in np.unique(knots).tolist():
         step = _fluctuation(activation, scale.unit, knot, _three_bits(layer.width), fixed)
         parts.append(Atoms(means[knots == knot], masses[knots == knot]).times(step))

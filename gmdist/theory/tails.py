@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gmdist.jit import kernel
 from gmdist.network import Activation, Network
 from gmdist.theory.atoms import LOG_ZERO, Atoms
 from gmdist.theory.scale_chain import Scale, log_mean_square, scales
@@ -89,13 +90,21 @@ def _of_a_variance(law: Atoms, n: int) -> Trust:
 
 
 def _tail_is_seen(terms: np.ndarray, masses: np.ndarray, n: int, least_error: float = 1e-12) -> bool:
-    gaps = terms - masses @ terms
-    order = np.argsort(-np.abs(gaps))
-    terms, masses = terms[order], masses[order]
-    rest = np.clip(np.cumsum(masses) - _MISSED_DRAWS / n, 0, masses)
-    seen = rest > 0
-    rest, typical = rest[seen] / rest.sum(), terms[seen]
-    mean = rest @ typical
-    with np.errstate(over="ignore"):
-        error = math.sqrt(rest @ (typical - mean) ** 2 / n)
-    return bool(abs(masses @ terms - mean) <= _MOST_SHIFT * max(error, least_error))
+    largest_first = np.argsort(-np.abs(terms - masses @ terms))
+    shift, variance = _without_the_first(terms[largest_first], masses[largest_first], _MISSED_DRAWS / n)
+    return bool(abs(shift) <= _MOST_SHIFT * max(math.sqrt(variance / n), least_error))
+
+
+@kernel
+def _without_the_first(terms: np.ndarray, masses: np.ndarray, missed: float) -> tuple[float, float]:
+    """How far the mean moves when this much of the mass is missed, and the variance of the rest."""
+    rest, whole_mean, mean, variance = np.empty(len(terms)), 0.0, 0.0, 0.0
+    to_miss = missed
+    for i in range(len(terms)):
+        rest[i] = max(masses[i] - to_miss, 0.0) / (1 - missed)
+        to_miss = max(to_miss - masses[i], 0.0)
+        whole_mean, mean = whole_mean + masses[i] * terms[i], mean + rest[i] * terms[i]
+    for i in range(len(terms)):
+        if rest[i]:
+            variance += rest[i] * (terms[i] - mean) ** 2
+    return mean - whole_mean, variance
