@@ -4,8 +4,9 @@ import multiprocessing.forkserver
 import multiprocessing.resource_tracker
 import os
 import signal
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 WORKER_ENVIRONMENT = {
     **dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1"),
@@ -22,11 +23,16 @@ def deaf_to_ctrl_c() -> Iterator[None]:
     The client does, afterwards, and then closes its workers in good order.
     """
     multiprocessing.resource_tracker.ensure_running()  # starting it would unblock the signal
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
-    try:
+    handler = signal.getsignal(signal.SIGINT)
+    with ExitStack() as undo:
+        # A library's older thread can still take the signal, which would leave a cluster half started.
+        if threading.current_thread() is threading.main_thread() and callable(handler):
+            later = undo.enter_context(ExitStack())
+            undo.callback(signal.signal, signal.SIGINT, handler)
+            signal.signal(signal.SIGINT, lambda number, _: later.callback(signal.raise_signal, number))
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+        undo.callback(signal.pthread_sigmask, signal.SIG_SETMASK, before)
         yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def start_fork_server() -> None:
