@@ -3,6 +3,7 @@ import json
 import pickle
 import random
 import shutil
+from functools import partial
 from pathlib import Path
 
 import cloudpickle
@@ -18,7 +19,7 @@ from torch import nn
 import gmdist
 from gmdist import GmdistError, Network
 from gmdist.report.export import export
-from gmdist.sampling import modules
+from gmdist.sampling import global_generators
 from gmdist.sweep.status import status
 from gmdist.verdict import compare_files
 from tests import literal
@@ -60,7 +61,7 @@ def test_module_draws_are_reproducible_and_leave_the_callers_state_alone():
 
 def test_the_whole_generator_state_is_keyed():
     with torch.random.fork_rng([]):
-        seed = modules._key_generators([1, 2, 3], "cpu")
+        seed = global_generators.key_generators([1, 2, 3], "cpu")
         keyed = torch.rand(50_000)
         assert not torch.equal(keyed[:9], torch.rand(9, generator=torch.Generator().manual_seed(seed)))
     assert stats.kstest(keyed, "uniform").pvalue > 1e-3
@@ -155,6 +156,29 @@ def test_a_tuple_is_positional_arguments_and_a_dict_keywords(tmp_path, client):
     assert gmdist.run(spec, tmp_path / "s", client).variance[0] == gmdist.summarize(expected).variance[0]
     with pytest.raises(GmdistError, match=r"inputs\.gain: the spec has"):
         gmdist.run(spec | {"inputs": spec["inputs"] | {"gain": 3}}, tmp_path / "s", client)
+
+
+class Wrapped(nn.Linear):
+    def __init__(self, function):
+        super().__init__(2, 1)
+        self.function = function
+
+    def forward(self, *arguments):
+        return self.function(super().forward, *arguments)
+
+
+def test_inputs_reach_the_module_as_they_were_given():
+    x = torch.tensor(INPUTS)
+    expected = gmdist.sample_module(lambda: nn.Linear(2, 1), 20, inputs=x)
+    for inputs, function in (
+        ((x / 2, (x, {"half": x / 2}), []), lambda layer, a, pair, cache: layer(a + pair[1]["half"] + len(cache))),
+        (x.double() + 1.7e9, lambda layer, a: layer((a - 1.7e9).float())),
+        (x.double(), lambda layer, a: layer(a)),  # which needs a cast
+        (x.clone().requires_grad_(), lambda layer, a: layer(torch.autograd.grad((a * a / 2).sum(), a)[0])),
+    ):
+        xr.testing.assert_equal(gmdist.sample_module(partial(Wrapped, function), 20, inputs=inputs), expected)
+    with pytest.raises(GmdistError, match="sets a seed"):
+        gmdist.sample_module(partial(Wrapped, lambda layer, a: random.seed(1) or layer(a)), 20, inputs=x)
 
 
 @pytest.mark.cluster

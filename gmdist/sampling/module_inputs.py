@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map, tree_map_only
 
 from gmdist.errors import GmdistError
 
@@ -19,18 +20,18 @@ class ModuleInputs:
 
     @property
     def tensors(self) -> list[Tensor]:
-        return [each for each in (*self.positional, *self.keywords.values()) if isinstance(each, Tensor)]
+        found: list[Tensor] = []
+        self.mapped(found.append)
+        return found
 
     @property
     def rows(self) -> int:
         """The size of the batch, which the first array has."""
         return len(next(each for each in self.tensors if each.ndim))
 
-    def mapped(self, function: Callable[[Tensor], Tensor]) -> "ModuleInputs":
-        def one(value: Any) -> Any:
-            return function(value) if isinstance(value, Tensor) else value
-
-        return ModuleInputs(tuple(map(one, self.positional)), {name: one(each) for name, each in self.keywords.items()})
+    def mapped(self, function: Callable[[Tensor], Any]) -> "ModuleInputs":
+        """With a function of each tensor in its place, however they are nested."""
+        return ModuleInputs(*tree_map_only(Tensor, function, (self.positional, self.keywords)))
 
     def summary(self) -> str | dict[str, str]:
         """Enough for a store to notice other inputs."""
@@ -41,14 +42,15 @@ class ModuleInputs:
 
 def _summary(value: Any) -> str:
     if not isinstance(value, Tensor):
-        return repr(value)
-    return f"shape {tuple(value.shape)}, {hashlib.sha256(value.double().cpu().numpy().tobytes()).hexdigest()[:16]}"
+        return repr(tree_map_only(Tensor, _summary, value))
+    digest = hashlib.sha256(value.detach().double().cpu().numpy().tobytes()).hexdigest()[:16]
+    return f"shape {tuple(value.shape)}, {digest}"
 
 
 def as_module_inputs(inputs: Any) -> ModuleInputs:
     if isinstance(inputs, Mapping):
         found = ModuleInputs((), {name: _argument(f"inputs.{name}", each) for name, each in inputs.items()})
-    elif isinstance(inputs, tuple) and not _is_only_numbers(inputs):
+    elif isinstance(inputs, tuple) and not _is_only_numbers(inputs, tuple):
         found = ModuleInputs(tuple(_argument(f"inputs[{i}]", each) for i, each in enumerate(inputs)), {})
     else:
         found = ModuleInputs((_tensor("inputs", inputs),), {})
@@ -60,18 +62,24 @@ def as_module_inputs(inputs: Any) -> ModuleInputs:
     return found
 
 
-def _is_only_numbers(value: Any) -> bool:
-    """Nested tuples of bare numbers hold no array, so they are one."""
-    return all(map(_is_only_numbers, value)) if isinstance(value, tuple) else isinstance(value, int | float)
+def _is_only_numbers(value: Any, kind: type[list[Any]] | type[tuple[Any, ...]]) -> bool:
+    """Nested lists or tuples of bare numbers hold no array, so they are one."""
+    if isinstance(value, kind):
+        return bool(value) and all(_is_only_numbers(each, kind) for each in value)
+    return isinstance(value, int | float)
 
 
 def _argument(field: str, value: Any) -> Any:
-    """Flags, numbers and text are passed as they are."""
-    return value if value is None or isinstance(value, int | float | str) else _tensor(field, value)
+    """Arrays and lists of numbers become tensors, wherever they are. The rest is passed as it is."""
+
+    def is_array(each: Any) -> bool:
+        return hasattr(each, "__array__") or (isinstance(each, list) and _is_only_numbers(each, list))
+
+    return tree_map(lambda each: _tensor(field, each) if is_array(each) else each, value, is_leaf=is_array)
 
 
 def _tensor(field: str, value: Any) -> Tensor:
     try:
-        return value.detach() if isinstance(value, Tensor) else torch.from_numpy(np.array(value))
+        return value if isinstance(value, Tensor) else torch.from_numpy(np.array(value))
     except (TypeError, ValueError, RuntimeError):
         raise GmdistError(f"{field}: must be an array of numbers whose first axis is the batch") from None

@@ -3,13 +3,10 @@
 import copy
 import hashlib
 import json
-import random
-import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,45 +16,30 @@ from torch import Tensor, nn
 from gmdist.compute import one_torch_thread, require_memory, resolve_device
 from gmdist.errors import GmdistError, suggest, whole_number
 from gmdist.sampling.ensemble import MAX_SAMPLES, MAX_SEED
+from gmdist.sampling.global_generators import borrowed_generators, key_generators, places_of_other_generators
 from gmdist.sampling.module_inputs import ModuleInputs, as_module_inputs
 from gmdist.sampling.repeats import refuse_repeats, stretch_digests
 
 #: Generators are keyed afresh after this many modules.
 BLOCK = 80
-_MERSENNE_WORDS, _MERSENNE_OFFSET = 624, 24
 #: This many equal draws of equal modules are no accident.
 _ENOUGH_TO_TELL = 40
-#: Whether autograd is on for the factory and for the forward pass. Off is quickest; on is tried if the code needs it.
-_AUTOGRAD = ((False, False), (False, True), (True, True))
 _ALL_THE_SAME = "factory: every draw would be the same; build a new module each time, and set no seed"
-_GLOBAL_GENERATORS = threading.Lock()
+_SETS_A_SEED = "factory: it or its module sets a seed, so every draw would be the same or would ignore `seed`; set none"
 
 
-@contextmanager
-def _borrowed_generators(device: str) -> Iterator[None]:
-    """Modules initialise themselves from the global generators, so those are lent to one caller at a time."""
-    devices = [] if device == "cpu" else [torch.device(device)]
-    with _GLOBAL_GENERATORS, torch.random.fork_rng(devices):
-        states = random.getstate(), np.random.get_state()  # noqa: NPY002
-        try:
-            yield
-        finally:
-            random.setstate(states[0])
-            np.random.set_state(states[1])  # noqa: NPY002
+class _Mode(NamedTuple):
+    """How a module is run. The defaults are quickest and change nothing; each is given up if the code fails."""
 
+    autograd_in_forward: bool = False
+    autograd_in_factory: bool = False
+    #: Whether floating inputs get the type of the parameters.
+    casts: bool = False
 
-def _key_generators(key: list[int], device: str) -> int:
-    """`manual_seed` keeps 32 bits on the CPU, so blocks would collide. The whole state is set instead."""
-    words = np.random.Philox(key).random_raw(_MERSENNE_WORDS + 4)
-    seed = int(words[-1])
-    state = torch.Generator().manual_seed(seed).get_state()
-    state.numpy()[_MERSENNE_OFFSET:].view(np.uint64)[:_MERSENNE_WORDS] = words[:_MERSENNE_WORDS] >> np.uint64(32)
-    torch.set_rng_state(state)
-    if device != "cpu":
-        torch.cuda.default_generators[torch.device(device).index or torch.cuda.current_device()].manual_seed(seed)
-    random.seed(int(words[-2]))
-    np.random.seed(words[-4:-2].view(np.uint32))  # noqa: NPY002
-    return seed
+    def after(self, error: Exception) -> "_Mode | None":
+        if isinstance(error, RuntimeError) and "grad" in str(error) and not self.autograd_in_factory:
+            return self._replace(autograd_in_forward=True, autograd_in_factory=self.autograd_in_forward)
+        return None if self.casts or isinstance(error, GmdistError) else _Mode(casts=True)
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,10 +54,12 @@ class ModuleEnsemble:
         """Arrays over (sample, input[, unit])."""
         own = hashlib.sha256(json.dumps(self.arguments, sort_keys=True, default=repr).encode()).digest()
         result: dict[str, np.ndarray] = {}
-        with _borrowed_generators(device), one_torch_thread(), torch.inference_mode(False):
+        mode = _Mode()
+        with borrowed_generators(device), one_torch_thread(), torch.inference_mode(False):
             for start in range(wanted.start // BLOCK * BLOCK, wanted.stop, BLOCK):
                 key = [int.from_bytes(own, "little"), start // BLOCK, self.seed]
-                for name, values in self._block(min(BLOCK, wanted.stop - start), key, device).items():
+                block, mode = self._block(min(BLOCK, wanted.stop - start), key, device, mode)
+                for name, values in block.items():
                     if name not in result:
                         require_memory("n", 8.0 * len(wanted) * values[0].size, name, "draw fewer, or run a sweep")
                         result[name] = np.empty((len(wanted), *values.shape[1:]))
@@ -85,40 +69,39 @@ class ModuleEnsemble:
             result["output"] = result["output"][..., 0]
         return result
 
-    def _block(self, count: int, key: list[int], device: str) -> dict[str, np.ndarray]:
-        for autograd in _AUTOGRAD[:-1]:
+    def _block(self, count: int, key: list[int], device: str, mode: _Mode) -> tuple[dict[str, np.ndarray], _Mode]:
+        """Its values, and the first mode that worked."""
+        while True:
             try:
-                return self._varied_block(count, key, device, autograd)
-            except RuntimeError as error:
-                if "grad" not in str(error):
+                return self._varied_block(count, key, device, mode), mode
+            except Exception as error:
+                if (another := mode.after(error)) is None:
                     raise
-        return self._varied_block(count, key, device, _AUTOGRAD[-1])
+                mode = another
 
-    def _varied_block(
-        self, count: int, key: list[int], device: str, autograd: tuple[bool, bool]
-    ) -> dict[str, np.ndarray]:
+    def _varied_block(self, count: int, key: list[int], device: str, mode: _Mode) -> dict[str, np.ndarray]:
         """Equal outputs alone are no fault: a last layer may start at zero, and a narrow network may be dead."""
         if key[1] == 0:  # the first block
-            self._refuse_seeding(key, device, autograd[0])
-        values = self._run(count, key, device, autograd)
+            self._refuse_seeding(key, device, mode)
+        values = self._run(count, key, device, mode)
         if count > 1 and all(map(_is_constant, values.values())):
             states: set[bytes] = set()
-            more = self._run(_ENOUGH_TO_TELL, key, device, autograd, states)
+            more = self._run(_ENOUGH_TO_TELL, key, device, mode, states)
             if len(states) == 1 and all(map(_is_constant, more.values())):
                 raise GmdistError(_ALL_THE_SAME)
         return values
 
-    def _refuse_seeding(self, key: list[int], device: str, autograd: bool) -> None:
-        """A generator that the factory seeds ends in the same place, wherever it started."""
+    def _refuse_seeding(self, key: list[int], device: str, mode: _Mode) -> None:
+        """A generator that the user's code seeds ends in the same place, wherever it started."""
         places = []
         for start in (1, 2):
-            next(self._modules(1, [*key, start], device, autograd))
-            places.append(_places_of_other_generators())
+            self._run(1, [*key, start], device, mode)
+            places.append(places_of_other_generators())
         if any(one == other for one, other in zip(*places, strict=True)):
-            raise GmdistError(_ALL_THE_SAME)
+            raise GmdistError(_SETS_A_SEED)
 
     def _run(
-        self, count: int, key: list[int], device: str, autograd: tuple[bool, bool], states: set[bytes] | None = None
+        self, count: int, key: list[int], device: str, mode: _Mode, states: set[bytes] | None = None
     ) -> dict[str, np.ndarray]:
         """`states`, if given, collects a digest of each module's parameters and buffers."""
         kept: dict[str, list[Tensor]] = {name: [] for name in ("output", *self.record)}
@@ -131,16 +114,16 @@ class ModuleEnsemble:
                 raise GmdistError(f"{name}: must be a tensor with one row for each of the {rows} inputs; got {found}")
             kept[name].append(value.detach().clone())  # an in-place activation may follow
 
-        for number, module in enumerate(self._modules(count, key, device, autograd[0])):
+        for number, module in enumerate(self._modules(count, key, device, mode.autograd_in_factory)):
             if number == 0:
                 dtype = next((each.dtype for each in module.parameters() if each.is_floating_point()), None)
-                inputs = self.inputs.mapped(partial(_placed, device, dtype))
+                inputs = self.inputs.mapped(partial(_placed, device, dtype if mode.casts else None))
             if states is not None:
                 states.add(_state_digest(module))
             for name in self.record:
                 _submodule(module, name).register_forward_hook(partial(keep, name))
-            own = inputs.mapped(Tensor.clone)
-            with torch.set_grad_enabled(autograd[1]):
+            own = inputs.mapped(_own_copy)
+            with torch.set_grad_enabled(mode.autograd_in_forward):
                 output = (module if device == "cpu" else module.to(device))(*own.positional, **own.keywords)
             keep("output", None, None, output)
         for name, values in kept.items():
@@ -151,25 +134,27 @@ class ModuleEnsemble:
         }
 
     def _modules(self, count: int, key: list[int], device: str, autograd: bool) -> Iterator[nn.Module]:
-        seed, previous = _key_generators(key, device), None
+        seed, previous = key_generators(key, device), None
         for _ in range(count):
             with torch.set_grad_enabled(autograd):
                 # A copy each time, since a factory may change a list or a table that it is given.
                 module = self.factory(**copy.deepcopy(self.arguments) if self.arguments else {})
             if not isinstance(module, nn.Module):
                 raise GmdistError(f"factory: must return a torch.nn.Module, not {type(module).__name__}")
-            if module is previous or torch.initial_seed() != seed:
+            if torch.initial_seed() != seed:
+                raise GmdistError(_SETS_A_SEED)
+            if module is previous:
                 raise GmdistError(_ALL_THE_SAME)
             yield (previous := module)
 
 
-def _places_of_other_generators() -> tuple[Any, Any]:
-    _, words, position, *_ = np.random.get_state()  # noqa: NPY002
-    return random.getstate(), (np.asarray(words).tobytes(), position)
-
-
 def _placed(device: str, dtype: torch.dtype | None, tensor: Tensor) -> Tensor:
     return tensor.to(device, dtype if tensor.is_floating_point() else None)
+
+
+def _own_copy(tensor: Tensor) -> Tensor:
+    """A module may change its input in place."""
+    return tensor.detach().clone().requires_grad_() if tensor.requires_grad else tensor.clone()
 
 
 def _is_constant(values: np.ndarray) -> bool:
@@ -182,6 +167,8 @@ def _state_digest(module: nn.Module) -> bytes:
 
 
 def _submodule(module: nn.Module, name: str) -> nn.Module:
+    if isinstance(module, torch.jit.ScriptModule):
+        raise GmdistError("record: a TorchScript module takes no hooks; return the module before it is scripted")
     try:
         return module.get_submodule(name)
     except AttributeError:
