@@ -32,12 +32,16 @@ class Activation:
     product: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None
     #: Whether φ is known to be smooth away from zero.
     smooth: bool = True
-    #: Of a user's function: its values at fixed points.
+    #: Where it jumps, away from zero.
+    jumps: tuple[float, ...] = ()
+    #: Of a user's function: its values at fixed points, and its means over fixed ranges.
     witness: tuple[float, ...] = ()
+    outline: tuple[float, ...] = ()
 
-    @property
-    def witnesses(self) -> dict[str, list[float]]:
-        return {f"activation: {self.name}": list(self.witness)} if self.witness else {}
+    def witnesses(self, name: str | None = None) -> dict[str, list[float]]:
+        """By which a store notices that it has changed. It may be known there by another name."""
+        label = f"activation: {name or self.name}"
+        return {label: list(self.witness), f"{label}, on average,": list(self.outline)} if self.witness else {}
 
     @property
     def homogeneous(self) -> bool:

@@ -25,7 +25,7 @@ def critical_weight_variance(activation: Activation, bias: Law, bias_variance: f
         return torch.autograd.grad(activation.function(z).sum(), z)[0] ** 2
 
     def mean(function: Callable[[torch.Tensor], torch.Tensor], *variances: float) -> np.ndarray:
-        return unit_mean(function, np.array(variances), bias, bias_variance, activation.smooth)
+        return unit_mean(function, np.array(variances), bias, bias_variance, activation)
 
     def excess(*variances: float) -> np.ndarray:
         """The relative growth in a layer of the weights' share of the variance, when σw² E φ′² = 1."""

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from gmdist.errors import GmdistError
+from gmdist.network import survey
 from gmdist.network.activations import Activation
 from gmdist.own_code.names import resolve
 
@@ -35,14 +36,24 @@ class _Name(str):
 
 def register(function: Callable[[Any], Any], known_as: str | None = None) -> str:
     """A name that depends on what the function computes, so that it keys the same draws in every process."""
-    if known_as not in _REGISTERED:
-        label = getattr(function, "__name__", type(function).__name__)
-        on_tensors = _on_tensors(label, function)
-        values = on_tensors(torch.from_numpy(np.sinh(np.linspace(-6, 6.1, 999)))).numpy().astype(np.float32)
-        name = _Name(known_as or f"{_CALLABLE}{label}-{hashlib.sha256(values.tobytes()).hexdigest()[:8]}")
+    label = getattr(function, "__name__", type(function).__name__)
+    on_tensors = _on_tensors(label, function)
+    outline = survey.outline(on_tensors)
+    if known_as is None:
+        values = on_tensors(torch.from_numpy(np.sinh(np.linspace(-6, 6.1, 999)))).float()
+        known_as = f"{_CALLABLE}{label}-{_digest(values.numpy())}"
+        # Two functions can agree at those points, and a name in use must keep its meaning.
+        if known_as in _REGISTERED and _REGISTERED[known_as].outline != outline:
+            known_as += f"-{_digest(np.array(outline))}"
+    if known_as not in _REGISTERED or _REGISTERED[known_as].outline != outline:
+        name = _Name(known_as)
         name.function = function
-        _REGISTERED[known_as := name] = _describe(name, on_tensors)
+        _REGISTERED[name] = _describe(name, on_tensors)
     return _REGISTERED[known_as].name
+
+
+def _digest(values: np.ndarray) -> str:
+    return hashlib.sha256(values.tobytes()).hexdigest()[:8]
 
 
 def known_functions(name: str) -> list[Callable[[Any], Any]]:
@@ -102,7 +113,7 @@ def _on_tensors(name: str, function: Callable[[Any], Any]) -> Callable[[Tensor],
             raise GmdistError(
                 f"activation: {name} must give one finite number for each element, from that element alone"
             )
-        return wrapped
+        return wrapped if survey.holds_in_float32(wrapped) else lambda z: wrapped(z.double()).to(z.dtype)  # noqa: B023
     raise GmdistError(f"activation: {name} must take a torch tensor or a NumPy array, but raised {failure!r:.200}")
 
 
@@ -111,7 +122,11 @@ def _describe(name: str, function: Callable[[Tensor], Tensor]) -> Activation:
     left, right = function(-sizes), function(sizes)
     witness = function(torch.linspace(-9, 9.1, 128, dtype=torch.float64).sinh()).nan_to_num().asinh()
     record = Activation(
-        name, function, odd=torch.allclose(left, -right, rtol=1e-13, atol=0), witness=tuple(witness.tolist())
+        name,
+        function,
+        odd=torch.allclose(left, -right, rtol=1e-13, atol=0),
+        witness=tuple(witness.tolist()),
+        outline=survey.outline(function),
     )
     if all(torch.allclose(side, side[-1] * sizes, rtol=1e-13, atol=0) for side in (left, right)) and (
         left[-1] or right[-1]
@@ -119,4 +134,4 @@ def _describe(name: str, function: Callable[[Tensor], Tensor]) -> Activation:
         return replace(record, sides=(float(left[-1]), float(right[-1])))
     reach = torch.maximum(left.abs(), right.abs()).nan_to_num(1e300, 1e300) + 1e-150
     power = math.log10(float(reach[2000:2400].max()) / float(reach[1200:1600].max())) / 8
-    return replace(record, growth=min(max(math.ceil(power - 0.05), 0), 16), smooth=False)
+    return replace(record, growth=min(max(math.ceil(power - 0.05), 0), 16), smooth=False, jumps=survey.jumps(function))

@@ -15,6 +15,8 @@ from gmdist.network.laws import Law
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from gmdist.network.activations import Activation
+
 _GAUSSIAN_REACH = 10.0
 
 
@@ -54,28 +56,31 @@ def bias_rule(law: Law, variance: float) -> tuple[np.ndarray, np.ndarray, float]
 
 
 def _gaussian_mean(
-    function: Callable[[Tensor], Tensor], shift: np.ndarray, variance: np.ndarray, smooth: bool
+    function: Callable[[Tensor], Tensor], shift: np.ndarray, variance: np.ndarray, like: Activation
 ) -> np.ndarray:
-    """E function(shift + √variance G), elementwise. A `smooth` function has a kink at zero at most."""
+    """E function(shift + √variance G), elementwise, in pieces between zero and the activation's jumps."""
     import torch
 
     shift, std = shift[..., None], np.sqrt(variance)[..., None]
-    nodes, weights = unit_rule(0.025 if smooth else 0.001)
-    kink = np.clip(-shift / np.maximum(std, 1e-200), -_GAUSSIAN_REACH, _GAUSSIAN_REACH)
-    total = np.zeros(kink.shape[:-1])
-    for end in (-_GAUSSIAN_REACH, _GAUSSIAN_REACH):
-        g = kink + (end - kink) * nodes
+    nodes, weights = unit_rule(0.025 if like.smooth else 0.001 * (1 + len(like.jumps)))
+    breaks = [(at - shift) / np.maximum(std, 1e-200) for at in sorted([0.0, *like.jumps])]
+    breaks = [np.clip(each, -_GAUSSIAN_REACH, _GAUSSIAN_REACH) for each in breaks]
+    total = np.zeros(breaks[0].shape[:-1])
+    for start, end in [(breaks[0], -_GAUSSIAN_REACH), *zip(breaks, [*breaks[1:], _GAUSSIAN_REACH], strict=True)]:
+        g = start + (end - start) * nodes
         values = function(torch.from_numpy(shift + std * g)).numpy()
-        total += (values * np.exp(-g * g / 2) * np.abs(end - kink)) @ weights
+        total += (values * np.exp(-g * g / 2) * np.abs(end - start)) @ weights
     return total / math.sqrt(2 * math.pi)
 
 
 def unit_mean(
-    function: Callable[[Tensor], Tensor], variance: np.ndarray, bias: Law, bias_variance: float, smooth: bool = True
+    function: Callable[[Tensor], Tensor], variance: np.ndarray, bias: Law, bias_variance: float, like: Activation
 ) -> np.ndarray:
-    """E function(√variance G + b), for each variance."""
+    """E function(√variance G + b), for each variance. The function bends and jumps only where the activation does."""
     shifts, weights, extra = bias_rule(bias, bias_variance)
     spread = variance + extra
-    parts = np.array_split(shifts[:, None], min(len(shifts), 1 + len(shifts) * len(spread) // (64 if smooth else 2)))
+    parts = np.array_split(
+        shifts[:, None], min(len(shifts), 1 + len(shifts) * len(spread) // (64 if like.smooth else 2))
+    )
     with one_torch_thread():  # torch's threads would wait on NumPy's
-        return weights @ np.concatenate([_gaussian_mean(function, part, spread, smooth) for part in parts])
+        return weights @ np.concatenate([_gaussian_mean(function, part, spread, like) for part in parts])

@@ -54,7 +54,7 @@ def sample(
         coords["x"] = (("input", "feature"), ensemble.inputs.rows, {"long_name": "the inputs"})
     if by_layer:
         coords["layer"] = np.arange(1, network.depth + 1)
-    own_code = {"witnesses": json.dumps(witnesses)} if (witnesses := network.nonlinearity.witnesses) else {}
+    own_code = {"witnesses": json.dumps(witnesses)} if (witnesses := network.nonlinearity.witnesses()) else {}
     return xr.Dataset(
         {
             name: (("sample", "input", "layer")[: array.ndim], array, {"long_name": LONG_NAMES[name]})

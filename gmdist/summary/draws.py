@@ -120,8 +120,7 @@ def _own_function(name: str, witnesses: dict[str, Any]) -> Any:
 
     for function in (functions := known_functions(name)):
         with suppress(GmdistError):  # it may import something that only its run could find
-            values = list(Network(depth=1, activation=function).nonlinearity.witness)
-            if not first_that_differs(witnesses, {f"activation: {name}": values}):
+            if not first_that_differs(witnesses, Network(depth=1, activation=function).nonlinearity.witnesses(name)):
                 return function
     if functions:
         raise _Unknown(f"draws: {name} gives other values than when they were drawn; restore it, and build its Network")

@@ -103,7 +103,7 @@ class InferenceCell:
         arrays = {name: inference_results.array_spec(name, design) for name in self._array_names()}
         rows = n + design.validation_size + design.test_size
         working_bytes = 16 * rows * features + (factor_bytes(n, features) if infinite else 16 * weights)
-        return Needs(arrays, 0.05 + flops / _FLOPS, 1, working_bytes, 1000, self.network.nonlinearity.witnesses)
+        return Needs(arrays, 0.05 + flops / _FLOPS, 1, working_bytes, 1000, self.network.nonlinearity.witnesses())
 
     def _array_names(self) -> list[str]:
         scores = self.experiment.estimates

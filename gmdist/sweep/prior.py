@@ -49,7 +49,7 @@ class PriorCell:
             block_size(ensemble, "cpu"),
             bytes_per_block(ensemble),
             result_bytes(ensemble.inputs.count, layers=ensemble.network.depth if ensemble.by_layer else 0),
-            ensemble.network.nonlinearity.witnesses,
+            ensemble.network.nonlinearity.witnesses(),
         )
 
     def draw(self, samples: range, device: str, threads: int) -> dict[str, np.ndarray]:

@@ -42,7 +42,7 @@ def _jumps_at_zero(activation: Activation) -> bool:
 def _log_powers(activation: Activation, bias: Law, bias_variance: float, knot: float) -> np.ndarray:
     def mean(order: int) -> np.ndarray:
         spread = np.exp([knot * _KNOT_STEP])
-        return unit_mean(lambda z: activation.function(z) ** order, spread, bias, bias_variance, activation.smooth)
+        return unit_mean(lambda z: activation.function(z) ** order, spread, bias, bias_variance, activation)
 
     return np.log(np.r_[mean(2), mean(4)])
 

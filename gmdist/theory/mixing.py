@@ -52,7 +52,7 @@ class PowerCurve:
         def power(spread: np.ndarray) -> np.ndarray:
             if activation.smoothed_square is not None:
                 return activation.smoothed_square(shifts, spread[:, None] + extra) @ weights
-            return unit_mean(lambda z: activation.function(z) ** 2, spread, bias, bias_variance, activation.smooth)
+            return unit_mean(lambda z: activation.function(z) ** 2, spread, bias, bias_variance, activation)
 
         self._step = 1 / 16 if len(shifts) <= 2 else 1 / 4
         knots = np.arange(_LOG_LOW, _LOG_HIGH + self._step / 2, self._step)
