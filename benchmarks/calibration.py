@@ -1,5 +1,6 @@
 """Whether error bars and marks mean what they say, on networks chosen at random."""
 
+import warnings
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -58,7 +59,8 @@ def comparisons(case, true, number):
     layers = sorted({0, case.network.depth // 2, case.network.depth - 1})
     for seed, smaller in enumerate(_SMALLER * _SEEDS):
         n = max(case.true_count // smaller, 30)
-        draws = gmdist.sample(case.network, n, inputs=case.inputs, seed=seed, by_layer=True)
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # two inputs may converge with depth
+            draws = gmdist.sample(case.network, n, inputs=case.inputs, seed=seed, by_layer=True)
         stats = gmdist.summarize(draws).isel(input=0, input2=1, missing_dims="ignore")
         for name, (value, error) in true.items():
             if f"{name}_exact" in stats and stats[f"{name}_exact"].notnull().all():
@@ -81,15 +83,16 @@ def table_of(records):
 
 
 def show_coverage(table):
-    unreliable = "Marked unreliable", "Of samples of 1,000 or more"
+    unreliable = "Marked unreliable", "Of samples of 1,000 or more", "Those would cover"
     header("Statistic", "Estimates", *unreliable, "95% intervals cover", "Worst, in standard errors", "Not tested")
     for name, rows in [*table.groupby("name"), ("All", table)]:
-        reliable = rows[rows.reliable]
+        reliable, doubted = rows[rows.reliable], rows[~rows.reliable & rows.truth.notna()]
         row(
             name if name == "All" else f"`{name}`",
             f"{len(rows):,}",
             f"{1 - rows.reliable.mean():.0%}",
             f"{1 - rows[rows.n >= 1000].reliable.mean():.0%}",
+            f"{(doubted.score < 1.96).mean():.0%}" if len(doubted) else "",
             f"{(reliable[reliable.is_tested].score < 1.96).mean():.1%}",
             f"{reliable.score.max():.1f}",
             f"{1 - reliable.is_tested.mean():.0%}",

@@ -66,6 +66,14 @@ def test_a_spread_that_only_a_rare_dead_layer_gives():
     assert result.variance_reliable
 
 
+def test_the_joint_distance_of_networks_that_nearly_all_collapse():
+    network = Network((1, 2, 7, 2, 1, 1), activation="silu", weight_variance=2.05)
+    inputs = [[-1.5], [-1.9]]
+    truth = summary(network, 30_000, inputs=inputs).mmd2_joint
+    parts = [summary(network, 200, inputs=inputs, seed=seed) for seed in range(1, 40)]
+    assert max(abs(each.mmd2_joint - truth) / each.mmd2_joint_se for each in parts) < 4
+
+
 def test_every_estimate_has_its_marks():
     inputs = [[1.0, 0.0], [0.6, 0.8]]
     deep, shallow = (summary(Network(width=10, depth=depth), 1000, inputs=inputs, by_layer=True) for depth in (30, 1))

@@ -38,6 +38,8 @@ def against_nngp(ensemble: Ensemble, settings: JointSettings) -> Statistic[Draws
 
     def finish(sums: np.ndarray) -> CellResult:
         value, se, _, _ = test.finish(sums)
+        # One draw moves the estimate by up to about 2·MMD/n, and a sample of nearly dead networks may have seen few.
+        se = math.hypot(se, 2 * math.sqrt(max(value, 0)) / sums[0])
         return _result(factor * value, factor * se, bandwidth)
 
     return Statistic(summarise, finish)
