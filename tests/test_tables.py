@@ -8,6 +8,7 @@ import sys
 import numpy as np
 import openpyxl
 import pandas as pd
+import pyarrow.parquet
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -43,6 +44,12 @@ CLEAN = [[1.5, -2], [1e6, 0.25]]
         "a,row.names,b\n1.5,1,-2\n1e6,2,0.25\n",
         "mean,25%\n1.5,-2\n1e6,0.25\n",
         ' "1,5", "-2"\n "1e6", "0,25"\n',
+        '"a" "b"\n"1" 1.5 -2\n"2" 1e6 0.25\n',
+        '"400.5"\t"b"\n"Mazda RX4"\t1.5\t-2\n"Fiat 128"\t1e6\t0.25\n',
+        "     a     b\n0  1.5    -2\n1  1e6  0.25\n",
+        '"400.5","410.5"\n1.5,-2\n1e6,0.25\n',
+        "a,b\n1.5,-2\n# 1.5,2.5\n#1.5,2.5\n#1,2\n1e6,0.25\n",
+        "#seed,5,6\n,a,b\n#1,1.5,-2\n# a note, no more\n#2,1e6,0.25\n",
         "a|b\n+1.5|-2\n1e6|0.25\n",
     ],
 )
@@ -83,7 +90,17 @@ def test_files_as_people_save_them(text, tmp_path):
         ("x\n1,234\n2,345\n", "line 2, column 'x': '1,234' may have a thousands separator"),
         ("a;b\n1.234;987\n", "thousands separator"),
         ("a;b\n1,5;2,5\n3,5;4.5\n", "line 3, column 'b': '4.5' .* mixes decimal points and commas"),
-        ('"a" "b"\n"1" 1.5 2\n"2" 2.5 3\n', "line 1 has 2 fields.*row numbers too"),
+        ("a b\n1.5 1.5 2\n2.5 2.5 3\n", "line 1 has 2 fields.*row numbers too"),
+        ("a,b\n1,5,0\n2,7,1\n", "line 1 has 2 fields"),
+        ("0\n0\n1\n0\n", "column numbers or data"),
+        ("0 1\n1 0\n", "column numbers or data"),
+        ("16,64\n0.5,0.2\n", "column numbers or data"),
+        ("16 64\n" + "0 9\n9 0\n" * 30, "column numbers or data"),
+        ("0.1,0.5\n" + "0.012,0.634\n0.745,-0.256\n" * 20, "column numbers or data"),
+        ("1,2,3,4,5,6,7\n" + "0,9,0,9,0,9,0\n9,0,9,0,9,0,9\n", "column numbers or data"),
+        ("k,a\noak,1.5\n#oak,2.5\n", "line 3, '#oak,2.5', may be a comment or a row"),
+        ("a,b\n1.5,2\n2.5,3\n\n4,5\n", "line 5 is the sum or the mean"),
+        ("a,b\n1.5,2\n2.5,3\n\n2,2.5\n", "line 5 is the sum or the mean"),
         ('"a\nb",c\n# note\n\n1.5,2\n2.5,?\n', "line 6, column 'c': '\\?' marks a missing value"),
         ('a,b\n1.5,"2\n2.5,3\n', "line 2 opens a quote"),
         ("a,b\n1.5,2\na,b\n2.5,3\n", "line 3, column 'a': 'a' repeats the header"),
@@ -126,7 +143,12 @@ def test_a_broken_npy_file_is_named(tmp_path):
     ("text", "rows"),
     [
         ("1,0\n0.6,0.8\n", [[1, 0], [0.6, 0.8]]),
-        ("0\n0\n1\n0\n", [[0], [0], [1], [0]]),
+        ("1\n0\n1\n0\n", [[1], [0], [1], [0]]),
+        ("1 0\n0 1\n\n1 1\n", [[1, 0], [0, 1], [1, 1]]),
+        ("width\n" + "".join(f"{2**i}\n" for i in range(14)), [[2**i] for i in range(14)]),
+        ("1,2\n3,4\n3.001,4.001\n", [[1, 2], [3, 4], [3.001, 4.001]]),
+        ('"1,5","2,5"\n3,4\n', [[1.5, 2.5], [3, 4]]),
+        ("a,depth_value\n" + "".join(f"1.5,{i}\n" for i in range(9)), [[1.5, i] for i in range(9)]),
         ("0,0\n" + "0.5,1.5\n" * 60, [[0, 0]] + [[0.5, 1.5]] * 60),
         ("day,a\n" + "".join(f"{i},1.5\n" for i in range(9)), [[i, 1.5] for i in range(9)]),
         ("a,b\n1.5,True\n2.5,FALSE\n", [[1.5, 1], [2.5, 0]]),
@@ -210,6 +232,53 @@ def test_every_format_refuses_dates_and_gaps_by_their_place(name, tmp_path):
         with pytest.raises(GmdistError, match=r"column 'day': '2024-05-01.*' is a date"):
             load_dataset(dated, target=target, drop=[] if target else ["kind"])
     assert load_dataset(dated, drop=["day"]).x_train.shape == (12, 3)
+
+
+def test_decimal_names_are_never_data(tmp_path):
+    frame = TREES[["u", "v"]].assign(v=TREES.v / 1000).set_axis(["400.5", "410.5"], axis=1)
+    np.testing.assert_allclose(read_numbers(save(frame, tmp_path / "x.xlsx", index=False)), frame)
+    for name in ("x.csv", "x.xlsx"):
+        with pytest.raises(GmdistError, match="column numbers or data"):
+            read_numbers(save(frame.rename(columns=float), tmp_path / name, index=False))
+    for name, rows in (("label", 2), ("kind", 30)):
+        (tmp_path / "x.csv").write_text(f"1.5,2.5,{name}\n" + "1.1,2.7,cat\n1.7,2.1,dog\n" * rows)
+        with pytest.raises(GmdistError, match="column numbers or data"):
+            load_dataset(tmp_path / "x.csv")
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_classes_may_start_with_a_hash(name, tmp_path):
+    frame = TREES[["kind", "u"]].assign(kind=["#ff0000", "red", "#1"] * 4)
+    data = load_dataset(save(frame, tmp_path / name, index=False), target="kind")
+    assert data.y_train.tolist() == frame.kind.tolist()
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize(("label", "summary"), [("All", "mean"), ("Summe", "sum")])
+def test_a_last_row_of_totals_is_refused(name, label, summary, tmp_path):
+    frame = TREES[["u", "v"]].rename(index=str)
+    frame.loc[label] = frame.agg(summary)
+    with pytest.raises(GmdistError, match="the rows above; delete it"):
+        read_numbers(save(frame, tmp_path / name))
+
+
+@pytest.mark.parametrize("name", ["X.1", "Unnamed..0", "_c0", "Unnamed: 0_x", "tree"])
+@pytest.mark.parametrize("place", [0, 1, 4])
+def test_row_numbers_are_found_under_any_name(name, place, tmp_path):
+    frame = TREES.copy()
+    frame.insert(place, name, range(1, 13))
+    with pytest.raises(GmdistError, match="looks like row numbers"):
+        load_dataset(save(frame, tmp_path / "x.csv", index=False), drop=["kind"])
+
+
+def test_a_partition_is_not_taken_for_the_target(tmp_path):
+    frame = TREES[["u", "v"]].assign(g=[1] * 6 + [2] * 6)[["g", "u", "v"]]
+    data = load_dataset(save(frame, tmp_path / "x.parquet", partition_cols=["g"]))
+    assert np.c_[data.x_train, data.y_train].tolist() == frame.to_numpy().tolist()
+    pyarrow.parquet.write_to_dataset(pyarrow.table(frame.to_dict("list")), path := tmp_path / "y.parquet", ["g"])
+    with pytest.raises(GmdistError, match="partitioned by 'g'"):
+        load_dataset(path)
+    assert load_dataset(path, target="v").y_train.tolist() == frame.v.tolist()
 
 
 def test_a_named_index_in_parquet_is_no_column(tmp_path):

@@ -3,6 +3,7 @@
 import itertools
 import re
 import statistics
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,7 +14,7 @@ import pyarrow.csv
 
 from gmdist.errors import GmdistError
 from gmdist.files import read_text
-from gmdist.io.cells import SPREADSHEET_ERROR, is_number, is_quantity
+from gmdist.io.cells import SPREADSHEET_ERROR, is_number, is_quantity, is_text
 from gmdist.io.layout import HEAD_ROWS, find_table
 from gmdist.io.table import Table
 
@@ -28,26 +29,92 @@ _BLOCK_BYTES = 2**22
 
 def read_csv(path: Path) -> Table:
     """Fields are separated by tabs, semicolons, bars, commas or spaces, and # starts a comment."""
-    text = _with_bare_remarks(read_text(path))
+    original = read_text(path)
+    text = _with_bare_remarks(original)
     head = _head(text)
     # Any delimiter but a comma leaves a single column whole.
     delimiter = "\t" if _is_one_column_with_decimal_commas(path, text, head) else _delimiter(head)
     widths = [len(line.split(None if delimiter == " " else delimiter)) for line in head if delimiter in line]
     width = statistics.mode(widths) if _is_in_data(delimiter, head) else 1
+    if width > 1 and "#" in text:
+        text = _with_rows_that_start_with_hash(path, original, _first_rows(text, delimiter), delimiter, width) or text
+    text = _with_name_for_row_labels(text, delimiter, width)
     grid, lines, misfits = _split(path, _without_padding(text, delimiter), delimiter, width)
     problems = {line: _why_it_does_not_fit(row, delimiter, width, head) for line, row in misfits.items()}
     for line, row in misfits.items():
         if is_number(row.text.split(delimiter)[0]):  # so it is no title
             raise GmdistError(f"{path}: line {line} {problems[line]}")
-    return replace(find_table(path, grid, lines, misfits=problems), semicolons=delimiter == ";")
+    table = find_table(path, grid, lines, misfits=problems, text_lines=_quoted_lines(text, delimiter))
+    return replace(table, semicolons=delimiter == ";")
 
 
-def _with_bare_remarks(text: str) -> str:
+def _with_bare_remarks(text: str, cut: str | Callable[[re.Match[str]], str] = "#") -> str:
     """Cut each remark down to a #. It keeps its line, so that later lines keep their numbers."""
     if mark := _HEADER_MARK.match(text):
         text = text[mark.end() :]
     end = _end_of_last_line_with("#", text)
-    return _REMARK.sub("#", text[:end]) + text[end:] if "#" in text or text.startswith("sep=") else text
+    return _REMARK.sub(cut, text[:end]) + text[end:] if "#" in text or text.startswith("sep=") else text
+
+
+def _with_rows_that_start_with_hash(
+    path: Path, original: str, rows: list[list[str]], delimiter: str, width: int
+) -> str | None:
+    """In a first column of text, #1 and #ff0000 are cells. In one of numbers they are remarks, and this gives None."""
+    labels = [row[0].strip('"') for row in rows if _has_numbers(row)]
+    if 2 * sum(map(is_text, labels)) < len(labels):
+        return None
+    header = re.search(r"^[ \t]*[^#\s]", original, re.MULTILINE) if not _has_numbers(rows[0]) else None
+
+    def cut(remark: re.Match[str]) -> str:
+        fields = _fields(remark[0], delimiter)
+        if len(fields) != width or not _has_numbers(fields[1:]) or (header and remark.start() < header.start()):
+            return "#"
+        if re.match(r"\s*#( |\")", remark[0]) or fields[0][1:] in labels:
+            line = remark.string.count("\n", 0, remark.start()) + 1
+            raise GmdistError(
+                f"{path}: line {line}, {remark[0][:40]!r}, may be a comment or a row; "
+                "delete it, or put its first field in quotes if it is data"
+            )
+        return remark[0]
+
+    return _with_bare_remarks(original, cut)
+
+
+def _with_name_for_row_labels(text: str, delimiter: str, width: int) -> str:
+    """R's write.table leaves its row names out of the header. Give them the empty name that write.csv does."""
+    header, *rows = _first_rows(text, delimiter) or [[]]
+    if len(header) != width - 1 or not rows or not all(is_text(name) for name in header):
+        return text
+    labels = [row[0] for row in rows]
+    # R puts its row numbers in quotes. A fraction in quotes is data.
+    are_names = all(is_text(label.strip('"')) or re.fullmatch(r'"\d+"', label) for label in labels)
+    counts = [[str(first + i) for i in range(len(labels))] for first in (0, 1)]
+    # Between commas, 1,5 and 2,7 may be decimals.
+    are_counted = delimiter != "," and labels in counts
+    if len(set(labels)) < len(labels) or not (are_names or are_counted):
+        return text
+    return re.sub(r"^ *(?=[^#\s])", f'""{delimiter}', text, count=1, flags=re.MULTILINE)
+
+
+def _quoted_lines(text: str, delimiter: str) -> set[int]:
+    """Of the first lines, those with every field in quotes."""
+    lines = (match[0].strip() for match in itertools.islice(re.finditer(r".*\n?", text), 4 * HEAD_ROWS))
+    return {i + 1 for i, line in enumerate(lines) if not re.sub(r'"[^"]*"', "", line).strip(f" {delimiter}")}
+
+
+def _fields(line: str, delimiter: str) -> list[str]:
+    """With their quotes, for a look at the layout."""
+    # A point in place of a quoted delimiter keeps "1,5" a number.
+    whole = re.sub(r'"[^"]*"', lambda field: field[0].replace(delimiter, "."), line)
+    return [field.strip() for field in whole.split(None if delimiter == " " else delimiter)]
+
+
+def _first_rows(text: str, delimiter: str) -> list[list[str]]:
+    return [_fields(line, delimiter) for line in _first_lines(text)]
+
+
+def _has_numbers(fields: list[str]) -> bool:
+    return any(is_number(field.strip('"')) for field in fields)
 
 
 def _end_of_last_line_with(mark: str, text: str) -> int:
@@ -55,11 +122,17 @@ def _end_of_last_line_with(mark: str, text: str) -> int:
     return text.find("\n", text.rfind(mark) + 1) + 1 or len(text)
 
 
-def _head(text: str) -> list[str]:
-    """The first lines that hold anything, with each quoted field cut down to a plain number or a letter."""
+def _first_lines(text: str) -> list[str]:
+    """Those that hold anything."""
     lines = (match[0].strip(" ") for match in re.finditer(r'(?:"[^"]*"|[^\n"]+|")+', text))
-    wanted = itertools.islice((line for line in lines if line.strip() not in ("", "#")), HEAD_ROWS)
-    return [re.sub(r'"([^"]*)"', lambda field: "0.0" if is_quantity(field[1]) else "q", line) for line in wanted]
+    return list(itertools.islice((line for line in lines if line.strip() not in ("", "#")), HEAD_ROWS))
+
+
+def _head(text: str) -> list[str]:
+    """The first lines, with each quoted field cut down to a plain number or a letter."""
+    return [
+        re.sub(r'"([^"]*)"', lambda field: "0.0" if is_quantity(field[1]) else "q", line) for line in _first_lines(text)
+    ]
 
 
 def _is_in_data(mark: str, head: list[str]) -> bool:

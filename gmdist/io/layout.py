@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import pyarrow.compute as pc
 
 from gmdist.errors import GmdistError
 from gmdist.io import cells
+from gmdist.io.first_row import counts_from_zero, may_be_names
 from gmdist.io.table import Table
 
 #: How many rows are looked at to settle the layout.
@@ -18,17 +20,21 @@ HEAD_ROWS = 50
 #: The headers of the row labels that pandas and R write, and write again after reading them back.
 _ROW_LABELS = re.compile(r"Unnamed: 0(\.\d+)*|row[._ ]?names?|__index_level_\d+__", re.IGNORECASE)
 _NO_NAME = re.compile(r"|Unnamed: [\d.]+")
-_TOTALS = re.compile(r"((grand )?totals?|sum|mean|average):?", re.IGNORECASE)
-#: A first row of whole numbers may be a header if data would look like it less often than this.
-_RARE = 0.02
+_TOTALS = re.compile(r"((grand )?totals?|sum|mean|average|all|overall):?", re.IGNORECASE)
 
 
 def find_table(
-    path: Path, grid: pa.Table, lines: np.ndarray, line_word: str = "line", misfits: dict[int, str] | None = None
+    path: Path,
+    grid: pa.Table,
+    lines: np.ndarray,
+    line_word: str = "line",
+    misfits: dict[int, str] | None = None,
+    text_lines: Collection[int] = (),
 ) -> Table:
     """`grid` holds strings, and `lines` says where each of its rows is in the file.
 
     `misfits` says, by line, what is wrong with each row that the grid could not hold. Above a header it is a title.
+    On `text_lines` the file marks every cell as text, by quotes or by its type.
     """
     columns = [pc.utf8_trim_whitespace(column) for column in grid.columns]
     filled = [pc.binary_length(column).to_numpy() > 0 for column in columns]
@@ -40,7 +46,7 @@ def find_table(
         columns, lines = [column.filter(keep) for column in columns], lines[is_filled]
 
     head = list(zip(*(column[:HEAD_ROWS].to_pylist() for column in columns), strict=True))
-    header = _header_row(head)
+    header = _header_row(head, _names_marked_as_text(head, lines, text_lines))
     start = 0 if header is None else header + 1
     where = f"{path}: {line_word}"
     for line, problem in (misfits or {}).items():
@@ -49,7 +55,7 @@ def find_table(
     if start == len(head):
         raise GmdistError(f"{path}: has no rows of numbers")
     if header is None:
-        _refuse_numbers_as_names(f"{where} {lines[0]}", head)
+        _refuse_numbers_as_names(f"{where} {lines[0]}", head, columns)
     else:
         _refuse_stray_text(where, head, lines, header)
     names = [str(i + 1) for i in range(len(columns))] if header is None else [" ".join(n.split()) for n in head[header]]
@@ -58,7 +64,7 @@ def find_table(
     table = Table(
         path, [columns[i][start:] for i in used], [names[i] for i in used], header is not None, lines[start:], line_word
     )
-    _refuse_totals(f"{where} {lines[-1]}", table.columns[0])
+    refuse_totals(f"{where} {lines[-1]}", table.columns[0])
     if len(used) == 1:
         _refuse_gaps(where, lines[header or 0 :], blank_lines)
     return without_row_labels(table)
@@ -76,24 +82,33 @@ def without_row_labels(table: Table) -> Table:
 
 def _is_names(row: tuple[str, ...]) -> bool:
     numbers = list(filter(cells.is_number, row))
-    if _NO_NAME.fullmatch(row[0]) and _counts_from_zero(numbers):  # pandas' default names, beside its index
+    if _NO_NAME.fullmatch(row[0]) and counts_from_zero(numbers):  # pandas' default names, beside its index
         return all(row[1:])
     has_values = bool(numbers) or any(cell.lower() in cells.TRUTH_VALUES for cell in row)
     return not has_values and any(map(cells.is_text, row))
 
 
-def _counts_from_zero(row: list[str]) -> bool:
-    return bool(row) and row == [str(i) for i in range(len(row))]
+def _names_marked_as_text(
+    head: list[tuple[str, ...]], lines: np.ndarray, text_lines: Collection[int]
+) -> tuple[str, ...] | None:
+    """The first row with numbers, if it alone is marked as text. Quotes around 1,5 only guard its comma."""
+    marked = [i for i, row in enumerate(head) if lines[i] in text_lines and any(map(cells.is_number, row))]
+    if len(marked) != 1 or marked[0] == len(head) - 1:
+        return None
+    return None if any(cells.is_number(cell) and "," in cell for cell in head[marked[0]]) else head[marked[0]]
 
 
-def _header_row(head: list[tuple[str, ...]]) -> int | None:
+def _header_row(head: list[tuple[str, ...]], marked_names: tuple[str, ...] | None) -> int | None:
     """The fullest row of names above the data. What is above it is titles and notes, such as `Samples:,150,,`."""
+
+    def is_names(row: tuple[str, ...]) -> bool:
+        return row is marked_names or _is_names(row)
 
     def is_above_data(row: tuple[str, ...]) -> bool:
         first = next(filter(None, row))
-        return _is_names(row) or (cells.is_text(first) and (first.endswith(":") or not row[-1]))
+        return is_names(row) or (cells.is_text(first) and (first.endswith(":") or not row[-1]))
 
-    candidates = [i for i, row in enumerate(itertools.takewhile(is_above_data, head)) if _is_names(row)]
+    candidates = [i for i, row in enumerate(itertools.takewhile(is_above_data, head)) if is_names(row)]
     return min(candidates, key=lambda i: head[i][1:].count(""), default=None)
 
 
@@ -114,7 +129,7 @@ def _refuse_stray_text(where: str, head: list[tuple[str, ...]], lines: np.ndarra
         )
 
 
-def _refuse_numbers_as_names(where: str, head: list[tuple[str, ...]]) -> None:
+def _refuse_numbers_as_names(where: str, head: list[tuple[str, ...]], columns: list[pa.ChunkedArray]) -> None:
     """A first row such as 0,1,2 or 16,64,256 may name the columns."""
     first, *rest = head
     if not rest:
@@ -124,7 +139,7 @@ def _refuse_numbers_as_names(where: str, head: list[tuple[str, ...]]) -> None:
         cells.is_text(cell) and all(map(cells.is_number, column)) for cell, column in zip(first, below, strict=True)
     ):
         doubt = "mixes text and numbers, so it may be a title, a header, or data with a bad cell"
-    elif _may_be_numbered(first, below):
+    elif may_be_names(head, columns):
         doubt = "may be column numbers or data"
     else:
         return
@@ -133,24 +148,10 @@ def _refuse_numbers_as_names(where: str, head: list[tuple[str, ...]]) -> None:
     )
 
 
-def _may_be_numbered(first: tuple[str, ...], below: list[tuple[str, ...]]) -> bool:
-    numbers = {i: cell for i, cell in enumerate(first) if cells.is_number(cell)}
-    names = list(numbers.values())
-    if not all(map(cells.is_whole, names)) or len(set(names)) < len(names):
-        return False
-    if _counts_from_zero(names):
-        # A lone 0 is data if it belongs with what follows, as in a column of counts.
-        is_count = len(names) == 1 and not {"0", "1", "-1"}.isdisjoint(below[next(iter(numbers))])
-        return not is_count
-    # The chance that a row of data is whole in all these columns, each by Laplace's rule of succession.
-    chance = np.prod([(sum(map(cells.is_whole, below[i])) + 1) / (len(below[i]) + 2) for i in numbers])
-    return bool(chance < _RARE)
-
-
-def _refuse_totals(where: str, first_column: pa.ChunkedArray) -> None:
+def refuse_totals(where: str, first_column: pa.ChunkedArray) -> None:
     """Where the first column labels the rows or is dropped, a last row of totals would pass for data."""
     label = first_column[-1].as_py()
-    if _TOTALS.fullmatch(label) and first_column.to_pylist().count(label) == 1:
+    if _TOTALS.fullmatch(str(label)) and first_column.to_pylist().count(label) == 1:
         raise GmdistError(f"{where}, {label!r}, looks like a summary of the rows above; delete it")
 
 

@@ -8,23 +8,35 @@ import pyarrow.compute as pc
 import pyarrow.parquet
 
 from gmdist.errors import GmdistError
-from gmdist.io.layout import without_row_labels
+from gmdist.io.layout import refuse_totals, without_row_labels
 from gmdist.io.table import Table
 
 
 def read_parquet(path: Path) -> Table:
     """Every column but the index, which pandas stores among them, at the end."""
     path.stat()  # Arrow's error for a missing file gives no cause
-    stored = pa.parquet.read_table(path)
+    dataset = pa.parquet.ParquetDataset(path)
+    stored = dataset.read()
+    pandas = stored.schema.pandas_metadata or {}
     # An index that only counts the rows is a description here, and no column.
-    index = [name for name in (stored.schema.pandas_metadata or {}).get("index_columns", []) if isinstance(name, str)]
-    stored = stored.drop_columns([name for name in index if name in stored.column_names])
-    if 0 in stored.shape:
+    index = [name for name in pandas.get("index_columns", []) if isinstance(name, str)]
+    kept = [name for name in stored.column_names if name not in index]
+    if not kept or not len(stored):
         raise GmdistError(f"{path}: has no rows of numbers")
+    if index and index[0] in stored.column_names:
+        refuse_totals(f"{path}: row {len(stored)}", stored[index[0]])
+    # Columns that partition a folder come last, wherever they were. Only pandas records where that was.
+    moved = set(kept) - set(dataset.fragments[0].physical_schema.names)
+    saved_order = [column.get("field_name") for column in pandas.get("columns", [])]
+    if moved and set(kept) <= set(saved_order):
+        kept, moved = sorted(kept, key=saved_order.index), set()
+    stored = stored.select(kept)
     names = [" ".join(name.split()) for name in stored.column_names]
     columns = list(map(_numbers_or_text, stored.columns))
     return without_row_labels(
-        Table(path, columns, names, True, np.arange(len(stored)) + 1, "row", row_labels=tuple(index))
+        Table(
+            path, columns, names, True, np.arange(len(stored)) + 1, "row", row_labels=tuple(index), moved=tuple(moved)
+        )
     )
 
 

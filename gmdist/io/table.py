@@ -18,10 +18,12 @@ _PLAIN = "save plain numbers, such as 1234.5"
 #: Names that people and programs give to row numbers. R writes X or ...1 for a column that had none.
 _IDENTIFIER = re.compile(
     r"(?i:(.*[ _.])?(id|idx|index)|(row|sample|case|obs|record|serial|s)?[ _.]?(no|nr|num|number|id)\.?"
-    r"|row|sample|case|obs|observation|level_0|column1)|.*[a-z](Id|ID)|#|\.\.\.1|Unnamed: \d+|"
+    r"|row|sample|case|obs|observation|level_0|column1)|.*[a-z](Id|ID)|#|\.\.\.1|Unnamed[:.].*|"
 )
-#: In fewer rows than this, whole numbers may well rise by chance.
-_FEWEST_NUMBERED_ROWS = 8
+#: Names under which 1, 2, 3 is data.
+_COUNTER = re.compile(r"(.*[ _.])?(time|step|epoch|hour|day|week|month|year|value)s?", re.IGNORECASE)
+#: In fewer rows than this, whole numbers may well rise, or add up, by chance.
+_FEWEST_ROWS = 8
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,8 @@ class Table:
     semicolons: bool = False
     #: The names of the columns that labelled the rows, which are already left out.
     row_labels: tuple[str, ...] = ()
+    #: The names of the columns that the format moved to the end.
+    moved: tuple[str, ...] = ()
 
     def position(self, name: str) -> int:
         if name in self.row_labels and name not in self.names:
@@ -68,6 +72,7 @@ class Table:
         """Every column, as finite float64 over (row, column)."""
         values = self._numbers(range(len(self.columns)), f"code it as numbers, or {_DROP}")
         self._refuse_row_numbers(range(len(self.columns)), values)
+        self._refuse_totals(values)
         return values
 
     def features_and_target(self, target: str | None) -> tuple[np.ndarray, np.ndarray]:
@@ -76,13 +81,24 @@ class Table:
         chosen = features.pop(-1 if target is None else self.position(target))
         if not features:
             raise GmdistError(f"{self.path}: has one column; it needs features and a target")
+        if target is None and self.names[chosen] in self.moved:
+            raise GmdistError(
+                f"{self.path}: is partitioned by {self.names[chosen]!r}, which moves that column to the end; "
+                "name the target in `target`"
+            )
         fix = f"if it is the target, name it in `target`; otherwise code it as numbers, or {_DROP}"
         if np.mean([cells.is_quantity(cell) for cell in self._text(chosen)]) > 0.5:
             values = self._numbers([*features, chosen], fix)  # together, since they share one decimal mark
             x, y = np.ascontiguousarray(values[:, :-1]), values[:, -1].copy()
+            if target is None and _counts_rows(y):
+                raise GmdistError(
+                    f"{self.path}: the last column, {self._shown(chosen)}, looks like row numbers; "
+                    f"{_DROP}, or name it in `target`"
+                )
         else:
             x, y = self._numbers(features, fix), self._labels(chosen)
         self._refuse_row_numbers(features, x)
+        self._refuse_totals(x)
         return x, y
 
     def _text(self, column: int) -> list[str]:
@@ -147,16 +163,40 @@ class Table:
             return
         for column, numbers in zip(columns, values.T, strict=True):
             name = self.names[column]
-            if self.has_header and name != "X":
-                is_numbering = bool(_IDENTIFIER.fullmatch(name)) and _are_distinct_and_whole(numbers)
-            else:  # the name says little, so only a first column that counts from 0 or 1 is taken for one
-                counts = numbers[0] in (0, 1) and bool((np.diff(numbers) == 1).all())
-                is_numbering = column == 0 and counts and len(numbers) >= _FEWEST_NUMBERED_ROWS
-            if is_numbering:
+            is_identifier = _IDENTIFIER.fullmatch(name) and _are_distinct_and_whole(numbers)
+            # A table's own row numbers come first, and stay there when its rows are shuffled.
+            counts = _counts_rows(np.sort(numbers) if column == 0 else numbers)
+            if is_identifier or (counts and not _COUNTER.fullmatch(name)):
                 raise GmdistError(
                     f"{self.path}: column {self._shown(column)} looks like row numbers; {_DROP}, "
-                    "or if it is data, give it a name that says so"
+                    "or if it is data, give it a name such as 'time', or one that ends in '_value'"
                 )
+
+    def _refuse_totals(self, values: np.ndarray) -> None:
+        """A last row that sums the others, whatever its label. After a blank row, their mean is a summary too."""
+        above, last = values[:-1], values[-1]
+        steps = np.diff(self.lines)
+        is_set_off = len(steps) > 1 and steps[-1] > steps[-2]
+        if not is_set_off and len(values) < _FEWEST_ROWS:
+            return
+        with np.errstate(over="ignore", invalid="ignore"):
+            total = above.sum(axis=0)
+            matches = np.isclose(last, total, rtol=1e-3, atol=0)  # a sheet may round what it shows
+            matches &= ~np.isclose(2 * above[-1], total, rtol=1e-2, atol=0)  # as in 1, 2, 4, 8
+            if is_set_off:
+                matches |= np.isclose(last, total / len(above), rtol=1e-3, atol=0)
+        if not matches.any():
+            return
+        # Zeros, constants and small counts match by chance, with a value that their column already holds.
+        is_new = (above != last).all(axis=0)
+        is_sure = (
+            is_set_off or (matches & is_new).sum() > 1 or (matches & (np.abs(last) > np.abs(above).max(axis=0))).any()
+        )
+        if is_sure and 2 * (matches & is_new).sum() > (above != 0).any(axis=0).sum():
+            raise GmdistError(
+                f"{self.path}: {self.line_word} {self.lines[-1]} is the sum or the mean of the rows above; "
+                "delete it, or move it up if it is data"
+            )
 
     def _shown(self, column: int) -> str:
         return repr(self.names[column]) if self.has_header else self.names[column]
@@ -171,6 +211,12 @@ class Table:
         raise GmdistError(
             f"{where}: {cell[:40]!r} {problem}" if cell else f"{where} is blank; fill it or delete the row"
         )
+
+
+def _counts_rows(numbers: np.ndarray) -> bool:
+    if len(numbers) < _FEWEST_ROWS or numbers[0] not in (0, 1):
+        return False
+    return np.array_equal(numbers, numbers[0] + np.arange(len(numbers)))
 
 
 def _are_distinct_and_whole(numbers: np.ndarray) -> bool:

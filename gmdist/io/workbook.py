@@ -24,7 +24,9 @@ def read_workbook(path: Path) -> Table:
         sheets = _visible_sheets(path)
     except (zipfile.BadZipFile, KeyError, SyntaxError):  # the last two: a part is missing, or its XML is broken
         raise GmdistError(f"{path}: is not a whole Excel workbook, or has a password; save it again as .xlsx") from None
-    with_numbers = [name for name, rows in sheets.items() if any(any(map(is_number, row.values())) for row in rows)]
+    with_numbers = [
+        name for name, rows in sheets.items() if any(is_number(str(cell)) for row in rows for cell in row.values())
+    ]
     if not with_numbers:
         raise GmdistError(f"{path}: has no rows of numbers")
     if len(with_numbers) > 1:
@@ -33,12 +35,14 @@ def read_workbook(path: Path) -> Table:
         )
     rows = sheets[with_numbers[0]]
     used = sorted({column for row in rows for column in row})
-    grid = pa.table({str(column): [row.get(column, "") for row in rows] for column in used})
-    return find_table(path, grid, np.arange(len(rows)) + 1, "row")
+    # Text keeps every digit of a number, and shows a date as one.
+    grid = pa.table({str(column): [str(row.get(column, "")) for row in rows] for column in used})
+    text_lines = {i + 1 for i, row in enumerate(rows) if all(isinstance(cell, str) for cell in row.values())}
+    return find_table(path, grid, np.arange(len(rows)) + 1, "row", text_lines=text_lines)
 
 
-def _visible_sheets(path: Path) -> dict[str, list[dict[int, str]]]:
-    """Each row's filled cells by column. They are text, which keeps every digit of a number and shows a date as one."""
+def _visible_sheets(path: Path) -> dict[str, list[dict[int, object]]]:
+    """Each row's filled cells by column."""
     sheets = {}
     with (
         warnings.catch_warnings(action="ignore", category=UserWarning),  # about styles, which do not matter here
@@ -48,6 +52,6 @@ def _visible_sheets(path: Path) -> dict[str, list[dict[int, str]]]:
             if sheet.sheet_state == "visible":
                 sheet.reset_dimensions()  # some programs state too small a size, which would cut the table short
                 sheets[sheet.title] = [
-                    {column: str(cell) for column, cell in enumerate(row) if cell is not None} for row in sheet.values
+                    {column: cell for column, cell in enumerate(row) if cell is not None} for row in sheet.values
                 ]
     return sheets
