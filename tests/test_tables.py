@@ -234,6 +234,13 @@ def test_every_format_refuses_dates_and_gaps_by_their_place(name, tmp_path):
     assert load_dataset(dated, drop=["day"]).x_train.shape == (12, 3)
 
 
+def test_rows_of_very_different_sizes_need_no_header(tmp_path):
+    values = np.random.default_rng(0).normal(size=(40, 10))
+    values[0] *= 1000
+    pd.DataFrame(values).to_csv(tmp_path / "x.csv", header=False, index=False)
+    np.testing.assert_array_equal(read_numbers(tmp_path / "x.csv"), values)
+
+
 def test_decimal_names_are_never_data(tmp_path):
     frame = TREES[["u", "v"]].assign(v=TREES.v / 1000).set_axis(["400.5", "410.5"], axis=1)
     np.testing.assert_allclose(read_numbers(save(frame, tmp_path / "x.xlsx", index=False)), frame)

@@ -4,8 +4,8 @@ import re
 
 _NUMBER = re.compile(r"[+−-]?(\d+[.,]?\d*|[.,]\d+)([eE][+−-]?\d+)?", re.ASCII)
 _WHOLE = re.compile(r"[+−-]?\d+", re.ASCII)
-#: A number as a spreadsheet displays it: $5, 12%, (3.5), 1,234.5.
-_FORMATTED = re.compile(r"[+−(-]?[$€£¥]?\s?[+−-]?\d[\d.,'’ \xa0\u202f]*[%$€£¥]?\)?")
+#: A number as a spreadsheet displays it: $5, 12%, (3.5), 3.5-, 1,234.5.
+_FORMATTED = re.compile(r"[+−(-]?[$€£¥]?\s?[+−-]?\d[\d.,'’ \xa0\u202f]*[%$€£¥]?[)-]?")
 _THOUSANDS = re.compile(r"[+−-]?[1-9]\d{0,2}([.,'’\s]\d{3})+([.,]\d+)?")
 _DATE = re.compile(r"(\d{1,4}([-/.])\d\d?\2\d{1,4}|\d\d?:\d\d)([ T:].*)?")
 #: Python's None counts only with its capital, since "none" is a common class, beside "mild" and "severe".

@@ -13,6 +13,7 @@ from gmdist.io import cells
 #: A row is in doubt if data would look like it less often than this. Whole numbers and words are the usual names.
 _RARE_FOR_USUAL_NAMES = 0.02
 _RARE = 0.002
+_MOST_DIGITS = 5
 _TARGET_NAMES = ("y", "label", "class", "target")
 
 
@@ -30,13 +31,15 @@ def may_be_names(head: list[tuple[str, ...]], columns: list[pa.ChunkedArray]) ->
     if counts_from_zero(names) or any(_begins_with_its_name(column) for column in columns):
         return True
     below = [[row[i] for i in numbered] for row in rest if all(cells.is_number(row[i]) for i in numbered)]
-    if not below:
+    values = np.array([[float(_plain(cell)) for cell in row] for row in [names, *below]])
+    if not below or not np.isfinite(values).all():
         return False
     rare = _RARE_FOR_USUAL_NAMES if all(map(cells.is_whole, names)) else _RARE
-    if _chance_of_so_few_places(names, below) < rare:
+    # Numbers of many digits have fewer places just by being large.
+    are_short = all(len(Decimal(_plain(name)).as_tuple().digits) <= _MOST_DIGITS for name in names)
+    if (are_short or all(map(cells.is_whole, names))) and _chance_of_so_few_places(names, below) < rare:
         return True
-    values = np.array([[float(_plain(cell)) for cell in row] for row in [names, *below]])
-    return bool(np.isfinite(values).all()) and _chance_of_such_values(values[0], values[1:]) < _RARE
+    return _chance_of_such_values(values[0], values[1:]) < _RARE
 
 
 def _plain(number: str) -> str:
