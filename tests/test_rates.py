@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pytest
 import xarray as xr
@@ -8,6 +10,7 @@ from matplotlib.figure import Figure
 import gmdist
 from gmdist import GmdistError, Network
 from gmdist.report.prior import _draw_slope
+from gmdist.stats.trends import Trend, trend_along
 
 
 def curve(x, y, relative_error=0.01, resolved=True):
@@ -160,3 +163,94 @@ def test_units_and_the_order_of_points_do_not_matter(order, y_power, x_power):
 def test_two_points_give_a_slope_but_no_bound_on_the_rate():
     fit = gmdist.fit_rate(curve(np.array([10, 100, np.inf]), np.array([1, 0.1, 0.01])), "mmd2", "w")
     assert (fit.slope, fit.slope_low, fit.slope_high) == pytest.approx((-1, -np.inf, np.inf))
+
+
+def with_spec(stats, inputs=((1.0,),), **network):
+    network = {"weights": "normal", "biases": "normal", "bias_variance": 0.0} | network
+    return stats.assign_attrs(spec=json.dumps({"inputs": inputs, "network": network}))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_plateau_that_the_points_show_needs_no_spec(seed):
+    # Exactly, mixing_cv2 = (1 + 5/w)(1 + 5/second width) − 1.
+    stats = sweep(lambda w: Network((w, 1000, 10)), [4, 8, 16, 32, 64], 100_000, seed).drop_attrs()
+    assert gmdist.fit_rate(stats, "mixing_cv2", "w").slope_high == 0
+    found = gmdist.width_needed(stats, "mixing_cv2", "w", 0.004)
+    assert found.width_high == np.inf
+    assert not np.isfinite(found.width)
+    stats = sweep(lambda w: Network((w, 100, 10)), [2, 4, 8, 16], 200_000, seed).drop_attrs()
+    found = gmdist.width_needed(stats, "mixing_cv2", "w", 1.05 * (1 + 5 / 320) - 1)
+    assert found.width_low < 320 < found.width_high
+    assert found.width == pytest.approx(320, rel=0.4)
+    stats = sweep(lambda w: Network((100, w)), [2, 4, 8, 16, 32], 200_000, seed).drop_attrs()
+    assert gmdist.fit_rate(stats, "excess_kurtosis", "w").slope_high == 0
+
+
+def test_summaries_joined_by_hand_tell_of_a_layer_that_stays_narrow():
+    stats = sweep(lambda w: Network((w, 100_000, 10)), [4, 8, 16, 32])
+    assert gmdist.fit_rate(stats, "mixing_cv2", "w").slope_high == 0
+    assert gmdist.width_needed(stats, "mixing_cv2", "w", 4e-5).width_high == np.inf
+    assert trend_along(sweep(lambda w: Network((w, 4)), [4, 8], 1000), "mmd2", "w") is Trend.UNKNOWN
+
+
+@pytest.mark.parametrize("power", [1, 2])
+@pytest.mark.parametrize("layers", [1, 3])
+@pytest.mark.parametrize("constant", [1e-4, 0.005, 0.1])
+def test_intervals_cover_where_the_spec_foretells_a_plateau(constant, layers, power):
+    def function(w):
+        return ((1 + constant) * (1 + 5 / w) ** layers - 1) ** power
+
+    x = 2.0 ** np.arange(2, 8)
+    noisy = with_spec(trials(x, function(x), 0.01, 20), widths=["w"] * layers + [1000])
+    assert (gmdist.fit_rate(noisy, "mmd2", "w").slope_high >= 0).all()
+    assert (gmdist.width_needed(noisy, "mmd2", "w", 0.8 * constant**power).width_high == np.inf).mean() > 0.85
+    for width in (300, 3000):
+        found = gmdist.width_needed(noisy, "mmd2", "w", function(width))
+        assert ((found.width_low <= width) & (width <= found.width_high)).mean() > 0.85
+        assert np.isinf(found.width).mean() < 0.15
+    if constant < 0.001:  # a level far above any plateau that fits keeps its finite interval
+        assert np.isfinite(gmdist.width_needed(noisy, "mmd2", "w", function(200)).width_high).mean() > 0.85
+
+
+@pytest.mark.parametrize(
+    ("network", "name", "expected"),
+    [
+        ({"width": "w", "depth": 3}, "kolmogorov", Trend.ZERO),
+        ({"widths": ["w", "w"]}, "mmd2", Trend.ZERO),
+        ({"widths": ["w", "w"]}, "variance", Trend.UNKNOWN),
+        ({"widths": ["w", "w"], "inputs": "normal"}, "mmd2", Trend.PLATEAU),
+        ({"widths": ["w"], "biases": "uniform", "bias_variance": 1}, "mmd2", Trend.PLATEAU),
+        ({"widths": ["w"], "biases": "uniform", "bias_variance": 1, "bias_scaling": "fan_in"}, "mmd2", Trend.ZERO),
+        ({"widths": ["d", "w"]}, "mmd2_mixture", Trend.ZERO),
+        ({"widths": ["d", "w"]}, "mmd2", Trend.MIXTURE),
+        ({"widths": [100, "w"]}, "excess_kurtosis", Trend.PLATEAU),
+        ({"widths": ["w", "w", 10]}, "mixing_cv2", Trend.ZERO),
+        ({"widths": ["w", "w", 10]}, "mmd2", Trend.PLATEAU),
+        ({"widths": ["w", "w", 10]}, "mmd2_mixture", Trend.PLATEAU),
+        ({"widths": ["w", 100, "w"]}, "mmd2", Trend.PLATEAU),
+        ({"width": 10, "depth": "w"}, "mmd2", Trend.UNKNOWN),
+    ],
+)
+def test_what_theory_expects_along_an_axis(network, name, expected):
+    assert trend_along(with_spec(xr.Dataset(), **network), name, "w") is expected
+
+
+def test_a_sweeps_own_spec_is_understood(tmp_path, client):
+    spec = {"samples": 20_000, "network": {"depth": 10}, "grid": {"width": [4, 32, 128, 512, 2048]}}
+    stats = gmdist.run(spec, tmp_path / "all.zarr", client)
+    assert trend_along(stats, "mmd2", "width") is Trend.ZERO
+    assert gmdist.fit_rate(stats, "mmd2", "width").slope_high < -1.8
+    assert gmdist.width_needed(stats, "mmd2", "width", 1e-6).width_high < 6200
+    spec = {"samples": 20_000, "network": {"widths": [10_000, "w"]}, "grid": {"w": [30, 100, 300, 1000]}}
+    stats = gmdist.run(spec, tmp_path / "last.zarr", client)
+    assert gmdist.fit_rate(stats, "mmd2", "w").slope_high >= 0
+    fit = gmdist.fit_rate(stats, "mmd2_mixture", "w")
+    assert -2.3 < fit.slope_low < -2 < fit.slope_high < -1.7
+
+
+@given(st.permutations(range(5)), st.integers(-30, 30), st.integers(-3, 3))
+def test_a_plateau_is_found_in_any_units_and_order(order, y_power, x_power):
+    x, x_unit, y_unit = 2.0 ** np.arange(2, 7), 10.0**x_power, 10.0**y_power
+    stats = curve(x * x_unit, (0.005 + 5 / x) * y_unit, 0.005).isel(w=list(order))
+    assert gmdist.fit_rate(stats, "mmd2", "w").slope_high == 0
+    assert gmdist.width_needed(stats, "mmd2", "w", 0.01 * y_unit).width == pytest.approx(1000 * x_unit, rel=0.01)

@@ -8,7 +8,9 @@ import numpy as np
 import xarray as xr
 
 from gmdist.errors import GmdistError, finite_number, suggest
+from gmdist.stats.plateaus import plateaus, visible_plateau
 from gmdist.stats.power_laws import QUANTILE, Curve, Fit, asymptotic_rate, crossing
+from gmdist.stats.trends import Trend, trend_along
 
 #: Noise passes for a signal now and then, but never for this many standard errors.
 _BEYOND_DOUBT = 5
@@ -26,7 +28,7 @@ def usable(stats: xr.Dataset, name: str) -> xr.DataArray:
 def fit_rate(stats: xr.Dataset, name: str, along: str) -> xr.Dataset:
     """The power law |name| = prefactor · along^slope that the curve tends to as `along` grows, with a 95% interval.
 
-    The interval is open on a side where the points do not settle the rate.
+    The interval is open on a side where the points do not settle the rate, and reaches 0 if the curve may level off.
     """
     long_names = {
         "slope": f"asymptotic exponent of {name} in {along}",
@@ -64,6 +66,13 @@ class _Measured:
     reliable: Curve
     #: The value that `mmd2` tends to, and its error, if the axis leaves the limit mixture as it is.
     limit: tuple[float, float] | None
+    trend: Trend
+
+    @property
+    def may_level_off(self) -> bool:
+        if self.trend is Trend.UNKNOWN:
+            return bool(self.limit or visible_plateau(self.curve))
+        return self.trend is not Trend.ZERO
 
 
 def _for_each_curve(
@@ -84,10 +93,11 @@ def _for_each_curve(
     order = [index for index in np.argsort(x) if 0 < x[index] < math.inf]
     columns = [stats[f"{name}{end}"] for end in ("", "_se", "_resolved", "_reliable")]
     columns.append(stats.get(f"{name}_floor", 0 * columns[1]))
-    if name == "mmd2" and "mmd2_limit" in stats:
+    trend = trend_along(stats, name, along)
+    if name == "mmd2" and "mmd2_limit" in stats and trend in (Trend.MIXTURE, Trend.UNKNOWN):
         columns += [stats["mmd2_limit"].where(usable(stats, "mmd2_limit")), stats["mmd2_limit_se"]]
     outputs = xr.apply_ufunc(
-        lambda *values: tuple(map(float, analyse(_measured(x[order], *(each[order] for each in values))))),
+        lambda *values: tuple(map(float, analyse(_measured(trend, x[order], *(each[order] for each in values))))),
         *(column.compute() for column in xr.broadcast(*columns)),
         input_core_dims=[[along]] * len(columns),
         output_core_dims=[[]] * len(long_names),
@@ -97,7 +107,7 @@ def _for_each_curve(
     return xr.Dataset({key: array.drop_attrs().assign_attrs(long_name=text) for (key, text), array in pairs})
 
 
-def _measured(x: np.ndarray, *columns: np.ndarray) -> _Measured:
+def _measured(trend: Trend, x: np.ndarray, *columns: np.ndarray) -> _Measured:
     value, se, resolved, reliable, floor, *limit = columns
     reliable = (reliable == 1) & np.isfinite(value) & np.isfinite(se)
     size, good = np.abs(value), reliable & (resolved == 1)
@@ -113,7 +123,7 @@ def _measured(x: np.ndarray, *columns: np.ndarray) -> _Measured:
     good &= size > noise
     share = np.sqrt(1 - (noise[good] / size[good]) ** 2)
     curve = Curve(x[good], size[good] * share, se[good] / share)
-    return _Measured(curve, Curve(x, size, se)[reliable], _constant_limit(Curve(x, *limit)) if limit else None)
+    return _Measured(curve, Curve(x, size, se)[reliable], _constant_limit(Curve(x, *limit)) if limit else None, trend)
 
 
 def _constant_limit(limits: Curve) -> tuple[float, float] | None:
@@ -131,7 +141,7 @@ def _constant_limit(limits: Curve) -> tuple[float, float] | None:
 
 def _rate(measured: _Measured) -> tuple[float, ...]:
     rate = asymptotic_rate(measured.curve)
-    if measured.limit and len(measured.curve) > 1:  # the curve levels off, whether or not the points show it yet
+    if measured.may_level_off and len(measured.curve) > 1:
         rate = rate._replace(low=min(rate.low, 0), high=max(rate.high, 0))
     return *rate, len(measured.curve)
 
@@ -164,10 +174,26 @@ def _width(measured: _Measured, below: float) -> tuple[float, float, float, bool
             width = high = math.inf
         elif width == math.inf or (extrapolated and rate.low <= _LEVEL_SLOPE < rate.slope):
             width = math.nan  # it hardly falls yet, or the points are too few to tell
+        if extrapolated and measured.may_level_off:
+            width, low, high = _with_plateau(measured, below, width, low, high)
     if width == math.inf and most < math.inf:
         width, low = math.nan, least
     width, low, high = np.clip([width, low, high], least, most)
     return width, np.fmin(low, width), np.fmax(high, width), extrapolated
+
+
+def _with_plateau(measured: _Measured, below: float, width: float, low: float, high: float) -> tuple[float, ...]:
+    """A power law's width and interval, once they allow for a curve that levels off."""
+    fits = plateaus(measured.curve)
+    low = min([low, *(fit.crossing(below, -QUANTILE) for fit in fits)])
+    high = max([high, *(fit.crossing(below, QUANTILE) for fit in fits)])
+    if visible := visible_plateau(measured.curve):
+        surely_above = all(fit.crossing(below, -QUANTILE) == math.inf for fit in fits)
+        never = surely_above and (width == math.inf or measured.trend is not Trend.UNKNOWN)
+        width = visible.crossing(below)
+        if width == math.inf and not never:
+            width = math.nan  # the plateau may lie on either side of `below`
+    return width, low, high
 
 
 def _over_limit(curve: Curve, below: float, limit: float) -> tuple[float, float, float]:

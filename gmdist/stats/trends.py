@@ -1,0 +1,63 @@
+"""What theory says that a statistic tends to along an axis, from the network that a Dataset describes."""
+
+import json
+from enum import Enum, auto
+from functools import lru_cache
+from typing import Any
+
+import xarray as xr
+
+#: These compare the output with a Gaussian.
+_OF_THE_OUTPUT = ("mmd2", "kolmogorov", "wasserstein", "excess_kurtosis", "mmd2_joint")
+#: These measure the limit mixture, which the layers before the last hidden one make.
+_OF_THE_MIXTURE = ("mmd2_limit", "mixing_cv2", "cov_y2", "cov_z2")
+_parsed = lru_cache(maxsize=1)(json.loads)  # a spec can hold two million inputs
+
+
+class Trend(Enum):
+    ZERO = auto()
+    #: `mmd2` tends to `mmd2_limit`.
+    MIXTURE = auto()
+    #: Something that the axis leaves as it is keeps the statistic from zero, as a rule.
+    PLATEAU = auto()
+    UNKNOWN = auto()
+
+
+def trend_along(stats: xr.Dataset, name: str, along: str) -> Trend:
+    if "spec" in stats.attrs:
+        return _trend(_parsed(stats.attrs["spec"]), name, along)
+    # Summaries joined by hand keep the first one's network. A width that is not on the axis did not grow with it,
+    # but one that is may be so by chance. So this can show a plateau, and never rule one out.
+    network = json.loads(stats.attrs.get("network", "{}"))
+    widths = [along if width in stats[along].values.tolist() else width for width in network.get("widths", [])]
+    trend = _trend({"network": network | {"widths": widths}}, name, along)
+    return Trend.UNKNOWN if trend is Trend.ZERO else trend
+
+
+def _trend(spec: dict[str, Any], name: str, along: str) -> Trend:
+    network = spec.get("network", {})
+    widths = network.get("widths", network.get("width"))
+    widths = widths if isinstance(widths, list) else [widths]
+    if along not in widths:
+        return Trend.UNKNOWN
+    *earlier, last = (width in (along, "inf") for width in widths)
+    if name == "mmd2_mixture":
+        return Trend.ZERO if last else Trend.PLATEAU
+    if name not in _OF_THE_OUTPUT + _OF_THE_MIXTURE:
+        return Trend.UNKNOWN
+    if name == "mmd2" and last and along not in widths[:-1] and not all(earlier):
+        return Trend.MIXTURE
+    # An input that is drawn anew for each network mixes the output's variance at any width.
+    if not all(earlier) or not isinstance(spec.get("inputs", []), list):
+        return Trend.PLATEAU
+    if name in _OF_THE_OUTPUT and not last:
+        return Trend.PLATEAU
+    if name in ("mixing_cv2", "cov_y2", "cov_z2"):  # they leave out the output's bias
+        # Orthogonal rows add a term in the last layer's width.
+        return Trend.ZERO if last or network.get("weights") == "normal" else Trend.UNKNOWN
+    return Trend.ZERO if _bias_is_gaussian_in_the_limit(network) else Trend.PLATEAU
+
+
+def _bias_is_gaussian_in_the_limit(network: dict[str, Any]) -> bool:
+    vanishes = network.get("bias_variance") == 0 or network.get("bias_scaling") == "fan_in"
+    return vanishes or network.get("biases") == "normal"
