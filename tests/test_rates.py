@@ -235,6 +235,7 @@ def test_what_theory_expects_along_an_axis(network, name, expected):
     assert trend_along(with_spec(xr.Dataset(), **network), name, "w") is expected
 
 
+@pytest.mark.cluster
 def test_a_sweeps_own_spec_is_understood(tmp_path, client):
     spec = {"samples": 20_000, "network": {"depth": 10}, "grid": {"width": [4, 32, 128, 512, 2048]}}
     stats = gmdist.run(spec, tmp_path / "all.zarr", client)
