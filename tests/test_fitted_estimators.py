@@ -8,10 +8,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 from sklearn.datasets import load_breast_cancer, load_diabetes, load_wine
+from sklearn.metrics import r2_score
 from sklearn.model_selection import cross_val_score
 
 from benchmarks.estimators import cross_validated, data_sets, tuned_gp
-from gmdist import GmdistError, NNGPClassifier, NNGPRegressor, nngp_kernel
+from gmdist import GmdistError, NNGPClassifier, NNGPRegressor, nngp_kernel, train_network
+from gmdist.inference.copies import originals
 
 GIVEN = {"weight_variance": 1.5, "bias_variance": 0.3, "noise": 900.0}
 SUBSETS = [names for count in range(3) for names in itertools.combinations(GIVEN, count)]
@@ -156,3 +158,130 @@ def test_other_activations_and_depths(activation, depth):
         model = NNGPRegressor(depth, activation).fit(x[:90], y[:90])
         results.append((model.score(x[90:], y[90:]), coverage(model, x[90:], y[90:])))
     assert (np.mean(results, axis=0) > [0.9, 0.91]).all()
+
+
+def fitted_alike(x, y, rows, x_copies, y_copies, tolerance):
+    once = NNGPRegressor().fit(x, y)
+    copied = NNGPRegressor().fit(np.r_[x, x_copies[rows]], np.r_[y, y_copies[rows]])
+    assert copied.noise_ == pytest.approx(once.noise_, rel=tolerance)
+    np.testing.assert_allclose(copied.predict(x, True), once.predict(x, True), atol=tolerance)
+
+
+@settings(max_examples=15)
+@given(st.integers(0, 99), st.sampled_from([(10, 3), (5, 6), (2, 12), (3, 2)]), st.integers(1, 200))
+def test_copies_count_once_among_discrete_inputs(seed, grid, copies):
+    rng = np.random.default_rng(seed)
+    x = rng.integers(0, grid[0], (60, grid[1]))
+    y = x[:, 0] / x.std() + rng.standard_normal(60)
+    fitted_alike(x, y, rng.integers(0, 60, copies), x, y, 1e-9)
+
+
+@pytest.mark.parametrize("times", [2, 3])
+@pytest.mark.parametrize("grid", [(10, 3), (3, 3), (2, 12)])
+def test_a_table_of_discrete_targets_that_is_repeated_counts_once(grid, times):
+    rng = np.random.default_rng(0)
+    x = rng.integers(0, grid[0], (60, grid[1]))
+    y = np.round(x[:, 0] / x.std() + rng.standard_normal(60))
+    fitted_alike(x, y, np.tile(np.arange(60), times - 1), x, y, 1e-9)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_resampled_table_of_discrete_targets_keeps_its_noise(seed):
+    rng = np.random.default_rng(seed)
+    x, rows = rng.integers(0, 10, (150, 3)), rng.integers(0, 150, 300)
+    y = np.round(x[:, 0] / 3 + rng.standard_normal(150))
+    assert NNGPRegressor().fit(x[rows], y[rows]).noise_ == pytest.approx(13 / 12, rel=0.35)
+
+
+@pytest.mark.parametrize("form", ["%.15g", "%.6g", "%.4f", "float32"])
+@pytest.mark.parametrize(("features", "copies"), [(1, 100), (3, 20), (40, 50)])
+def test_copies_to_rounding_are_copies(form, features, copies):
+    x, y = noisy(100, features=features, noise=1.0)
+    x += 30
+    rounded = [each.astype(form) if form == "float32" else np.char.mod(form, each).astype(float) for each in (x, y)]
+    fitted_alike(x, y, slice(copies), *rounded, 0.05)
+
+
+@pytest.mark.parametrize("x", [np.linspace(0, 1, 5000), np.random.default_rng(0).random(5000)])
+def test_dense_points_on_a_curve_are_not_copies(x):
+    assert len(np.unique(originals(np.c_[x, x**2], np.sin(x)[:, None]))) > 4990
+
+
+def test_readings_in_coarse_steps_tie_by_chance_and_all_count():
+    rng = np.random.default_rng(0)
+    x = rng.integers(0, 4, (400, 1))
+    y = np.round(5 * x[:, 0] + 0.5 * rng.standard_normal(400), 1)
+    assert NNGPRegressor().fit(x, y).noise_ == pytest.approx(0.25, rel=0.2)
+
+
+@pytest.mark.parametrize(("share", "columns"), [(0.3, 1), (0.03, 3)])
+def test_the_many_zeros_among_continuous_targets_all_count(share, columns):
+    rng = np.random.default_rng(0)
+    x, y = rng.integers(0, 7, (1200, columns)), rng.exponential(size=1200) * (rng.random(1200) < share)
+    assert len(np.unique(originals(x, y[:, None]))) == 1200
+
+
+def precise_and_noisy(n):
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal((n, 3))
+    return x, np.c_[np.sin(x[:, 0]) + x[:, 1], x[:, 2]] + [0.01, 1] * rng.standard_normal((n, 2))
+
+
+def test_a_precise_output_does_not_spoil_a_noisy_one():
+    x, y = precise_and_noisy(650)
+    model = NNGPRegressor().fit(x[:150], y[:150])
+    mean, std = model.predict(x[150:], return_std=True)
+    for output in (0, 1):
+        alone = NNGPRegressor().fit(x[:150], y[:150, output]).score(x[150:], y[150:, output])
+        assert r2_score(y[150:, output], mean[:, output]) > alone - 0.02
+    assert (np.mean(abs(y[150:] - mean) < 1.96 * std, axis=0) > 0.92).all()
+    assert model.noise_[0] < 1e-3
+    assert model.noise_[1] == pytest.approx(1, rel=0.25)
+
+
+@pytest.mark.parametrize("kept_bytes", [0, 1e9])
+def test_each_output_has_the_posterior_of_its_own_noise(kept_bytes, monkeypatch):
+    monkeypatch.setattr("gmdist.inference.model._MOST_KEPT_BYTES", kept_bytes)
+    x, y = precise_and_noisy(64)
+    y = y[:60, [1, 0, 1]] * [1, 1, 5]
+    model = NNGPRegressor(tile_size=25).fit(x[:60], y)
+    (mean, cov), std = model.predict(x[60:], return_cov=True), model.predict(x[60:], return_std=True)[1]
+    kernel = nngp_kernel(model.network_, (x - model.x_offset_) / model.x_scale_)
+    for i in range(3):
+        k = model.y_scale_[i] ** 2 * kernel + model.noise_[i] * np.eye(64)
+        weights = np.linalg.solve(k[:60, :60], k[:60, 60:]).T
+        np.testing.assert_allclose(mean[:, i] - model.y_offset_[i], weights @ (y[:, i] - model.y_offset_[i]), atol=1e-6)
+        np.testing.assert_allclose(cov[..., i], model.model_._widening * (k[60:, 60:] - weights @ k[:60, 60:]), 1e-4)
+    np.testing.assert_allclose(std**2, cov.diagonal().T, rtol=1e-6)
+    np.testing.assert_allclose(model.sample_y(x[60:], 4000).std(axis=-1), std, rtol=0.05)
+
+
+def test_many_outputs_of_like_noise_share_a_few_factors():
+    x, y = noisy(100)
+    y = y[:, None] + 0.5 * np.random.default_rng(1).standard_normal((100, 300))
+    assert len(NNGPRegressor().fit(x, y).model_._posteriors) <= 5
+
+
+@pytest.mark.parametrize("unit", [1e-3, 1e3])
+def test_a_column_that_is_constant_in_training_is_ignored(unit):
+    x, y = noisy(80)
+    expected = NNGPRegressor().fit(np.c_[x, np.zeros(80)], y).predict(np.c_[x, np.zeros(80)], True)
+    model = NNGPRegressor().fit(np.c_[unit * x, np.full(80, 20)], y)
+    np.testing.assert_allclose(model.predict(np.c_[unit * x, np.full(80, 20.1)], True), expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("estimator", [NNGPRegressor, NNGPClassifier])
+def test_masked_values_are_refused(estimator):
+    x, y = noisy(20)
+    y = np.sign(y)
+    model = estimator().fit(np.ma.array(x), np.ma.array(y, mask=False))
+    masked_x, masked_y = np.ma.masked_greater(x, 1), np.ma.masked_less(y, 0)
+    for name, call, *arguments in [
+        ("X", model.predict, masked_x),
+        ("y", model.score, x, masked_y),
+        ("X", model.fit, masked_x, y),
+        ("y", model.fit, x, masked_y),
+        ("y", train_network, model.network_, x, masked_y, x, y),
+    ]:
+        with pytest.raises(GmdistError, match=f"{name}: has masked values"):
+            call(*arguments)

@@ -16,7 +16,7 @@ from gmdist.inference.likelihood import VARIANCES, Prior
 from gmdist.inference.model import Model
 from gmdist.inference.places import InProcess, OnCluster
 from gmdist.inference.posterior import TILE
-from gmdist.inference.preprocessing import class_targets
+from gmdist.inference.preprocessing import class_targets, refuse_masked
 from gmdist.network import Network
 
 _log = logging.getLogger("gmdist")
@@ -86,6 +86,7 @@ class _NNGP(BaseEstimator):
 
     def _test_points(self, x: Any) -> np.ndarray:
         check_is_fitted(self, "model_")
+        refuse_masked(X=x)
         return np.asarray(validate_data(self, x, dtype=np.float64, reset=False))
 
     def log_marginal_likelihood(self) -> float:
@@ -98,9 +99,15 @@ class NNGPRegressor(MultiOutputMixin, RegressorMixin, _NNGP):
     __doc__ = f"Regression with the NNGP.\n\n    {_NNGP.__doc__}"
 
     def fit(self, X: Any, y: Any) -> Self:
+        refuse_masked(X=X, y=y)
         x, y = validate_data(self, X, y, dtype=np.float64, multi_output=True, y_numeric=True)
         self._output_shape = y.shape[1:]
         return self._fit(x, np.asarray(y, np.float64).reshape(len(y), -1), one_scale=False)
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """R², averaged over outputs."""
+        refuse_masked(y=y, sample_weight=sample_weight)
+        return float(super().score(X, y, sample_weight))
 
     def _with_noise(self, include_noise: bool | None) -> bool:
         return self.model_.prior.n_fitted > 0 if include_noise is None else bool(include_noise)
@@ -120,8 +127,11 @@ class NNGPRegressor(MultiOutputMixin, RegressorMixin, _NNGP):
         if return_std:
             return mean, self.model_.std(x, with_noise=with_noise).reshape(mean.shape)
         if return_cov:
-            covariance = self.model_.shared_covariance(x, with_noise=with_noise)
-            return mean, np.multiply.outer(covariance, self.y_scale_.reshape(self._output_shape) ** 2)
+            covariances = np.empty((len(self.y_scale_), len(x), len(x)))
+            for outputs, shared in self.model_.shared_covariances(x, with_noise=with_noise):
+                for output in outputs:
+                    np.multiply(shared, self.y_scale_[output] ** 2, out=covariances[output])
+            return mean, np.moveaxis(covariances, 0, -1).reshape(len(x), *mean.shape)
         return mean
 
     def sample_y(
@@ -129,20 +139,28 @@ class NNGPRegressor(MultiOutputMixin, RegressorMixin, _NNGP):
     ) -> np.ndarray:
         """Draws from the posterior, over (point, [output,] draw). `include_noise` is as in `predict`."""
         x = self._test_points(X)
-        variances, axes = np.linalg.eigh(self.model_.shared_covariance(x, with_noise=self._with_noise(include_noise)))
-        normals = check_random_state(random_state).standard_normal((len(x), *self._output_shape, n_samples))
-        deviations = np.tensordot(axes * np.sqrt(np.maximum(variances, 0)), normals, 1)
-        return np.asarray(self.predict(X)[..., None] + deviations * self.y_scale_.reshape(*self._output_shape, 1))
+        draws = check_random_state(random_state).standard_normal((len(x), len(self.y_scale_), n_samples))
+        for outputs, shared in self.model_.shared_covariances(x, with_noise=self._with_noise(include_noise)):
+            variances, axes = np.linalg.eigh(shared)
+            draws[:, outputs] = np.tensordot(axes * np.sqrt(np.maximum(variances, 0)), draws[:, outputs], 1)
+        draws = self.model_.mean(x)[..., None] + draws * self.y_scale_[:, None]
+        return np.asarray(draws.reshape(len(x), *self._output_shape, n_samples))
 
 
 class NNGPClassifier(ClassifierMixin, _NNGP):
     __doc__ = f"Classification as regression on targets of 0.9 and −0.1, as in arXiv:1711.00165.\n\n    {_NNGP.__doc__}"
 
     def fit(self, X: Any, y: Any) -> Self:
+        refuse_masked(X=X, y=y)
         x, y = validate_data(self, X, y, dtype=np.float64)
         check_classification_targets(y)
         self.classes_, labels = np.unique(y, return_inverse=True)
         return self._fit(x, class_targets(labels, len(self.classes_)), one_scale=True)
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The accuracy."""
+        refuse_masked(y=y, sample_weight=sample_weight)
+        return float(super().score(X, y, sample_weight))
 
     def decision_function(self, X: Any) -> np.ndarray:
         """The posterior mean for each class; for two classes, the second's less the first's."""

@@ -14,6 +14,7 @@ import numpy as np
 from scipy.optimize import minimize
 
 from gmdist.errors import GmdistError
+from gmdist.inference import output_noise
 from gmdist.inference import tile_algebra as algebra
 from gmdist.network import Network
 from gmdist.sampling.identity import canonical_form
@@ -53,17 +54,20 @@ class Candidate(NamedTuple):
     #: Minus the log marginal likelihood, up to a constant.
     loss: float
     network: Network
-    #: The variance of ε.
-    noise: float
-    #: For each output.
+    #: For each output: the variance of ε, and the scale.
+    noise: np.ndarray
     scale: np.ndarray
 
 
 class _Likelihood:
-    """A function of logarithms: of each fitted variance, and last of a ratio that sets the noise against the signal."""
+    """A function of logarithms: of each fitted variance, and last of a ratio that sets the noise against the signal.
+
+    There is no such ratio if each output has its own noise, since the best of those are found directly.
+    """
 
     def __init__(self, prior: Prior, x: np.ndarray, y: np.ndarray, one_scale: bool, threads: int) -> None:
-        self._prior, self._x, self._y, self._one_scale, self._threads = prior, x, y, one_scale, threads
+        self._prior, self._x, self._y, self._threads = prior, x, y, threads
+        self.has_ratio = one_scale or y.shape[1] == 1
         self._last: tuple[Network, np.ndarray] | None = None
         self._most_variance = math.inf
         self._known: dict[tuple[float, ...], Candidate] = {}
@@ -95,27 +99,37 @@ class _Likelihood:
         return self._known[place]
 
     def _evaluate(self, logs: Sequence[float]) -> Candidate:
-        network, ratio, y = self._network(logs[:-1]), math.exp(logs[-1]), self._y
+        network, ones = self._network(logs[: len(self._prior.fitted_variances)]), np.ones(self._y.shape[1])
         if (kernel := self._kernel(network)) is None or not 1e-150 < (size := kernel.diagonal().max()) < 1e150:
-            return Candidate(math.inf, network, ratio, np.ones(y.shape[1]))
+            return Candidate(math.inf, network, ones, ones)
         # The part of the prior's variance that differs between rows. Against it, the best ratio hardly moves with
         # the variances, which shortens the search.
         signal = max(kernel.diagonal().mean() - kernel.mean(), _LEAST_NOISE * size)
+        if self.has_ratio:
+            return self._with_one_noise(network, kernel, math.exp(logs[-1]) * signal, _LEAST_NOISE * size)
+        noises = output_noise.RATIOS * signal + _LEAST_NOISE * size
+        losses, scales = output_noise.losses_and_scales(kernel, self._y, noises)
+        choices = output_noise.shared_choices(losses, len(kernel))
+        return Candidate(float(losses.min(axis=0).sum()), network, noises[choices], scales[choices, range(len(ones))])
+
+    def _with_one_noise(self, network: Network, kernel: np.ndarray, noise: float, least: float) -> Candidate:
+        """Outputs share the scale too. A noise that is given is kept, and the scale sets its ratio to the signal."""
+        y, ones = self._y, np.ones(self._y.shape[1])
         if self._prior.noise is None:
-            noise, square_scale = ratio * signal + _LEAST_NOISE * size, np.ones(y.shape[1])
+            noise, square_scale = noise + least, ones
         else:
-            square_scale = np.full(y.shape[1], (np.mean(y**2) or 1.0) / (ratio * signal))
+            square_scale = ones * (np.mean(y**2) or 1.0) / noise
             noise = self._prior.noise / square_scale[0]
         factor = algebra.cholesky(kernel.copy(), noise)
         # Stricter with pivots than the posterior is, or rounding would stand in for a noise that is given too small.
         if (log_determinant := algebra.log_determinant(factor, 100 * kernel.diagonal())) is None:
-            return Candidate(math.inf, network, noise, np.sqrt(square_scale))
+            return Candidate(math.inf, network, noise * ones, np.sqrt(square_scale))
         fits = algebra.squared_norms(algebra.solve(y.T.copy(), factor))  # yᵀ (K + noise)⁻¹ y
         if self._prior.noise is None:  # the best scale is then known, and is zero for a constant output
-            square_scale = (np.full_like(fits, fits.mean()) if self._one_scale else fits) / len(y)
+            square_scale = ones * fits.mean() / len(y)
         varies = square_scale > 0
         losses = fits[varies] / square_scale[varies] + len(y) * np.log(square_scale[varies]) + log_determinant
-        return Candidate(float(losses.sum()) / 2, network, noise, np.sqrt(square_scale))
+        return Candidate(float(losses.sum()) / 2, network, noise * ones, np.sqrt(square_scale))
 
 
 def _has_no_closed_form(network: Network) -> bool:
@@ -148,6 +162,8 @@ def most_likely(
     variances = _starting_variances(prior, versions[0])
 
     def grid(logs: Sequence[Sequence[float]]) -> list[list[float]]:
+        if not likelihoods[0].has_ratio:
+            return [list(each) for each in logs]
         # There is often one peak for "all noise" and another for "none".
         return [[*each, math.log(ratio)] for each in logs for ratio in (1.0, 0.05, 2e-3, 1e-5)]
 
@@ -155,9 +171,8 @@ def most_likely(
     version = _first_of_the_least(first)
     likelihood, places = likelihoods[version], grid(variances)
     start = places[_first_of_the_least([likelihood(place).loss for place in places])]
-    if not math.isfinite(
-        likelihood(start).loss
-    ):  # the given noise is too small for any kernel to factor, which the posterior mends
+    # With no finite loss, the given noise is too small for any kernel to factor, which the posterior mends.
+    if not start or not math.isfinite(likelihood(start).loss):
         return version, likelihood(start)
 
     def loss_at(logs: np.ndarray) -> float:

@@ -1,5 +1,6 @@
 """The Gaussian process posterior. Only the lower triangle of the kernel exists, in tiles, and it becomes the factor."""
 
+import copy
 import math
 import sys
 from collections.abc import Iterator
@@ -40,7 +41,10 @@ def _weighted(weights: Any, train: Points, test: Points, device: str, threads: i
 
 
 class Posterior:
-    """Given targets over (point, output). If the factorisation fails, `noise` is raised tenfold until it does not."""
+    """Given targets over (point, output). If the factorisation fails, `noise` is raised tenfold until it does not.
+
+    Without `keep_factor` it holds little memory, and factors the kernel again for each variance or covariance.
+    """
 
     def __init__(
         self,
@@ -51,6 +55,8 @@ class Posterior:
         place: Place,
         device: str = "cpu",
         tile: int = TILE,
+        *,
+        keep_factor: bool = True,
     ) -> None:
         n, self._network, self._place, self._device, self._tile = len(x), network, place, device, tile
         points = prepare(network, x, n)
@@ -66,7 +72,17 @@ class Posterior:
         whitened = self._forward(targets)
         fit = sum(place.fetch(place.step(i, algebra.squared_norms, each)).sum() for i, each in enumerate(whitened))
         self.log_marginal_likelihood = -float(fit + y.shape[1] * (log_determinant + n * math.log(2 * math.pi))) / 2
-        self._weights = self._backward(whitened)
+        self._weights, self._variances = self._backward(whitened), points.variance
+        if not keep_factor:
+            self._rows: list[list[Any]] = []
+
+    def _factored(self) -> "Posterior":
+        """Itself, or a copy that has the factor for as long as it is used."""
+        if self._rows:
+            return self
+        other = copy.copy(self)
+        other._factor(self._variances)
+        return other
 
     def _kernel(self, row: int, rows: Any, columns: Any) -> Any:
         return self._place.step(row, kernel_tile, rows, columns, self._device, self._place.threads)
@@ -76,7 +92,7 @@ class Posterior:
 
     def _factor(self, variances: np.ndarray) -> float | None:
         """Column by column, each made only when its turn comes, so that a failure is found early."""
-        self._rows: list[list[Any]] = [[] for _ in self._blocks]
+        self._rows = [[] for _ in self._blocks]
         total = 0.0
         for j, block in enumerate(self._blocks):
             corner = self._kernel(j, self._train[j], None)
@@ -137,19 +153,20 @@ class Posterior:
 
     def variance(self, x: np.ndarray) -> np.ndarray:
         """Of the function itself, without the noise. It is the same for every output."""
-        place, results = self._place, []
+        place, factored, results = self._place, self._factored(), []
         for points, test in self._pieces(x, _SOLVED_AT_ONCE):
-            parts = [place.step(j, algebra.squared_norms, tile) for j, tile in enumerate(self._whitened(test))]
+            parts = [place.step(j, algebra.squared_norms, tile) for j, tile in enumerate(factored._whitened(test))]
             results.append(np.maximum(points.variance - sum(map(place.fetch, parts)), 0))
         return np.concatenate(results)
 
     def covariance(self, x: np.ndarray) -> np.ndarray:
         require_memory("X", 24.0 * len(x) ** 2, f"the covariance of {len(x):,} points", "ask for return_std instead")
         out = kernel_tile(prepare(self._network, x, len(x)), None, "cpu", self._place.threads)
+        factored = self._factored()
         for i, (_, test) in enumerate(self._pieces(x, _SOLVED_AT_ONCE)):
             start = i * _SOLVED_AT_ONCE
             out[start:, start : start + _SOLVED_AT_ONCE] -= self._combine(
-                self._backward(self._whitened(test)), x[start:]
+                factored._backward(factored._whitened(test)), x[start:]
             )
         out = np.tril(out) + np.tril(out, -1).T
         np.fill_diagonal(out, np.maximum(out.diagonal(), 0))

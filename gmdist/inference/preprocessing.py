@@ -2,6 +2,15 @@
 
 import numpy as np
 
+from gmdist.errors import GmdistError
+
+
+def refuse_masked(**arrays: object) -> None:
+    """Conversion to a plain array drops the mask, and the values under it would be taken for data."""
+    for name, values in arrays.items():
+        if np.ma.is_masked(values):
+            raise GmdistError(f"{name}: has masked values; leave out their rows, or fill them in")
+
 
 def class_targets(labels: np.ndarray, classes: int) -> np.ndarray:
     """0.9 for the right class, and −0.1 for the others."""

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from gmdist.compute import resolve_device
 from gmdist.errors import GmdistError, whole_number
+from gmdist.inference.preprocessing import refuse_masked
 from gmdist.network import Law, Network
 from gmdist.network.inputs import as_rows
 
@@ -53,6 +54,7 @@ class TrainedNetwork:
     @torch.no_grad()
     def predict(self, x: Any) -> np.ndarray:
         """Outputs over (row, output)."""
+        refuse_masked(x=x)
         rows = torch.tensor(as_rows("x", x), dtype=torch.float32).split(_EVALUATED_AT_ONCE)
         return torch.cat([self.module(part.to(self.module.weights[0].device)) for part in rows]).double().cpu().numpy()
 
@@ -70,6 +72,7 @@ def train_network(
     device: object = "cpu",
 ) -> TrainedNetwork:
     """Targets are numbers, of shape (n,) or (n, outputs). Validation error picks the rate and the epoch."""
+    refuse_masked(x=x, y=y, x_validation=x_validation, y_validation=y_validation)
     device, seed = resolve_device(device), whole_number("seed", seed, 0, 2**32 - 1)
     max_epochs, batch_size = (
         whole_number("max_epochs", max_epochs, 1, 10**6),

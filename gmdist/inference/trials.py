@@ -39,14 +39,19 @@ class Design:
         """The validation rows of one repeat, as a share of the rows that can ever be among them."""
         return self.validation_size / self.pool_size(data) if self.shuffle else 1.0
 
+    def _order(self, rows: np.ndarray, *key: int) -> np.ndarray:
+        return np.random.default_rng([*key, self.seed]).permutation(rows) if self.shuffle else rows
+
+    def pool_and_held_out(self, data: Dataset) -> tuple[np.ndarray, np.ndarray]:
+        """Indices of the training set. None are held out if there is a test set."""
+        rows = self._order(np.arange(len(data.x_train)), 0)
+        return rows[: self.pool_size(data)], rows[self.pool_size(data) :]
+
     def split(self, data: Dataset, repeat: int, train_size: int) -> list[tuple[np.ndarray, np.ndarray]]:
         """Features and numeric targets for training, validation and testing."""
 
-        def order(rows: np.ndarray, *key: int) -> np.ndarray:
-            return np.random.default_rng([*key, self.seed]).permutation(rows) if self.shuffle else rows
-
-        rows = order(np.arange(len(data.x_train)), 0)
-        pool, held_out = order(rows[: self.pool_size(data)], 1, repeat), rows[self.pool_size(data) :]
+        pool, held_out = self.pool_and_held_out(data)
+        pool = self._order(pool, 1, repeat)
         parts = [
             (data.x_train[each], data.y_train[each])
             for each in (pool[:train_size], pool[-self.validation_size :], held_out)
