@@ -12,7 +12,7 @@ import gmdist
 from gmdist import GmdistError
 from gmdist.inference import scores
 from gmdist.inference.trials import Design
-from gmdist.sweep import inference
+from gmdist.sweep import inference_data
 from gmdist.sweep.inference_results import over_repeats
 from gmdist.sweep.request import make_request
 from tests.reference import FOLDER
@@ -67,7 +67,7 @@ def test_only_what_a_table_leaves_out_is_fitted(table, tables, fitted):
 
 def test_columns_to_drop_reach_the_reader(table, monkeypatch):
     asked, data = [], gmdist.load_dataset(table["inference"]["data"])
-    monkeypatch.setattr(inference, "load_dataset", lambda *_, **options: asked.append(options) or data)
+    monkeypatch.setattr(inference_data, "load_dataset", lambda *_, **options: asked.append(options) or data)
     make_request(changed(table, inference={"drop": ["id"]}))
     assert asked == [{"target": None, "drop": ["id"]}]
     with pytest.raises(GmdistError, match=r"inference\.drop: must be a valid list"):
@@ -169,3 +169,35 @@ def test_a_precision_that_the_test_set_cannot_give_is_not_chased(table, tmp_path
     assert 2 <= stats.n_samples < 50
     assert stats.test_error_se < 1.05 * stats.test_error_se_floor
     assert "raise test_size" in stats.note.item()
+
+
+@pytest.mark.parametrize("network", [{}, {"init": "he"}])
+def test_a_noise_in_the_targets_units_is_refused_with_the_right_one(tmp_path, network):
+    np.savez(tmp_path / "t.npz", x=np.arange(60.0)[:, None], y=np.tile([-1000.0, 1000.0], 30))
+    spec = {"samples": 1, "inference": {"data": str(tmp_path / "t.npz"), "task": "regression"}}
+    spec = changed(spec, network=network | {"depth": 1})
+    with pytest.raises(GmdistError, match=r"inference\.noise: is a share of .* write 0\.09$"):
+        make_request(changed(spec, inference={"noise": 9e4}))
+    allowed = 10 if network else 1  # with nothing fitted, it can be a ridge penalty
+    assert make_request(changed(spec, inference={"noise": allowed})).experiment.cell({}).prior.noise == allowed
+
+
+def test_copies_among_the_test_rows_are_noted(table, tmp_path):
+    assert run_here(table, tmp_path / "clean").stats.note.item() == ""
+    data = gmdist.load_dataset(tmp_path / "t.npz")
+    x, y = data.x_train[:50], data.y_train[:50]
+    np.savez(tmp_path / "t.npz", x_train=x[:40], y_train=y[:40], x_test=x[30:].astype("f4"), y_test=y[30:])
+    assert "50% of the test rows also occur" in run_here(table, tmp_path / "s").stats.note.item()
+
+
+@pytest.mark.parametrize("times", [1, 3])
+@pytest.mark.parametrize(("levels", "columns"), [(2, 3), (2, 8), (10, 3), (10**6, 1)])
+def test_ties_by_chance_are_not_noted(levels, columns, times):
+    rng = np.random.default_rng(0)
+    x, y = rng.integers(0, levels, (200, columns)), rng.integers(0, 2, 200)
+    data = gmdist.io.datasets.Dataset(np.tile(x, (times, 1)), np.tile(y, times), x[:0], y[:0])
+    note = inference_data.note_on_copies(data, Design(0, True, "none", True, 20, 40))
+    if times == 1:
+        assert not note
+    elif levels >= 10:
+        assert "of the test rows" in note

@@ -11,7 +11,7 @@ from gmdist.inference.posterior import Posterior
 from gmdist.inference.trials import Design
 from gmdist.own_code.snapshot import Snapshot
 from gmdist.presets import presets
-from gmdist.sweep.inference import _place_for
+from gmdist.sweep.inference_cell import _place_for
 from gmdist.sweep.request import make_request
 from tests import reference
 from tests.specs import draws_of, write_spec

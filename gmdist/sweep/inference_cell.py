@@ -1,0 +1,103 @@
+"""One cell of an inference sweep: what it costs, and where and how its repeats run."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from gmdist.compute import resolve_device
+from gmdist.inference.likelihood import MOST_ROWS, Prior
+from gmdist.inference.places import InProcess, OnCluster, Place
+from gmdist.inference.posterior import factor_bytes
+from gmdist.inference.trials import trial
+from gmdist.network import Network
+from gmdist.own_code.snapshot import Snapshot
+from gmdist.stats.reduction import Statistic
+from gmdist.summary.result import CellResult
+from gmdist.summary.sections import Pass, whole_pass
+from gmdist.sweep import inference_results
+from gmdist.sweep.experiment import Needs
+from gmdist.sweep.inference_data import read_data
+
+if TYPE_CHECKING:
+    from gmdist.sweep.inference import InferenceExperiment
+
+_FLOPS, _TRAINING_PASSES = 3e10, 150
+#: About how many kernels are made and factored to fit the variances.
+_LIKELIHOODS = 80
+
+
+@contextmanager
+def _place_for(size: float, threads: int, code: Snapshot) -> Iterator[Place]:
+    """This worker, unless the factor would crowd it; then the whole cluster, one such cell at a time."""
+    import distributed
+
+    try:
+        limit = distributed.get_worker().memory_manager.memory_limit
+    except ValueError:
+        limit = None
+    if not limit or size < 0.6 * limit:
+        yield InProcess(threads)
+        return
+    with distributed.worker_client() as client, distributed.Lock("gmdist-large-kernel"):
+        yield OnCluster(client, code.call)
+
+
+@dataclass(frozen=True)
+class InferenceCell:
+    experiment: "InferenceExperiment"
+    prior: Prior
+    train_size: int
+
+    @property
+    def network(self) -> Network:
+        return self.prior.network
+
+    @cached_property
+    def needs(self) -> Needs:
+        design, n, features = self.experiment.design, self.train_size, self.experiment.features
+        if infinite := math.inf in self.network.widths:
+            entry = 2 * features + 100 * self.network.depth
+            flops = n**3 / 3 + 1000 * n**2 + entry * n * (n / 2 + design.validation_size + design.test_size)
+            fitted_on = min(n, MOST_ROWS) if self.prior.n_fitted else 0
+            flops += _LIKELIHOODS * (fitted_on**3 / 3 + entry * fitted_on**2 / 2)
+        else:
+            weights = sum(a * b for a, b in itertools.pairwise([features, *self.network.widths]))
+            flops = _TRAINING_PASSES * (3 * n + design.validation_size) * (weights + 1e5)
+        arrays = {name: inference_results.array_spec(name, design) for name in self._array_names()}
+        rows = n + design.validation_size + design.test_size
+        working_bytes = 16 * rows * features + (factor_bytes(n, features) if infinite else 16 * weights)
+        return Needs(arrays, 0.05 + flops / _FLOPS, 1, working_bytes, 1000, self.network.nonlinearity.witnesses)
+
+    def _array_names(self) -> list[str]:
+        scores = self.experiment.estimates
+        names = [
+            *scores,
+            *(inference_results.OF_NNGP if math.inf in self.network.widths else inference_results.OF_TRAINING),
+        ]
+        if self.prior.n_fitted:
+            names += [f"fitted_{name}" for name in (*self.prior.fitted_variances, "scale")]
+        return names + [f"{score}_by_group" for score in scores if self.experiment.keeps_groups]
+
+    def draw(self, samples: range, device: str, threads: int) -> dict[str, np.ndarray]:
+        experiment, rows = self.experiment, []
+        size = factor_bytes(self.train_size, experiment.features) if math.inf in self.network.widths else 0
+        for repeat in samples:
+            parts = experiment.design.split(read_data(experiment.source, experiment.digest)[0], repeat, self.train_size)
+            seed = int(np.random.SeedSequence([repeat, experiment.design.seed]).generate_state(1)[0])
+            with _place_for(size, threads, experiment.code) as place:
+                options: dict[str, Any] = {"seed": seed, "place": place, "device": resolve_device(device)}
+                rows.append(trial(self.prior, parts, max_epochs=experiment.max_epochs, **options))
+        return {name: np.array([row[name] for row in rows], float) for name in self.needs.arrays}
+
+    def first_pass(self) -> Pass[Any]:
+        return whole_pass(self.needs.arrays, Statistic(lambda draws, start: 0, int))
+
+    def second_pass(self, first: Any) -> Pass[CellResult]:
+        finish = partial(inference_results.over_repeats, self.experiment.design, self.experiment.validation_share)
+        return whole_pass(self.needs.arrays, Statistic(lambda draws, start: [draws], finish, list.__add__))
