@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from gmdist.summary.result import CellResult
     from gmdist.summary.sections import Pass
     from gmdist.sweep.grid import Axes, Point
+    from gmdist.sweep.store.layout import Layout
 
 
 class ArraySpec(NamedTuple):
@@ -84,6 +85,9 @@ class Experiment(Protocol):
 
     @property
     def estimates(self) -> tuple[str, ...]: ...
+
+    def continuing(self, old: Layout) -> Experiment:
+        """Itself, or a copy that keeps only what a store that an earlier release began has room for."""
 
     def cell(self, point: Point) -> Cell: ...
 

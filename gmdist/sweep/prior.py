@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     import xarray as xr
 
     from gmdist.summary.sections import Pass
+    from gmdist.sweep.store.layout import Layout
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,9 @@ class PriorExperiment:
         self.estimates = OF_OUTPUTS + OF_STRUCTURE + ("mmd2_joint",) * (self._inputs.count > 1)
         self.identity = {"seed": spec.seed, "inputs": self._inputs.plain(), "by_layer": spec.by_layer}
         self.description = self.identity | {"joint": spec.joint.model_dump(exclude_none=True)}
+
+    def continuing(self, old: Layout) -> Self:
+        return self
 
     def cell(self, point: Point) -> PriorCell:
         return PriorCell(Ensemble(self._template.at(point), self._inputs, self._seed, self._by_layer), self._joint)

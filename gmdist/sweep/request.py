@@ -30,8 +30,7 @@ class Request:
 
     def continuing(self, old: Layout) -> "Request":
         """The request as it applies to a store. An experiment may keep less in one that an earlier release began."""
-        adapt = getattr(self.experiment, "continuing", None)
-        if adapt is None or (experiment := adapt(old)) is self.experiment:
+        if (experiment := self.experiment.continuing(old)) is self.experiment:
             return self
         return replace(self, experiment=experiment, needs=[experiment.cell(at).needs for at in points(experiment.axes)])
 
