@@ -13,6 +13,7 @@ from sklearn.model_selection import cross_val_score
 
 from benchmarks.estimators import cross_validated, data_sets, tuned_gp
 from gmdist import GmdistError, NNGPClassifier, NNGPRegressor, nngp_kernel, train_network
+from gmdist.inference import output_noise
 from gmdist.inference.copies import originals
 
 GIVEN = {"weight_variance": 1.5, "bias_variance": 0.3, "noise": 900.0}
@@ -254,6 +255,14 @@ def test_each_output_has_the_posterior_of_its_own_noise(kept_bytes, monkeypatch)
         np.testing.assert_allclose(cov[..., i], model.model_._widening * (k[60:, 60:] - weights @ k[:60, 60:]), 1e-4)
     np.testing.assert_allclose(std**2, cov.diagonal().T, rtol=1e-6)
     np.testing.assert_allclose(model.sample_y(x[60:], 4000).std(axis=-1), std, rtol=0.05)
+
+
+@pytest.mark.parametrize("n", [2, 3, 70])
+def test_the_scale_at_each_noise_is_the_textbook_one(n):
+    x, y = precise_and_noisy(n)
+    kernel, noises = x @ x.T + 1, 1e-3 + output_noise.RATIOS
+    fits = [np.sum(y * np.linalg.solve(kernel + noise * np.eye(n), y), axis=0) for noise in noises]
+    np.testing.assert_allclose(n * output_noise.losses_and_scales(kernel, y, noises)[1] ** 2, fits)
 
 
 def test_many_outputs_of_like_noise_share_a_few_factors():

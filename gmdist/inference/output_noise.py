@@ -1,6 +1,7 @@
-"""A noise for each output. One eigendecomposition of the kernel gives every output's likelihood at every noise."""
+"""A noise for each output. One reduction of the kernel gives every output's likelihood at every noise."""
 
 import numpy as np
+from scipy.linalg import lapack
 
 #: Of the noise to the signal.
 RATIOS = np.logspace(-11, 3, 141)
@@ -8,13 +9,30 @@ RATIOS = np.logspace(-11, 3, 141)
 
 def losses_and_scales(kernel: np.ndarray, y: np.ndarray, noises: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Minus the log likelihood, and the scale that is best, over (noise, output). Both are 0 for a constant output."""
-    variances, axes = np.linalg.eigh(kernel)
-    variances = np.maximum(variances, 0) + noises[:, None]
-    square_scales = (1 / variances) @ (axes.T @ y) ** 2 / len(y)
-    varies = square_scales > 0
-    losses = len(y) * (1 + np.log(np.where(varies, square_scales, 1))) + np.log(variances).sum(axis=1, keepdims=True)
+    fits, log_determinants = _fits_and_log_determinants(kernel, y, noises)
+    varies = y.any(axis=0)
+    losses = len(y) * (1 + np.log(np.where(varies, fits / len(y), 1))) + log_determinants
     # The slight pull towards a ratio of one settles what the data leave open.
-    return varies * (losses / 2 + 0.01 * np.abs(np.log(RATIOS))[:, None]), np.sqrt(square_scales)
+    losses = losses / 2 + 0.01 * np.abs(np.log(RATIOS))[:, None]
+    return np.where(np.isnan(losses), np.inf, losses * varies), np.sqrt(fits / len(y))
+
+
+def _fits_and_log_determinants(kernel: np.ndarray, y: np.ndarray, noises: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """yᵀ (K + noise)⁻¹ y and log det (K + noise), with noises along the first axis. NaN where it does not factor.
+
+    K = Q T Qᵀ with T tridiagonal, so K + noise = Q (T + noise) Qᵀ, and T + noise factors in linear time.
+    """
+    reflectors, diagonal, beside, sizes, _ = lapack.dsytrd(kernel, lower=True, lwork=64 * len(y))
+    rotated = lapack.dormqr("L", "T", reflectors[1:, :-1], sizes, y[1:], 64 * (y.shape[1] + 65))[0]  # Q keeps row 0
+    pivots = diagonal[:, None, None] + noises[:, None]
+    residual, fits = y[0], y[0] ** 2 / pivots[0]
+    for row in range(1, len(y)):
+        multiplier = beside[row - 1] / pivots[row - 1]
+        pivots[row] -= multiplier * beside[row - 1]
+        residual = rotated[row - 1] - multiplier * residual
+        fits += residual**2 / pivots[row]
+    factors = (pivots > 0).all(axis=0)
+    return np.where(factors, fits, np.nan), np.log(np.where(factors, pivots, np.nan)).sum(axis=0)
 
 
 def shared_choices(losses: np.ndarray, rows: int) -> np.ndarray:
@@ -22,8 +40,9 @@ def shared_choices(losses: np.ndarray, rows: int) -> np.ndarray:
     # One nat is within what the rows can tell, and 0.005 for each row is about half a percent of an error.
     regrets = losses - losses.min(axis=0)
     suits, choices = regrets <= max(1.0, 0.005 * rows), np.full(losses.shape[1], -1)
+    choices[~suits.any(axis=0)] = len(losses) - 1  # no noise gave a finite loss
     while (left := choices < 0).any():
         served = suits & left
-        choice = np.lexsort([(regrets * served).sum(axis=1), -served.sum(axis=1)])[0]
+        choice = np.lexsort([np.where(served, regrets, 0).sum(axis=1), -served.sum(axis=1)])[0]
         choices[served[choice]] = choice
     return choices
