@@ -108,3 +108,8 @@ def test_an_infinite_network_cannot_be_sampled():
 def test_importing_loads_nothing_heavy():
     code = "import sys, gmdist; gmdist.Network(depth=1); print({'torch', 'dask', 'zarr', 'prefect'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+def test_masked_inputs_are_refused():
+    with pytest.raises(GmdistError, match="inputs: has masked values"):
+        gmdist.sample(Network([3]), 10, inputs=np.ma.masked_equal([[1.0, -999.0]], -999))

@@ -33,6 +33,8 @@ class Inputs:
 def as_rows(field: str, value: Any, most_values: float = float("inf")) -> np.ndarray:
     """Finite float64 numbers over (row, feature)."""
     expected = "must be rows of numbers of equal length, such as [[1.0, 0.5]]"
+    if np.ma.is_masked(value):
+        raise GmdistError(f"{field}: has masked values; fill them, or drop their rows")
     try:
         rows = np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
         if rows.dtype.kind not in "biuf":

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import xarray as xr
@@ -30,6 +30,7 @@ from gmdist.summary.variables import ALL_NAMES, OF_OUTPUTS, assemble, result_byt
 from gmdist.sweep.experiment import ArraySpec, Needs
 from gmdist.sweep.grid import Point, checked_axes, distinct
 from gmdist.sweep.spec import Spec
+from gmdist.sweep.store.layout import Layout
 
 _MAX_RECORDED_VALUES = 2**16
 _MAX_RECORDED_NAMES = 32
@@ -129,6 +130,9 @@ class ModuleExperiment:
     def _factory(self) -> Callable[..., Any]:
         """By name each time, so that a worker imports it for itself."""
         return resolve("model", self._model) if isinstance(self._model, str) else self._model
+
+    def continuing(self, old: Layout) -> Self:
+        return self
 
     def cell(self, point: Point) -> ModuleCell:
         return ModuleCell(ModuleEnsemble(self._factory(), self._inputs, self._seed, self._record, self._fixed | point))
