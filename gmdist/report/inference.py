@@ -6,16 +6,17 @@ from functools import partial
 import numpy as np
 import xarray as xr
 
+from gmdist.attributes import table_in
 from gmdist.report.drawing import COLOURS, Plot, finish_x, legend, legend_below, log_scale, x_values
 from gmdist.report.prior import Curves, heat_map
-from gmdist.report.slices import curves, grid_axes, name_of, spec_of
+from gmdist.report.slices import curves, grid_axes, name_of
 
 _VARIANCES = ["weight_variance", "bias_variance"]
 
 
 def inference_plots(stats: xr.Dataset) -> Iterator[Plot]:
     score = "accuracy" if "test_accuracy" in stats else "error"
-    network = spec_of(stats).get("network", {})
+    network = table_in(stats.attrs, "spec").get("network", {})
     tuned = [
         axis for axis in grid_axes(stats) if axis in [network.get(field) for field in ("depth", "init", *_VARIANCES)]
     ]

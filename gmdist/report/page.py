@@ -9,9 +9,9 @@ from typing import Any
 
 import xarray as xr
 
+from gmdist.attributes import table_in
 from gmdist.report.drawing import Plot, render
 from gmdist.report.folder import PAGE, check_folder, replace_report
-from gmdist.report.slices import spec_of
 from gmdist.report.table import summary_table
 
 _TABLE_ROWS = 1000
@@ -45,7 +45,7 @@ def write_report(
     check_folder(folder)
     plots = _plots(stats)
     rendered = list(apply(render, plots))
-    spec = spec_of(stats)
+    spec = table_in(stats.attrs, "spec")
     if isinstance(rows := spec.get("inputs"), list) and len(rows) * len(rows[0]) > _SHOWN_INPUT_VALUES:
         spec["inputs"] = f"{len(rows)} rows of {len(rows[0])}, in the store's attributes"
     page = (
@@ -60,7 +60,7 @@ def write_report(
             table=summary_table(stats, _TABLE_ROWS),
             notes=sorted(set(stats["note"].values.ravel().tolist()) - {""}),
             spec={key: json.dumps(value, ensure_ascii=False) for key, value in spec.items()},
-            versions=json.loads(stats.attrs.get("versions", "{}")),
+            versions=table_in(stats.attrs, "versions"),
         )
     )
     files = {

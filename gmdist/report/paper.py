@@ -6,15 +6,16 @@ from functools import partial
 import numpy as np
 import xarray as xr
 
+from gmdist.attributes import table_in
 from gmdist.report.drawing import COLOURS, MARKS, Plot, estimates, legend, log_scale
 from gmdist.report.prior import draw_density
-from gmdist.report.slices import grid_axes, only, spec_of, spread
+from gmdist.report.slices import grid_axes, only, spread
 
 _WIDTHS = ["d1", "d2", "d3"]
 
 
 def paper_plots(stats: xr.Dataset) -> Iterator[Plot]:
-    if sorted(grid_axes(stats)) != _WIDTHS or spec_of(stats).get("network", {}).get("widths") != _WIDTHS:
+    if sorted(grid_axes(stats)) != _WIDTHS or table_in(stats.attrs, "spec").get("network", {}).get("widths") != _WIDTHS:
         return
     tied = np.intersect1d(stats["d1"], stats["d2"])
     if len(tied) < 2:

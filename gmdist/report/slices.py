@@ -1,28 +1,21 @@
 """Which curves and cells of a grid of any shape are shown."""
 
 import itertools
-import json
 import math
-from functools import lru_cache
-from typing import Any
 
 import numpy as np
 import xarray as xr
 
+from gmdist.attributes import table_in
 from gmdist.report.table import label
 
 _MOST_CURVES = 8
 _DIAGONAL_STEPS = 4
-_parsed = lru_cache(maxsize=1)(json.loads)  # it can hold two million inputs
-
-
-def spec_of(stats: xr.Dataset) -> dict[str, Any]:
-    return dict(_parsed(stats.attrs.get("spec", "{}")))
 
 
 def grid_axes(stats: xr.Dataset) -> list[str]:
     """The axes with several values: the last hidden layer's width first, then other numbers, then names."""
-    network = spec_of(stats).get("network", {})
+    network = table_in(stats.attrs, "spec").get("network", {})
     widths = network.get("widths", network.get("width"))
     last = widths[-1] if isinstance(widths, list) else widths
     axes = [str(dim) for dim in stats["n_samples"].dims if stats.sizes[dim] > 1]

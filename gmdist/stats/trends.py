@@ -1,17 +1,16 @@
 """What theory says that a statistic tends to along an axis, from the network that a Dataset describes."""
 
-import json
 from enum import Enum, auto
-from functools import lru_cache
 from typing import Any
 
 import xarray as xr
+
+from gmdist.attributes import table_in
 
 #: These compare the output with a Gaussian.
 _OF_THE_OUTPUT = ("mmd2", "kolmogorov", "wasserstein", "excess_kurtosis", "mmd2_joint")
 #: These measure the limit mixture, which the layers before the last hidden one make.
 _OF_THE_MIXTURE = ("mmd2_limit", "mixing_cv2", "cov_y2", "cov_z2")
-_parsed = lru_cache(maxsize=1)(json.loads)  # a spec can hold two million inputs
 
 
 class Trend(Enum):
@@ -25,10 +24,10 @@ class Trend(Enum):
 
 def trend_along(stats: xr.Dataset, name: str, along: str) -> Trend:
     if "spec" in stats.attrs:
-        return _trend(_parsed(stats.attrs["spec"]), name, along)
+        return _trend(table_in(stats.attrs, "spec"), name, along)
     # Summaries joined by hand keep the first one's network. A width that is not on the axis did not grow with it,
     # but one that is may be so by chance. So this can show a plateau, and never rule one out.
-    network = json.loads(stats.attrs.get("network", "{}"))
+    network = table_in(stats.attrs, "network")
     widths = [along if width in stats[along].values.tolist() else width for width in network.get("widths", [])]
     trend = _trend({"network": network | {"widths": widths}}, name, along)
     return Trend.UNKNOWN if trend is Trend.ZERO else trend

@@ -1,12 +1,12 @@
 """Which network a Dataset of draws is of. It may come from `gmdist.sample`, or be one cell of a store."""
 
-import json
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
 
+from gmdist.attributes import table_in
 from gmdist.errors import GmdistError
 from gmdist.network import Network
 from gmdist.network.inputs import REDRAWN, as_inputs
@@ -49,8 +49,8 @@ def unpack(draws: xr.Dataset | xr.DataTree) -> Unpacked:
     ensemble, why_unknown = None, ""
     if "network" in draws.attrs:
         rows = np.atleast_2d(draws["x"].values) if "x" in draws.coords else REDRAWN
-        ensemble = _ensemble(_table(draws, "network"), rows, draws)
-    elif "gmdist_format" in draws.attrs and "inputs" in (spec := _table(draws, "spec")) and "network" in spec:
+        ensemble = _ensemble(table_in(draws.attrs, "network"), rows, draws)
+    elif "gmdist_format" in draws.attrs and "inputs" in (spec := table_in(draws.attrs, "spec")) and "network" in spec:
         try:
             ensemble = _of_a_cell(spec, draws)
         except _Unknown as error:
@@ -65,7 +65,7 @@ def unpack(draws: xr.Dataset | xr.DataTree) -> Unpacked:
 
 def _without_padding(cell: xr.Dataset) -> xr.Dataset:
     """A store's cells are as long as its longest, and are NaN where they have no chunk."""
-    if cell["n_samples"].ndim == 0 and cell.sizes["sample"] == _table(cell, "spec").get(
+    if cell["n_samples"].ndim == 0 and cell.sizes["sample"] == table_in(cell.attrs, "spec").get(
         "samples", cell.sizes["sample"]
     ):
         return cell.isel(sample=slice(int(cell["n_samples"].values)))
@@ -76,13 +76,7 @@ def _without_padding(cell: xr.Dataset) -> xr.Dataset:
 
 
 def stored_joint_settings(draws: xr.Dataset) -> dict[str, float]:
-    return dict(_table(draws, "spec").get("joint", {})) if "gmdist_format" in draws.attrs else {}
-
-
-def _table(draws: xr.Dataset, name: str) -> dict[str, Any]:
-    """An attribute that is JSON text; or, in a store of format 1, the table itself."""
-    value = draws.attrs.get(name, {})
-    return dict(json.loads(value) if isinstance(value, str) else value)
+    return dict(table_in(draws.attrs, "spec").get("joint", {})) if "gmdist_format" in draws.attrs else {}
 
 
 def _of_a_cell(spec: dict[str, Any], draws: xr.Dataset) -> Ensemble:
@@ -107,7 +101,7 @@ def _chosen(axis: str, values: list[Any], draws: xr.Dataset) -> Any:
 
 def _ensemble(fields: dict[str, Any], rows: Any, draws: xr.Dataset) -> Ensemble:
     if ":" in fields.get("activation", ""):
-        fields = fields | {"activation": _own_function(fields["activation"], _table(draws, "witnesses"))}
+        fields = fields | {"activation": _own_function(fields["activation"], table_in(draws.attrs, "witnesses"))}
     ensemble = Ensemble(Network(**fields), as_inputs(rows), 0, "preactivation" in draws)
     if missing := [name for name in ensemble.variables if name not in draws]:
         raise _Unknown(f"draws: lacks {', '.join(missing)}; keep every variable")

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from gmdist.attributes import table_in
 from gmdist.errors import GmdistError, suggest
 from gmdist.inference import scores
-from gmdist.report.slices import spec_of
 from gmdist.sweep.inference_results import NO_ROWS, ONE_REPEAT
 from gmdist.sweep.request import locate
 from gmdist.sweep.store.store import Store
@@ -28,7 +28,7 @@ def paired_difference(store: str | Path, against: Mapping[str, Any], score: str 
     stats = Store(location).require_statistics()
     score = _checked_score(stats, score)
     _check_reference(stats, against)
-    grid, rows = stats["n_samples"].dims, spec_of(stats)["inference"]["test_size"]
+    grid, rows = stats["n_samples"].dims, table_in(stats.attrs, "spec")["inference"]["test_size"]
     draws = xr.open_zarr(location, group="samples", chunks=None)
     draws = draws[[name for name in (score, f"{score}_by_group") if name in draws]]
     reference_at = {axis: stats[axis].values.tolist().index(value) for axis, value in against.items()}

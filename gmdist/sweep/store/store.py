@@ -116,7 +116,7 @@ class Store:
             if moves:
                 give_second_names(objects, old, found, new)
         self._write(new, is_new=old is None or old.dumps() != new.dumps())
-        # Whoever still holds another permit would write where the chunks no longer are.
+        # Whoever still holds another permit would write under the chunks' old names.
         for other in {"/".join(key.split("/")[:3]) for key, _ in objects.sizes(_PERMITS) if moves}:
             if not permit.startswith(other):
                 objects.delete_folder(other)
