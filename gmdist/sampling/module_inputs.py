@@ -31,6 +31,9 @@ class ModuleInputs:
 
     def mapped(self, function: Callable[[Tensor], Any]) -> "ModuleInputs":
         """With a function of each tensor in its place, however they are nested."""
+        if not self.keywords and all(type(each) is Tensor for each in self.positional):
+            # Walking a tree would take a quarter as long as building a small module.
+            return ModuleInputs(tuple(map(function, self.positional)), {})
         return ModuleInputs(*tree_map_only(Tensor, function, (self.positional, self.keywords)))
 
     def summary(self) -> str | dict[str, str]:

@@ -4,6 +4,7 @@ import copy
 import hashlib
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -55,7 +56,7 @@ class ModuleEnsemble:
         own = hashlib.sha256(json.dumps(self.arguments, sort_keys=True, default=repr).encode()).digest()
         result: dict[str, np.ndarray] = {}
         mode = _Mode()
-        with borrowed_generators(device), one_torch_thread(), torch.inference_mode(False):
+        with borrowed_generators(device), one_torch_thread(), torch.inference_mode(False), torch.no_grad():
             for start in range(wanted.start // BLOCK * BLOCK, wanted.stop, BLOCK):
                 key = [int.from_bytes(own, "little"), start // BLOCK, self.seed]
                 block, mode = self._block(min(BLOCK, wanted.stop - start), key, device, mode)
@@ -112,7 +113,8 @@ class ModuleEnsemble:
             if not isinstance(value, Tensor) or value.shape[:1] != (rows,):
                 found = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
                 raise GmdistError(f"{name}: must be a tensor with one row for each of the {rows} inputs; got {found}")
-            kept[name].append(value.detach().clone())  # an in-place activation may follow
+            value = value.detach() if value.requires_grad else value
+            kept[name].append(value if name == "output" else value.clone())  # an in-place activation may follow
 
         for number, module in enumerate(self._modules(count, key, device, mode.autograd_in_factory)):
             if number == 0:
@@ -123,7 +125,7 @@ class ModuleEnsemble:
             for name in self.record:
                 _submodule(module, name).register_forward_hook(partial(keep, name))
             own = inputs.mapped(_own_copy)
-            with torch.set_grad_enabled(mode.autograd_in_forward):
+            with torch.enable_grad() if mode.autograd_in_forward else nullcontext():
                 output = (module if device == "cpu" else module.to(device))(*own.positional, **own.keywords)
             keep("output", None, None, output)
         for name, values in kept.items():
@@ -136,7 +138,7 @@ class ModuleEnsemble:
     def _modules(self, count: int, key: list[int], device: str, autograd: bool) -> Iterator[nn.Module]:
         seed, previous = key_generators(key, device), None
         for _ in range(count):
-            with torch.set_grad_enabled(autograd):
+            with torch.enable_grad() if autograd else nullcontext():
                 # A copy each time, since a factory may change a list or a table that it is given.
                 module = self.factory(**copy.deepcopy(self.arguments) if self.arguments else {})
             if not isinstance(module, nn.Module):
