@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib import import_module
 
 import httpx
 from gmdist.flows.server import Server
@@ -34,11 +33,6 @@ def run_flow(
     # The server gets every record. The terminal gets the progress bar, and one line for an error.
     for handler in logging.getLogger().handlers:
         handler.addFilter(lambda record: not record.name.startswith("prefect"))
-    for module in (
-        "gmdist.sweep.store.zarr_tree",
-        "dask.array",
-    ):  # the flow needs them first, and the server is not yet up
-        import_module(module)
     prepared.set((request, runner, progress))
     with _using(None if get_current_settings().api.url else server):
         return sweep(spec, request.location, options.cluster, options.workers, options.device)

@@ -4,6 +4,7 @@ import gc
 import signal
 import sys
 from contextlib import nullcontext
+from importlib import import_module
 from pathlib import Path
 from typing import Annotated
 
@@ -70,6 +71,7 @@ def run(
 
         if prefect:
             from gmdist.flows.embedded import run_flow
+        import_module("dask.array")  # xarray asks for it on first use, when the workers would be waiting
         with connect(options) as runner:
             if prefect:
                 outcome = run_flow(spec, request, options, runner, terminal.progress_bar, server)
