@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import dask
 from dask.utils import parse_timedelta
 from distributed import Client, Future, KilledWorker
+from distributed.comm import CommClosedError
 
 from gmdist.errors import GmdistError
 
@@ -161,6 +162,7 @@ class Runner:
                 "or walltime than a worker has. Finished chunks are kept, so rerun once that is mended"
             ) from None
         except Exception as error:
-            if isinstance(error, CancelledError) or self.client.status != "running":
+            # A call in flight is cut off before the client's status changes.
+            if isinstance(error, CancelledError | CommClosedError) or self.client.status != "running":
                 raise GmdistError("cluster: lost the scheduler; finished chunks are kept, so rerun to go on") from None
             raise
