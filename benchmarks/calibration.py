@@ -13,7 +13,9 @@ from benchmarks.truth import random_numbers, truth
 from gmdist import GmdistError, Network
 from tests.literal import ACTIVATIONS, IID_LAWS, LAWS
 
-_NETWORKS, _SEEDS = 300, 3
+#: The bound on a missed tail was chosen on the cases before these, which would flatter it.
+_CASES = range(300, 600)
+_SEEDS = 3
 #: For the truth of one network.
 _RANDOM_NUMBERS, _MOST_TRUE_NETWORKS = 3e7, 400_000
 #: gmdist's samples are this many times smaller than the truth's.
@@ -124,10 +126,10 @@ def false_resolutions(seeds, sizes):
 
 
 def error_bars():
-    cases = [random_case(number) for number in range(_NETWORKS)]
-    records = [each for i, case in enumerate(cases) for each in comparisons(case, true_values(case, i), i)]
+    cases = {number: random_case(number) for number in _CASES}
+    records = [each for i, case in cases.items() for each in comparisons(case, true_values(case, i), i)]
     table = table_of(records)
-    print(f"\n{_NETWORKS} networks, with samples of {table.n.min():,} to {table.n.max():,}")
+    print(f"\n{len(cases)} networks, with samples of {table.n.min():,} to {table.n.max():,}")
     show_coverage(table)
 
 
