@@ -13,8 +13,8 @@ from benchmarks.truth import random_numbers, truth
 from gmdist import GmdistError, Network
 from tests.literal import ACTIVATIONS, IID_LAWS, LAWS
 
-#: The bound on a missed tail was chosen on the cases before these, which would flatter it.
-_CASES = range(300, 600)
+#: The marks and the errors of squares were chosen on the cases before these, which would flatter them.
+_CASES = range(600, 900)
 _SEEDS = 3
 #: For the truth of one network.
 _RANDOM_NUMBERS, _MOST_TRUE_NETWORKS = 3e7, 400_000

@@ -92,7 +92,7 @@ def _mixing_variance(network, h, rng):
     if network.activation in HOMOGENEOUS:
         powers = HOMOGENEOUS[network.activation] * (spread + bias_variance)
     else:
-        (g, g_masses), (b, b_masses) = _law_nodes("normal", 400), _law_nodes(network.biases, 60)
+        (g, g_masses), (b, b_masses) = _law_nodes("normal", 400), _law_nodes(network.biases, 300)
         b, b_masses = (b * np.sqrt(bias_variance), b_masses) if bias_variance else (np.zeros(1), np.ones(1))
         if network.biases == "normal":
             spread, b, b_masses = spread + bias_variance, np.zeros(1), np.ones(1)

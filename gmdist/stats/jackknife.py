@@ -67,11 +67,12 @@ def jackknife(values: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.nd
 
 
 def error_of_a_square(value: float, se: float) -> float:
-    """For an estimate of δ², from the error `se` that the sample shows.
+    """For a squared distance, from the error `se` that the sample shows.
 
-    If δ has error σ, that is about 2δσ, and so is too small just when the estimate is. Adding σ² makes up for it.
+    That error grows with the estimate, so it is too small just when the estimate is. This is the error that an
+    estimate one standard error higher, on a log scale, would have. Near zero, where that has no meaning, it is doubled.
     """
-    return se + se**2 / (4 * max(value, 0) + math.sqrt(2) * se) if se else se
+    return se * math.exp(se / value) if se < value * math.log(2) else 2 * se
 
 
 def plug_in(values: np.ndarray, counts: np.ndarray, reliable: bool = True) -> Estimate:
