@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 import gmdist
 from gmdist import Network
 from gmdist.network.inputs import as_inputs
+from gmdist.stats.jackknife import error_of_a_square
 from gmdist.theory.atoms import Atoms
 from gmdist.theory.moments import exact_moments
 from gmdist.theory.scale_chain import scales
@@ -134,3 +135,23 @@ def test_a_part_of_the_calibration_benchmark():
     assert len(reliable) > len(table) / 2
     assert (reliable[reliable.is_tested].score < 1.96).mean() > 0.92
     assert reliable.score.max() < 6
+
+
+def test_light_weights_in_narrow_layers_still_have_a_heavy_tail():
+    """The output's excess kurtosis is about 310, so 990 draws are too few."""
+    network = Network([3] * 18, activation="silu", weights="rademacher", weight_variance=0.73)
+    for seed in range(6):
+        assert not gmdist.summarize(gmdist.sample(network, 990, inputs=[[0.399]], seed=seed)).variance_reliable
+
+
+def test_the_variance_of_two_values_has_an_error_bar_that_holds():
+    """The first layer is ±√2, so its sample variance moves only by the square of its mean."""
+    network = Network([5], activation="elu", weights="rademacher")
+    for seed in range(40):
+        stats = gmdist.summarize(gmdist.sample(network, 500, seed=seed, by_layer=True))
+        assert abs(stats.layer_variance.item() - 2) < 3 * stats.layer_variance_se.item()
+
+
+@pytest.mark.parametrize(("value", "widened"), [(100, 1.01005), (4, 1.28403), (1, 2), (0, 2), (-3, 2)])
+def test_a_squared_distance_gets_the_error_of_a_higher_one(value, widened):
+    assert error_of_a_square(value, 1.0) == pytest.approx(widened, rel=1e-5)

@@ -126,8 +126,9 @@ class Moments:
         return bool(self.counts[0] >= MIN_EFFECTIVE_SAMPLES * (1 + spread**2))
 
     def variance_estimate(self) -> Estimate:
-        unit = self.extent.unit
-        return plug_in(self.unbiased_variance, self.counts, self.is_reliable(2)).times(unit, unit)
+        value, se, reliable = plug_in(self.unbiased_variance, self.counts, self.is_reliable(2))
+        se = max(se, least_error_of_a_variance(value, self.counts[0]))
+        return Estimate(value, se, reliable).times(self.extent.unit, self.extent.unit)
 
     def kurtosis_estimate(self) -> Estimate:
         raw, mean = self._raw, self.mean
@@ -138,6 +139,14 @@ class Moments:
         # Gaussian samples, √(24/n), which is lowered about as it falls towards the uniform law.
         least = math.sqrt(24 / self.counts[0]) * min(1 + value / 3, 1) ** 3
         return Estimate(value, max(se, least), reliable)
+
+
+def least_error_of_a_variance(variance: float, n: float) -> float:
+    """A sample variance has the variance (μ₄ − σ⁴)/n + 2σ⁴/n², nearly.
+
+    For two equally likely values the first term is zero, and the jackknife may miss the second.
+    """
+    return math.sqrt(2) * abs(variance) / n
 
 
 def fraction(hits: int, n: int) -> Estimate:

@@ -16,7 +16,7 @@ from gmdist.stats.bins import BINS_PER_BANDWIDTH
 from gmdist.stats.jackknife import Estimate, debiased, error_of_a_square, plug_in, replicates
 from gmdist.stats.line import energy
 from gmdist.stats.mixture import GaussianMixture
-from gmdist.stats.moments import Moments
+from gmdist.stats.moments import Moments, least_error_of_a_variance
 from gmdist.stats.null import fitted_gaussian
 from gmdist.stats.scale_mixture import FREQUENCIES, components, frequency_weights, laplace_sums
 from gmdist.theory.tails import RELATIVE_SPREAD_FLOOR
@@ -81,7 +81,7 @@ class Mixing:
 
     def _spread(self, values: np.ndarray, of: Moments) -> Estimate:
         value, se, reliable = plug_in(values, self._counts, of.is_reliable(2))
-        return Estimate(value, max(se, RELATIVE_SPREAD_FLOOR), reliable)
+        return Estimate(value, max(se, least_error_of_a_variance(value, self._n[0]), RELATIVE_SPREAD_FLOOR), reliable)
 
     @property
     def exists(self) -> bool:

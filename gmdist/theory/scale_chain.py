@@ -68,7 +68,8 @@ def scales(network: Network, features: int, log_norm: float | None, concentratio
         if index < network.depth:
             orthogonal_share = 0.0 if network.weight_law.independent else 1 - bias_share
             norm = _squared_norm(activation, scale, layer, orthogonal_share)
-            concentration = min(_FLATNESS / layer.width, 1.0)
+            # The least flatness is 1. It is the cautious guess for a law that is lighter than the normal.
+            concentration = min((_FLATNESS if network.weight_law.cumulant > 0 else 1.0) / layer.width, 1.0)
 
 
 def _unit_law(network: Network, of_weights: float, of_biases: float) -> UnitLaw:
