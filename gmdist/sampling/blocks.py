@@ -2,22 +2,42 @@
 
 Both follow a count of work whose unit is roughly a nanosecond. Its constants belong to the stream version
 (`identity.py`), since changing one changes draws. To make an estimate of time more accurate, change `cost.py`.
+On a CUDA card a draw depends on its index alone, so there a block is only a unit of memory.
 """
 
 from gmdist.network import Layer
 from gmdist.sampling.ensemble import Ensemble
 
-#: Each divides the next, so that round counts waste nothing. The last is for GPUs.
+#: Each divides the next, so that round counts waste nothing. The last is for other devices than the CPU.
 BLOCK_SIZES = (16, 80, 400, 2000, 10_000, 50_000)
 
 _WORK_PER_WEIGHT = {"uniform": 0.17, "rademacher": 0.1, "laplace": 0.8, "truncated_normal": 1.6, "student_t": 2.2}
 _WORK_PER_NORMAL = 1.1
 _WORK_PER_PRODUCT = 0.04
 _WORK_PER_NORM = 60
+#: The most float64 values in one tensor on a card, which is 512 MB, and the most networks. Neither changes a draw.
+_CARD_VALUES, _CARD_NETWORKS = 2**26, 2**20
 
 
 def block_size(ensemble: Ensemble, device: str) -> int:
-    """How many networks are always drawn together. It is fixed, so that no draw depends on the count."""
+    """Draws are wasted unless a range starts and ends at multiples of this. A card draws any range exactly."""
+    return 1 if device.startswith("cuda") and not ensemble.norm_only else fixed_block_size(ensemble, device)
+
+
+def card_block_size(ensemble: Ensemble) -> int:
+    """The most networks that a card draws at once. Fewer leave part of it idle, and change no draw."""
+    inputs, tile = ensemble.inputs.count, ensemble.tile
+    units = max(units_held(ensemble), min(ensemble.probe_units, tile))
+    if not ensemble.network.weight_law.rotation_invariant:  # every tile of the output reads the whole input
+        units = max([units, *(layer.fan_in for layer in ensemble.layers if layer.width > tile)])
+    elif inputs > 1:  # the triangular factor so far lies on top of a tile
+        units += min(inputs, max(layer.fan_in for layer in ensemble.layers))
+    kept = len(ensemble.variables) + ensemble.by_layer * ensemble.network.depth
+    return max(1, min(_CARD_NETWORKS, _CARD_VALUES // (inputs * max(units, kept))))
+
+
+def fixed_block_size(ensemble: Ensemble, device: str) -> int:
+    """How many networks are always drawn together, where a draw depends on its block."""
     layers, tile = ensemble.layers, ensemble.tile
     in_cache = ensemble.norm_only or ensemble.runs_whole(device)
     if not in_cache and any(layer.fan_in > tile and layer.width > tile for layer in layers):

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from gmdist.compute import in_threads, resolve_device
-from gmdist.sampling.blocks import BLOCK_SIZES, block_size
+from gmdist.sampling.blocks import BLOCK_SIZES, fixed_block_size
 from gmdist.sampling.ensemble import Ensemble
 from gmdist.sampling.norms import forward_norms
 from gmdist.sampling.record import Loss, Trace
@@ -47,7 +47,7 @@ def draw_with_loss(
     ends = np.cumsum([math.prod(shape) for shape in shapes.values()])
     parts = np.split(np.empty(ends[-1]), ends[:-1])
     result = {name: part.reshape(shape) for (name, shape), part in zip(shapes.items(), parts, strict=True)}
-    size, forward = block_size(ensemble, device), _method(ensemble, device)
+    size, forward = fixed_block_size(ensemble, device), _method(ensemble, device)
 
     def draw_block(start: int) -> None:
         low, high = max(start, wanted.start), min(start + size, wanted.stop)
