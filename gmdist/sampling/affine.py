@@ -55,17 +55,11 @@ class AffineMap:
         top = gaussian_rows(0)
         rows = (gaussian_rows(first) if first else top for first in range(0, span, tile))
         own_factor = thin_factor(rows, self.backend)
-        if rank == 1:
-            mixer = factor / own_factor
-        else:
-            mixer = torch.linalg.solve_triangular(own_factor.permute(2, 0, 1), factor.permute(2, 0, 1), upper=True)
+        mixer = factor / own_factor if rank == 1 else self.backend.solve_upper(own_factor, factor)
         mixer = mixer * math.sqrt(self.layer.weight_variance * span)
         for first in range(0, width, tile):
             g = (gaussian_rows(first) if first else top)[: width - first]
-            if rank == 1:
-                z = g * mixer.to(self.dtype)
-            else:
-                z = (g.permute(2, 0, 1).double() @ mixer).permute(1, 2, 0).to(self.dtype).contiguous()
+            z = g * mixer.to(self.dtype) if rank == 1 else self.backend.product(g, mixer).to(self.dtype).contiguous()
             yield self._add_biases(z, first)
 
     def held_orthogonal(self, factor: Tensor) -> Iterator[Tensor]:

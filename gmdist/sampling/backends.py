@@ -31,6 +31,12 @@ class Nearest(NamedTuple):
     least_gap: float
     has_twins: bool
 
+    @classmethod
+    def of(cls, gaps: Tensor, partners: Tensor, factors: Tensor) -> "Nearest":
+        """The two summaries come from the device in one copy."""
+        least_gap, twins = torch.stack([gaps.where(gaps > 0, FAR).min(), factors.abs().max()]).tolist()
+        return cls(gaps, partners, factors, least_gap, bool(twins))
+
 
 class Address(NamedTuple):
     """Names the random streams of one patch of one weight matrix, for a block of networks."""
@@ -47,6 +53,9 @@ class Backend:
     """For any device with float64. A device's own kernels override what they do faster."""
 
     _PATCH = 2**24
+    #: Whether a network's numbers depend on its index alone, and not on its block. Such a backend holds layers in
+    #: float64, since a choice of precision would be the whole block's.
+    by_index = False
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -63,28 +72,71 @@ class Backend:
             u, v = 1 - torch.rand(shape, generator=generator, dtype=torch.float64, device=self.device)
             patch += scale * torch.einsum("ujn,jmn->umn", law.from_uniforms(u, v).to(out.dtype), h.to(out.dtype))
 
+    def reflect(self, v: Tensor, x: Tensor, *, inverse: bool = False) -> None:
+        """Apply to `x`, in place, the orthogonal map that takes `v`, over (unit, network), to its length on axis 0.
+
+        It is Householder's reflection in v ± |v| e₀, with the sign that cancels nothing, and then a turn of that axis.
+        """
+        squares, side = v.square().sum(0), torch.where(v[0] < 0, -1, 1)
+        length, has_length = squares.sqrt(), squares > LEAST_NORM
+        lead, turn = v[0] + side * length, torch.where(has_length, -side, side)
+        mirror = torch.cat([lead[None], v[1:]])[:, None]
+        if inverse:
+            x[0].mul_(turn)
+        along = ((mirror * x).sum(0) / (length * lead.abs())).where(has_length, 0)
+        x.addcmul_(mirror, along, value=-1)
+        if not inverse:
+            x[0].mul_(turn)
+
     def rotate(self, g: Tensor, h: Tensor, scale: float, width: int) -> Tensor:
-        """scale · W h, where W is a corner of a uniform orthogonal matrix. The Gaussian `g` has its narrower side."""
-        g = g.permute(2, 0, 1)
-        if g.shape[2] == 1:
-            frame = g / g.square().sum(1, keepdim=True).sqrt()
-        else:
-            q, r = torch.linalg.qr(g)
-            frame = q * _diagonal_signs(r)[:, None]
-        weights = (frame[:, :width] if len(h) <= width else frame[:, : len(h)].mT) * scale
-        return (weights.contiguous() @ h.permute(2, 0, 1).contiguous()).permute(1, 2, 0).contiguous()
+        """scale · W h, where W is a corner of a uniform orthogonal matrix. The Gaussian `g` has its narrower side.
+
+        The mirrors that QR would find in a Gaussian matrix are themselves made of independent Gaussian vectors.
+        """
+        (span, count, _), widens = g.shape, len(h) <= width
+        x = h.new_zeros(span, *h.shape[1:])
+        torch.mul(h, scale, out=x[: len(h)])
+        for j in reversed(range(count)) if widens else range(count):
+            self.reflect(g[: span - j, j], x[j:], inverse=widens)
+        return x[:width]
 
     def triangular_factor(self, h: Tensor) -> Tensor:
-        """The R of H = QR, in float64, with no negative diagonal. H may be singular."""
-        r = torch.linalg.qr(h.double().permute(2, 0, 1), mode="r").R
-        return (r * _diagonal_signs(r)[..., None]).permute(1, 2, 0)
+        """The R of H = QR, in float64, with no negative diagonal. H may be singular.
+
+        On CUDA, torch's own QR would take the networks one at a time.
+        """
+        r, rank = h.to(torch.float64, copy=True).contiguous(), min(h.shape[:2])
+        for j in range(rank):
+            self.reflect(r[j:, j].clone(), r[j:, j:])
+        below = torch.ones(rank, h.shape[1], dtype=torch.bool, device=self.device).tril_(-1)
+        return r[:rank].masked_fill(below[..., None], 0)
+
+    def solve_upper(self, r: Tensor, x: Tensor) -> Tensor:
+        """R⁻¹ X for each network, where R is upper triangular."""
+        return torch.linalg.solve_triangular(r.permute(2, 0, 1), x.permute(2, 0, 1), upper=True).permute(1, 2, 0)
+
+    def product(self, g: Tensor, x: Tensor) -> Tensor:
+        """G X for each network, in float64."""
+        return (g.permute(2, 0, 1).double() @ x.permute(2, 0, 1)).permute(1, 2, 0)
 
     def activate(self, activation: Activation, z: Tensor) -> Tensor:
         return activation.function(z)
 
+    def activate_with_norms(
+        self, activation: Activation, z: Tensor, width: int, twins: Nearest | None
+    ) -> tuple[Tensor, Tensor]:
+        """h = φ(z), and Σh² over its first `width` units. Twins in `z` stay twins."""
+        h = self.activate(activation, z)
+        if twins and activation.sides is None:  # torch may round the end of an array in another way
+            h = self.copy_twins(h, twins)
+        return h, self.squared_norms(h[:width])
+
+    def slopes_at(self, q: Tensor, slopes: Tensor) -> Tensor:
+        """From the table of `slopes_for`."""
+        return slopes[(q.float().view(torch.int32) >> SLOPE_SHIFT).clamp(0, len(slopes) - 1)]
+
     def probe(self, activation: Activation, z: Tensor, h: Tensor, q: Tensor, slopes: np.ndarray) -> Probe:
-        bits = (q.float().view(torch.int32) >> SLOPE_SHIFT).clamp(0, len(slopes) - 1)
-        slope = torch.from_numpy(slopes).to(self.device)[bits]
+        slope = self.slopes_at(q, torch.from_numpy(slopes).to(self.device))
         terms = term(z, h, h if activation.odd else activation.function(-z), slope)
         size = q.clamp(*term_sizes(activation, float32=z.dtype == torch.float32))
         mean = terms.mean(0)
@@ -117,7 +169,7 @@ class Backend:
         gaps = gaps.clamp(max=FAR).to(h.dtype)
         partners = ((which % inputs) * (gaps < FAR)).to(h.dtype)
         factors = (torch.where(which < inputs, 1, -1) * (gaps == 0)).to(h.dtype)
-        return Nearest(gaps, partners, factors, float(gaps.where(gaps > 0, FAR).min()), bool(factors.any()))
+        return Nearest.of(gaps, partners, factors)
 
     def copy_twins(self, values: Tensor, twins: Nearest) -> Tensor:
         """Each twin's values become its partner's, times its factor."""
@@ -139,7 +191,3 @@ def _distances(h: Tensor, sizes: Tensor, *, signed: bool) -> Tensor:
     distances = torch.cdist(points, others, compute_mode="donot_use_mm_for_euclid_dist") / sizes.T[..., None]
     index = torch.arange(others.shape[1], device=h.device)
     return distances.masked_fill_((index % inputs >= index[:inputs, None]) | distances.isnan(), math.inf)
-
-
-def _diagonal_signs(r: Tensor) -> Tensor:
-    return torch.where(r.diagonal(dim1=1, dim2=2) < 0, -1, 1)

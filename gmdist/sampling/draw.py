@@ -7,23 +7,24 @@ from functools import partial
 import numpy as np
 
 from gmdist.compute import in_threads, resolve_device
-from gmdist.sampling.blocks import BLOCK_SIZES, fixed_block_size
+from gmdist.sampling.blocks import BLOCK_SIZES, card_block_size, fixed_block_size
 from gmdist.sampling.ensemble import Ensemble
 from gmdist.sampling.norms import forward_norms
 from gmdist.sampling.record import Loss, Trace
 
 
-def _method(ensemble: Ensemble, device: str) -> Callable[[range], Trace]:
-    """The forward pass. Torch is loaded only for one that uses it."""
+def _method(ensemble: Ensemble, device: str) -> tuple[Callable[[range], Trace], bool]:
+    """The forward pass, and whether it draws any range exactly. Torch is loaded only for one that uses it."""
     if ensemble.runs_whole(device):
         from gmdist.sampling.fused_network import FusedNetworks
 
-        return FusedNetworks(ensemble)
+        return FusedNetworks(ensemble), False
     if ensemble.norm_only:
-        return partial(forward_norms, ensemble)
+        return partial(forward_norms, ensemble), False
     from gmdist.sampling.forward import backend_for, forward
 
-    return partial(forward, ensemble, backend_for(device))
+    backend = backend_for(device)
+    return partial(forward, ensemble, backend), backend.by_index
 
 
 def draw(ensemble: Ensemble, wanted: range, device: str = "cpu", threads: int = 1) -> dict[str, np.ndarray]:
@@ -47,11 +48,14 @@ def draw_with_loss(
     ends = np.cumsum([math.prod(shape) for shape in shapes.values()])
     parts = np.split(np.empty(ends[-1]), ends[:-1])
     result = {name: part.reshape(shape) for (name, shape), part in zip(shapes.items(), parts, strict=True)}
-    size, forward = fixed_block_size(ensemble, device), _method(ensemble, device)
+    forward, by_index = _method(ensemble, device)
+    size = card_block_size(ensemble) if by_index else fixed_block_size(ensemble, device)
 
     def draw_block(start: int) -> None:
         low, high = max(start, wanted.start), min(start + size, wanted.stop)
-        stop = high + -high % BLOCK_SIZES[0] if ensemble.runs_whole(device) else start + size
+        stop = high if by_index else start + size
+        if ensemble.runs_whole(device):  # the rest of the block can be left out, but for whole lanes
+            stop = high + -high % BLOCK_SIZES[0]
         # Networks that leave float64's range are marked, not warned about.
         with np.errstate(all="ignore"):
             trace = forward(range(start, stop))
@@ -61,7 +65,7 @@ def draw_with_loss(
         for name, array in result.items():
             array[low - wanted.start : high - wanted.start] = values[name][low - start : high - start]
 
-    starts = range(wanted.start // size * size, wanted.stop, size)
+    starts = range(wanted.start if by_index else wanted.start // size * size, wanted.stop, size)
     in_threads(draw_block, starts, threads if device == "cpu" else 1)
     if ensemble.inputs.count > 1:
         from gmdist.sampling.separation import copy_related_inputs

@@ -3,17 +3,19 @@
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from importlib.util import find_spec
 from itertools import chain
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from gmdist.sampling.affine import AffineMap, Purpose, thin_factor
 from gmdist.sampling.backends import Backend, Nearest
-from gmdist.sampling.blocks import factors_first
+from gmdist.sampling.blocks import card_block_size, factors_first
 from gmdist.sampling.cpu_backend import FusedCpu
 from gmdist.sampling.ensemble import Ensemble
 from gmdist.sampling.probe import slopes_for
@@ -21,10 +23,13 @@ from gmdist.sampling.record import FLOAT32_NORMS, TIE, Trace
 from gmdist.sampling.separation import NeedsFloat64, Separations, input_relations, with_lost_inputs_apart
 from gmdist.theory.mixing import has_exact_mixing, needs_fourth_powers
 
+#: On a card, the first this many networks decide for all whether amplified rounding is more than a rare accident.
+_JUDGING_NETWORKS = 1000
+
 
 def backend_for(device: str) -> Backend:
     if device.startswith("cuda") and find_spec("triton"):
-        from gmdist.sampling.triton_layer import FusedCuda
+        from gmdist.sampling.cuda_backend import FusedCuda
 
         return FusedCuda(torch.device(device))
     return FusedCpu() if device == "cpu" else Backend(torch.device(device))
@@ -32,14 +37,19 @@ def backend_for(device: str) -> Backend:
 
 @torch.inference_mode()
 def forward(ensemble: Ensemble, backend: Backend, networks: range) -> Trace:
-    """Float32, as in torch's own layers, for as long as that loses nothing; otherwise float64."""
+    """Float32, as in torch's own layers, for as long as that loses nothing; otherwise, and on a card, float64."""
     relations = input_relations(ensemble) if ensemble.inputs.count > 1 else None
 
     def run(drawn: Ensemble, dtype: torch.dtype) -> Trace:
-        separations = None if relations is None else Separations(drawn, backend, len(networks), relations.lost)
-        return _forward(drawn, backend, networks, dtype, separations)
+        if relations is None:
+            return _forward(drawn, backend, networks, dtype, None)
+        separations = Separations(drawn, backend, len(networks), relations.lost)
+        trace = _forward(drawn, backend, networks, dtype, separations)
+        judge = partial(_amplified_in_first_networks, drawn, backend, relations.lost)
+        trace.loss = separations.loss(judge if backend.by_index else None)
+        return trace
 
-    if ensemble.suits_float32 and not (relations and relations.need_float64):
+    if ensemble.suits_float32 and not backend.by_index and not (relations and relations.need_float64):
         with suppress(NeedsFloat64):
             return run(ensemble, torch.float32)
     trace = run(ensemble, torch.float64)
@@ -47,26 +57,41 @@ def forward(ensemble: Ensemble, backend: Backend, networks: range) -> Trace:
         # Such inputs merge in the first layer, which hides whether their true difference would have grown.
         loss = run(with_lost_inputs_apart(ensemble), torch.float64).loss
         if loss is not None and loss.wrong.any():
+            if backend.by_index and trace.loss:  # a network's own mark stays, whatever is drawn beside it
+                loss = loss._replace(wrong=loss.wrong | trace.loss.wrong)
             trace.loss = loss
     return trace
+
+
+@lru_cache(maxsize=2)
+def _amplified_in_first_networks(ensemble: Ensemble, backend: Backend, lost: Tensor) -> np.ndarray:
+    size, parts = card_block_size(ensemble), []
+    for start in range(0, _JUDGING_NETWORKS, size):
+        networks = range(start, min(start + size, _JUDGING_NETWORKS))
+        separations = Separations(ensemble, backend, len(networks), lost)
+        _forward(ensemble, backend, networks, torch.float64, separations)
+        parts.append(separations.amplified())
+    return np.concatenate(parts, axis=1)
+
+
+#: Some units of a layer, and their Σh².
+_Tile = tuple[Tensor, Tensor]
 
 
 class _Incoming:
     """A layer's tiles, which are summed as they pass."""
 
     def __init__(
-        self, tiles: Iterable[Tensor], backend: Backend, separations: Separations | None, *, fourth_powers: bool
+        self, tiles: Iterable[_Tile], backend: Backend, separations: Separations | None, *, fourth_powers: bool
     ) -> None:
         self._rest, self._backend, self._fourth_powers = iter(tiles), backend, fourth_powers
         self._separations = separations
-        self.first = next(self._rest)
-        #: Σh² of the tiles so far, which is the first one until the rest are read.
-        self.norm = backend.squared_norms(self.first)
+        #: `norm` is Σh² of the tiles so far, which is the first one until the rest are read.
+        self.first, self.norm = next(self._rest)
         self.fourth: Tensor | None = None
 
     def __iter__(self) -> Iterator[Tensor]:
-        for number, h in enumerate(chain([self.first], self._rest)):
-            norm = self._backend.squared_norms(h) if number else self.norm
+        for number, (h, norm) in enumerate(chain([(self.first, self.norm)], self._rest)):
             if number:
                 self.norm = self.norm + norm
                 if self._separations:
@@ -95,12 +120,12 @@ def _forward(
             dtype = torch.float64
         drawn = replace(layer, width=ensemble.probe_units) if index == last else layer
         z_tiles = _apply(AffineMap(ensemble, backend, networks, index, drawn, dtype), incoming)
-        in_range = ensemble.moderate and not backend.any_outside(incoming.norm, *FLOAT32_NORMS)
+        in_range = ensemble.moderate and not backend.by_index and not backend.any_outside(incoming.norm, *FLOAT32_NORMS)
         if incoming.first.dtype == torch.float32 and not in_range:
             raise NeedsFloat64
         if index >= last or not in_range:
-            fourth = None if incoming.fourth is None else _host(incoming.fourth)
-            trace.enter(index, _host(incoming.norm), fourth, checked=in_range)
+            fourth = None if incoming.fourth is None else _kept(incoming.fourth, backend)
+            trace.enter(index, _kept(incoming.norm, backend), fourth, checked=in_range)
         probed = index == last and not has_exact_mixing(network)
         q = layer.weight_variance * incoming.norm + layer.bias_variance if probed or ties else None
         if q is not None and ties:
@@ -109,10 +134,11 @@ def _forward(
         if twins:
             z_tiles = map(partial(backend.copy_twins, twins=twins), z_tiles)
         if index > last:
-            trace.output = _host(next(iter(z_tiles))[0])
+            trace.output = _kept(next(iter(z_tiles))[0], backend)
         else:
             tiles = _activations(z_tiles, layer.width, trace, backend, q if probed else None, twins)
-    trace.loss = separations.loss() if separations else None
+    if backend.by_index:
+        _download(trace)
     return trace
 
 
@@ -135,16 +161,18 @@ def _apply(affine: AffineMap, incoming: _Incoming) -> Iterable[Tensor]:
     return affine.gaussian(factor) if law.independent else affine.orthogonal(factor)
 
 
-def _input_tiles(first: AffineMap) -> Iterable[Tensor]:
-    ensemble = first.ensemble
+def _input_tiles(first: AffineMap) -> Iterable[_Tile]:
+    ensemble, backend = first.ensemble, first.backend
+    tiles: Iterable[Tensor]
     if ensemble.inputs.rows is None:
-        return [first.normals(1, Purpose.INPUT)]
-    columns = torch.tensor(ensemble.inputs.rows.T, device=first.backend.device)[..., None]
-    if ensemble.network.weight_law.rotation_invariant:  # the same for every network, so factor it once
-        columns = torch.linalg.qr(columns[..., 0], mode="r").R[..., None]
-    return (
-        part.to(first.dtype).expand(-1, -1, len(first.networks)).contiguous() for part in columns.split(ensemble.tile)
-    )
+        tiles = [first.normals(1, Purpose.INPUT)]
+    else:
+        columns = torch.tensor(ensemble.inputs.rows.T)
+        if ensemble.network.weight_law.rotation_invariant:  # the same for every network, so factor it once
+            columns = torch.linalg.qr(columns, mode="r").R
+        parts = columns.to(backend.device, first.dtype)[..., None].split(ensemble.tile)
+        tiles = (part.expand(-1, -1, len(first.networks)).contiguous() for part in parts)
+    return ((h, backend.squared_norms(h)) for h in tiles)
 
 
 def _activations(
@@ -154,19 +182,27 @@ def _activations(
     backend: Backend,
     probed_q: Tensor | None,
     twins: Nearest | None,
-) -> Iterator[Tensor]:
+) -> Iterator[_Tile]:
     network = trace.ensemble.network
     for number, z in enumerate(z_tiles):
         if number == 0 and trace.ensemble.by_layer:
-            trace.preactivations.append(_host(z[0].clone()))
-        h = backend.activate(network.nonlinearity, z)
-        if twins and network.nonlinearity.sides is None:  # torch may round the end of an array in another way
-            h = backend.copy_twins(h, twins)
+            trace.preactivations.append(_kept(z[0].clone(), backend))
+        h, norms = backend.activate_with_norms(network.nonlinearity, z, width, twins)
         if probed_q is not None:
             probe = backend.probe(network.nonlinearity, z, h, probed_q, slopes_for(network))
             trace.probe = probe if trace.probe is None else trace.probe.merged(probe)
-        yield h[:width]  # units past the width exist only for the probe
+        yield h[:width], norms  # units past the width exist only for the probe
 
 
-def _host(values: Tensor) -> np.ndarray:
-    return values.cpu().numpy()
+def _kept(values: Tensor, backend: Backend) -> Any:
+    """For the trace. A card's stay there until `_download`."""
+    return values if backend.by_index else values.cpu().numpy()
+
+
+def _download(trace: Trace) -> None:
+    """Replace every tensor of the trace by an array, in one copy."""
+    tensors = [each for each in tree_leaves(vars(trace)) if isinstance(each, Tensor)]
+    arrays = iter(torch.stack(tensors).cpu().numpy())
+    vars(trace).update(
+        tree_map_only(Tensor, lambda old: next(arrays) if old.is_floating_point() else next(arrays) > 0, vars(trace))
+    )

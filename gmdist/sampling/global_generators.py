@@ -34,7 +34,8 @@ def key_generators(key: list[int], device: str) -> int:
     state.numpy()[_MERSENNE_OFFSET:].view(np.uint64)[:_MERSENNE_WORDS] = words[:_MERSENNE_WORDS] >> np.uint64(32)
     torch.set_rng_state(state)
     if device != "cpu":
-        torch.cuda.default_generators[torch.device(device).index or torch.cuda.current_device()].manual_seed(seed)
+        with torch.cuda.device(device):
+            torch.cuda.manual_seed(seed)
     random.seed(int(words[-2]))
     np.random.seed(words[-4:-2].view(np.uint32))  # noqa: NPY002
     return seed

@@ -13,7 +13,7 @@ from gmdist.network.inputs import Inputs
 
 #: Raise this, and say so in the changelog, with any change that gives a seed other draws. Stores record it.
 #: It is no part of the key, so that the draws which a change leaves alone stay as they were.
-#: Version 2 keeps equal inputs equal, and gives close ones float64.
+#: Version 2 keeps equal inputs equal, and gives close ones float64. A card draws by index, in float64.
 STREAM_VERSION = 2
 
 

@@ -20,6 +20,7 @@ from gmdist.sampling.ensemble import MAX_SAMPLES, MAX_SEED
 from gmdist.sampling.global_generators import borrowed_generators, key_generators, places_of_other_generators
 from gmdist.sampling.module_inputs import ModuleInputs, as_module_inputs
 from gmdist.sampling.repeats import refuse_repeats, stretch_digests
+from gmdist.sampling.tf32 import without_tf32
 
 #: Generators are keyed afresh after this many modules.
 BLOCK = 80
@@ -56,7 +57,8 @@ class ModuleEnsemble:
         own = hashlib.sha256(json.dumps(self.arguments, sort_keys=True, default=repr).encode()).digest()
         result: dict[str, np.ndarray] = {}
         mode = _Mode()
-        with borrowed_generators(device), one_torch_thread(), torch.inference_mode(False), torch.no_grad():
+        precision = nullcontext() if device == "cpu" else without_tf32()
+        with borrowed_generators(device), precision, one_torch_thread(), torch.inference_mode(False), torch.no_grad():
             for start in range(wanted.start // BLOCK * BLOCK, wanted.stop, BLOCK):
                 key = [int.from_bytes(own, "little"), start // BLOCK, self.seed]
                 block, mode = self._block(min(BLOCK, wanted.stop - start), key, device, mode)

@@ -17,18 +17,21 @@ NO_SLOPES = np.zeros(SLOPE_COUNT, np.float32)
 
 
 class Probe(NamedTuple):
-    """Some units' terms, over (input, network): their mean, and the root of their summed squares about it."""
+    """Some units' terms, over (input, network): their mean, and the root of their summed squares about it.
+
+    Both are arrays, or tensors while they are still on a card.
+    """
 
     units: int
-    mean: np.ndarray
-    scatter: np.ndarray
+    mean: Any
+    scatter: Any
 
     def merged(self, other: "Probe") -> "Probe":
         units, gap = self.units + other.units, other.mean - self.mean
         between = gap * math.sqrt(self.units * other.units / units)
-        return Probe(
-            units, self.mean + gap * (other.units / units), np.hypot(np.hypot(self.scatter, other.scatter), between)
-        )
+        hypot = np.hypot if isinstance(gap, np.ndarray) else type(gap).hypot
+        scatter = hypot(hypot(self.scatter, other.scatter), between)
+        return Probe(units, self.mean + gap * (other.units / units), scatter)
 
     def estimate(self, scale: float) -> tuple[np.ndarray, np.ndarray]:
         return np.maximum(self.mean, 0) * scale, self.scatter * (scale / math.sqrt(self.units * (self.units - 1)))

@@ -1,6 +1,6 @@
 """From the few sums that a forward pass leaves, to the variables that are stored of each network."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -42,7 +42,10 @@ class Loss(NamedTuple):
 
 
 class Trace:
-    """What one block of networks leaves behind. Arrays are (input, network)."""
+    """What one block of networks leaves behind. Arrays are (input, network).
+
+    While a block is on a card they are tensors there, so that all can be downloaded at once.
+    """
 
     def __init__(self, ensemble: Ensemble) -> None:
         self.ensemble = ensemble
@@ -53,7 +56,7 @@ class Trace:
         self._norms: dict[int, tuple[np.ndarray, np.ndarray | None]] = {}
         self._lost: np.ndarray | None = None
 
-    def enter(self, index: int, norm: np.ndarray, root_fourth: np.ndarray | None, *, checked: bool = False) -> None:
+    def enter(self, index: int, norm: Any, root_fourth: Any, *, checked: bool = False) -> None:
         """Note Σh² and √Σh⁴ of what enters an affine map, and which networks have left float64's range."""
         if index >= self.ensemble.network.depth - 1:
             self._norms[index] = norm, root_fourth
@@ -64,7 +67,7 @@ class Trace:
         lost = ~(norm <= high / max(gain, 1))
         if layer.bias_variance < low:  # a bias makes up for a layer that fades
             lost |= (norm > 0) & (norm < low / min(gain * layer.fan_in, 1))
-        if lost.any():
+        if not isinstance(lost, np.ndarray) or lost.any():  # asking a card would mean waiting for it
             self._lost = lost if self._lost is None else self._lost | lost
 
     def variables(self) -> dict[str, np.ndarray]:

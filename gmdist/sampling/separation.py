@@ -8,6 +8,7 @@ columns differently, and a chaotic network would amplify that until they were un
 
 import math
 import sys
+from collections.abc import Callable
 from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
@@ -93,6 +94,7 @@ def _stay_dependent(ensemble: Ensemble, x: Tensor) -> bool:
     return min(network.widths) == 1 and not network.bias_variance
 
 
+@lru_cache(maxsize=4)
 def with_lost_inputs_apart(ensemble: Ensemble) -> Ensemble:
     """The same, with each lost input moved just far enough from its partner to be followed through the layers."""
     relations, rows, first = input_relations(ensemble), torch.tensor(ensemble.inputs.rows), ensemble.layers[0]
@@ -176,14 +178,22 @@ class Separations:
         self.twins = self._find_nearest(torch.cat([labels[None].to(h.dtype), h]))
         self._gaps = self.twins.gaps.where(signs != 0, self._gaps)
 
-    def loss(self) -> Loss | None:
-        """What float64 has lost in a notable share of the networks."""
+    def amplified(self) -> np.ndarray:
+        """Where later layers amplified the rounding that replaced a difference."""
+        return np.zeros(self._gaps.shape, bool) if self._amplified is None else self._amplified.cpu().numpy()
+
+    def loss(self, amplified_elsewhere: Callable[[], np.ndarray] | None = None) -> Loss | None:
+        """What float64 has lost in a notable share of the networks.
+
+        Given `amplified` of some fixed networks, those decide whether amplification is notable, and not this block.
+        """
         if self._lost_to is None:
             return None
         lost_to = self._lost_to.long().cpu().numpy()
         notable = np.flatnonzero((lost_to > 0).mean(axis=1) > _NOTABLE_SHARE)
-        wrong = np.zeros(lost_to.shape, bool) if self._amplified is None else self._amplified.cpu().numpy()
-        wrong &= wrong.mean(axis=1, keepdims=True) > _NOTABLE_SHARE
+        wrong = self.amplified()
+        judged = amplified_elsewhere() if amplified_elsewhere and wrong.any() else wrong
+        wrong &= judged.mean(axis=1, keepdims=True) > _NOTABLE_SHARE
         if wrong.any():
             notable = np.flatnonzero(wrong.any(axis=1))
         pairs = [(int(np.bincount(lost_to[j])[1:].argmax()), int(j)) for j in notable]

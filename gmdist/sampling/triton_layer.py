@@ -1,24 +1,18 @@
 """The fused layer for CUDA. It makes the CPU's weights: the same counters, generator and order as `fused`."""
 
-from typing import Any
-
-import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from gmdist.network import Law
 from gmdist.network.laws import CUT_MASS
-from gmdist.sampling.backends import Address, Backend
-from gmdist.sampling.fused import ROWS_AT_ONCE, UNITS_PER_STREAM
-from gmdist.sampling.generator import BELOW_ONE, CUT_QUANTILE, compiled_law
+from gmdist.sampling.fused import UNITS_PER_STREAM
+from gmdist.sampling.generator import BELOW_ONE, CUT_QUANTILE
+from gmdist.sampling.triton_sums import unspecialised_kernel
 
 _UNITS = tl.constexpr(UNITS_PER_STREAM)
 _SCALE = tl.constexpr(2.0**-31 * BELOW_ONE)
 _CUT_MASS = tl.constexpr(CUT_MASS)
 _C0, _C1, _C2, _C3, _C4, _C5, _C6 = (tl.constexpr(float(each)) for each in CUT_QUANTILE)
 _QUARTER_TURN = tl.constexpr(1.5707963267948966)
-NETWORKS_PER_PROGRAM, INPUTS_PER_PROGRAM = 128, 16
 
 
 @triton.jit
@@ -87,71 +81,63 @@ def _pair(a: tl.tensor, b: tl.tensor, c: tl.tensor, counter: tl.tensor, dof: tl.
     return a, b, c, counter, first, second
 
 
-@triton.jit(do_not_specialize=["fan_in", "width", "inputs", "rows_at_once", "add"])
+@unspecialised_kernel
 def layer_kernel(
     h: tl.tensor,
+    peaks: tl.tensor | None,
     out: tl.tensor,
-    address: tl.tensor,
-    numbers: tl.tensor,
-    fan_in: tl.tensor,
-    width: tl.tensor,
-    inputs: tl.tensor,
-    networks: tl.tensor,
-    rows_at_once: tl.tensor,
-    add: tl.tensor,
+    key0: tl.int64,
+    key1: tl.int64,
+    first_network: tl.int64,
+    first_unit: tl.int64,
+    tile: tl.int64,
+    stream: tl.int64,
+    scale: tl.float64,
+    dof: tl.float32,
+    fan_in: tl.int32,
+    width: tl.int32,
+    inputs: tl.int32,
+    networks: tl.int32,
+    rows_at_once: tl.int32,
+    add: tl.int32,
     LAW: tl.constexpr,
     NETWORKS: tl.constexpr,
     INPUTS: tl.constexpr,
 ) -> None:
-    """A thread follows one network's stream through one group of units. `numbers` holds the scale and the law's ν."""
+    """A thread follows one network's stream through one group of units.
+
+    Sums have the type of `h`. If it was divided by each network's `peaks`, they are multiplied back.
+    """
     groups = tl.cdiv(width, _UNITS)
     group = tl.program_id(0) % groups
     network = tl.program_id(0) // groups * NETWORKS + tl.arange(0, NETWORKS)
     which = tl.program_id(1) * INPUTS + tl.arange(0, INPUTS)
     mask = (which < inputs)[:, None] & (network < networks)[None, :]
     offsets, stride = which[:, None] * networks + network[None, :], inputs.to(tl.int64) * networks
-    scale, dof = tl.load(numbers).to(out.dtype.element_ty), tl.load(numbers + 1).to(tl.float32)
+    factor, dof = tl.full([NETWORKS], scale, tl.float64), tl.full([], dof, tl.float32)
+    if peaks is not None:
+        factor *= tl.load(peaks + network, network < networks, 0.0)
     zero = tl.zeros([NETWORKS], tl.uint32)
     a, b, c, counter = tl.philox(
-        tl.load(address).to(tl.uint64) | (tl.load(address + 1).to(tl.uint64) << 32),
-        (tl.load(address + 2) + network).to(tl.uint32),
-        zero + (tl.load(address + 3) // _UNITS + group).to(tl.uint32),
-        zero + tl.load(address + 4).to(tl.uint32),
-        zero + tl.load(address + 5).to(tl.uint32),
+        key0.to(tl.uint64) | (key1.to(tl.uint64) << 32),
+        (first_network.to(tl.int64) + network).to(tl.uint32),
+        zero + (first_unit // _UNITS + group).to(tl.uint32),
+        zero + tile.to(tl.uint32),
+        zero + stream.to(tl.uint32),
     )
     for top in range(0, fan_in, rows_at_once):
         for unit in range(group * _UNITS, tl.minimum((group + 1) * _UNITS, width), 2):
-            even = tl.zeros([INPUTS, NETWORKS], out.dtype.element_ty)
-            odd = tl.zeros([INPUTS, NETWORKS], out.dtype.element_ty)
+            even = tl.zeros([INPUTS, NETWORKS], h.dtype.element_ty)
+            odd = tl.zeros([INPUTS, NETWORKS], h.dtype.element_ty)
             for row in range(top, tl.minimum(top + rows_at_once, fan_in)):
                 a, b, c, counter, first, second = _pair(a, b, c, counter, dof, LAW)
                 value = tl.load(h + row * stride + offsets, mask, 0.0)
                 even += first[None, :] * value
                 odd += second[None, :] * value
             at, has_odd = out + unit * stride + offsets, mask & (tl.zeros_like(offsets) + unit + 1 < width)
-            even, odd = even * scale, odd * scale
+            even_z, odd_z = even * factor[None, :], odd * factor[None, :]
             if add + top > 0:
-                even += tl.load(at, mask, 0.0)
-                odd += tl.load(at + stride, has_odd, 0.0)
-            tl.store(at, even, mask)
-            tl.store(at + stride, odd, has_odd)
-
-
-class FusedCuda(Backend):
-    def multiply(self, law: Law, h: Tensor, scale: float, out: Tensor, address: Address, *, add: bool) -> None:
-        (fan_in, inputs, networks), width = h.shape, len(out)
-        at_once = min(triton.next_power_of_2(inputs), INPUTS_PER_PROGRAM)
-        grid = (
-            triton.cdiv(networks, NETWORKS_PER_PROGRAM) * triton.cdiv(width, UNITS_PER_STREAM),
-            triton.cdiv(inputs, at_once),
-        )
-        numbers = torch.tensor([scale * compiled_law(law).unit, min(law.tail_index, 1e30)], dtype=torch.float64)
-        launch: Any = layer_kernel[grid]
-        with torch.cuda.device_of(out):
-            launch(
-                *(h.contiguous(), out, torch.tensor(address).to(self.device), numbers.to(self.device)),
-                *(fan_in, width, inputs, networks, fan_in if inputs == 1 else ROWS_AT_ONCE, int(add)),
-                LAW=law.family,
-                NETWORKS=NETWORKS_PER_PROGRAM,
-                INPUTS=at_once,
-            )
+                even_z += tl.load(at, mask, 0.0)
+                odd_z += tl.load(at + stride, has_odd, 0.0)
+            tl.store(at, even_z, mask)
+            tl.store(at + stride, odd_z, has_odd)
