@@ -5,6 +5,7 @@ from functools import cache
 from unittest.mock import patch
 
 import numpy as np
+import torch
 import triton.language as tl
 from scipy import special
 from triton.language.extra import libdevice
@@ -12,7 +13,7 @@ from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
 from gmdist.sampling import cuda_backend
-from tests.pretend_cuda import pretend_cuda
+from tests.pretend_cuda import count_launch, pretend_cuda
 
 #: The interpreter lacks CUDA's mathematical library.
 _LIBDEVICE = {name: getattr(np, name) for name in ("sin", "tanh", "expm1", "log1p")}
@@ -29,8 +30,17 @@ def _interpreted(function):
 
 
 @contextmanager
-def pretend_triton(networks=None, **machine):
-    """Yields the card's Usage. Programs that take many `networks` at once make the interpreter far quicker."""
+def pretend_triton(networks=None, *, computes=True, **machine):
+    """Yields the card's Usage. Programs that take many `networks` at once make the interpreter far quicker.
+
+    Without `computes`, kernels are only counted, at any size, and the draws mean nothing.
+    """
+
+    def count(kernel, *args, **kwargs):
+        count_launch(kernel.__name__)
+        if kernel.__name__ == "nearest_kernel":  # the host reads its result: no two inputs are near
+            with torch._C.DisableTorchFunction():
+                args[2].zero_()[0] = kwargs["FAR"]
 
     def launch(kernel, *args, **kwargs):
         core = interpreter._patch_lang(tl.zeros.fn)  # Triton's own helpers are written in `tl.core`
@@ -44,7 +54,7 @@ def pretend_triton(networks=None, **machine):
         return _interpreted(helper.fn).rewrite()(*args, **kwargs)
 
     with ExitStack() as stack:
-        stack.enter_context(patch.object(JITFunction, "run", launch))
+        stack.enter_context(patch.object(JITFunction, "run", launch if computes else count))
         stack.enter_context(patch.multiple(libdevice, **{name: _on_blocks(each) for name, each in _LIBDEVICE.items()}))
         if networks:
             sizes = {"NETWORKS_PER_PROGRAM": networks, "VALUES_PER_PROGRAM": 32 * networks}

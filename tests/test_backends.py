@@ -13,9 +13,10 @@ from gmdist.network.activations import NAMES, activation
 from gmdist.sampling.backends import FAR, Backend
 from gmdist.sampling.cpu_backend import FusedCpu
 from gmdist.sampling.probe import slopes_for
-from tests.literal import literal, literal_outputs
+from tests.literal import draw_law, literal, literal_outputs
 
 FUSED, PLAIN = FusedCpu(), Backend(torch.device("cpu"))
+BACKENDS = pytest.mark.parametrize("backend", [FUSED, PLAIN], ids=["fused", "plain"])
 COMPILED = [name for name in NAMES if activation(name).compiles]
 DTYPES = [torch.float32, torch.float64]
 sizes, seeds = st.integers(1, 9), st.integers(0, 2**31)
@@ -54,30 +55,34 @@ def test_the_probe_is_the_same_in_lanes_in_torch_and_in_parts(name, dtype):
         assert (np.abs(ours.scatter - other.scatter) <= 1e-4 * other.scatter + 1e-5 * other.mean).all()
 
 
+@BACKENDS
 @given(sizes, sizes, seeds, st.sampled_from([1e-140, 1, 1e140]))
-def test_the_triangular_factor_keeps_inner_products(rows, inputs, seed, scale):
+def test_the_triangular_factor_keeps_inner_products(backend, rows, inputs, seed, scale):
     h = normals(seed, rows, inputs, 16)
     h[:, -1, :4], h[:, 0, 4:8] = h[:, 0, :4].clone(), 0  # singular ones
-    r = FUSED.triangular_factor(h * scale) / scale
+    r = backend.triangular_factor(h * scale) / scale
     np.testing.assert_allclose(*(torch.einsum("uin,ujn->ijn", each, each) for each in (r, h)), atol=1e-9)
-    np.testing.assert_allclose(r[..., 8:], PLAIN.triangular_factor(h[..., 8:]), atol=1e-9)
+    lapack = torch.linalg.qr(h[..., 8:].permute(2, 0, 1), mode="r").R
+    lapack = lapack * lapack.diagonal(dim1=1, dim2=2).sign()[..., None]
+    np.testing.assert_allclose(r[..., 8:], lapack.permute(1, 2, 0), atol=1e-9)
 
 
+@BACKENDS
 @given(sizes, sizes, seeds)
-def test_a_rotation_has_orthonormal_rows_or_columns(rows, width, seed):
+def test_a_rotation_has_orthonormal_rows_or_columns(backend, rows, width, seed):
     g = normals(seed, max(rows, width), min(rows, width), 16)
-    w = FUSED.rotate(g, torch.eye(rows).double()[..., None].repeat(1, 1, 16), 3.0, width).permute(2, 0, 1) / 3
+    w = backend.rotate(g, torch.eye(rows).double()[..., None].repeat(1, 1, 16), 3.0, width).permute(2, 0, 1) / 3
     gram = w.mT @ w if rows <= width else w @ w.mT
     np.testing.assert_allclose(gram, torch.eye(min(rows, width)).expand_as(gram), atol=1e-12)
 
 
+@BACKENDS
 @pytest.mark.parametrize(("rows", "span", "width"), [(3, 3, 3), (2, 4, 4), (4, 4, 2), (2, 5, 3)])
-def test_a_rotation_is_uniform(rows, span, width):
+def test_a_rotation_is_uniform(rows, span, width, backend):
     eye = torch.eye(rows).double()[..., None].repeat(1, 1, 8000)
-    ours, theirs = (
-        backend.rotate(normals(seed, span, min(rows, width), 8000), eye, 1.0, width)
-        for seed, backend in enumerate((FUSED, PLAIN))
-    )
+    ours = backend.rotate(normals(0, span, min(rows, width), 8000), eye, 1.0, width)
+    by_qr = draw_law(np.random.default_rng(1), "orthogonal", (8000, span, span)) / span**0.5
+    theirs = torch.from_numpy(by_qr[:, :width, :rows]).permute(1, 2, 0)
     for view in (lambda w: w[0, 0], lambda w: w[-1, -1], lambda w: w[0, 1] * w[1, 0], lambda w: w.diagonal().sum(1)):
         assert stats.ks_2samp(view(ours), view(theirs)).pvalue > 1e-3
 

@@ -1,8 +1,3 @@
-import os
-import subprocess
-import sys
-from importlib.util import find_spec
-
 import numpy as np
 import pytest
 import torch
@@ -12,31 +7,8 @@ from gmdist import Network
 from tests.literal import LAWS, agreement, literal_outputs
 from tests.specs import SMALL, cli, write_spec
 
-needs_triton = pytest.mark.skipif(not find_spec("triton"), reason="needs Triton")
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 INPUTS = [[1.0, -2.0], [0.5, 1.0]]
-
-
-def triton_check(what, **environment):
-    result = subprocess.run(
-        [sys.executable, "-m", "tests.triton_checks", what],
-        env=os.environ | environment,
-        capture_output=True,
-        text=True,
-        check=False,
-    )
-    assert result.returncode == 0, result.stderr[-3000:]
-
-
-@needs_triton
-def test_the_interpreted_kernel_makes_the_cpus_weights():
-    triton_check("cpu", TRITON_INTERPRET="1")
-
-
-@needs_triton
-@pytest.mark.cluster
-def test_the_kernel_compiles_for_sm_90():
-    triton_check("compile")
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
@@ -50,9 +22,6 @@ def test_asking_for_a_missing_gpu_is_an_error(flags, tmp_path):
 @pytest.mark.gpu
 @needs_gpu
 class TestOnACard:
-    def test_the_kernel_makes_the_cpus_weights(self):
-        triton_check("cuda")
-
     @pytest.mark.parametrize("weights", LAWS)
     @pytest.mark.parametrize("activation", ["relu", "tanh"])
     def test_draws_match_a_literal_network(self, activation, weights):

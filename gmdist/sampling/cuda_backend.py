@@ -126,7 +126,7 @@ class FusedCuda(Backend):
     def _launch(self, launch: Any, *arguments: Any, **constants: Any) -> None:
         try:
             with torch.cuda.device(self.device):
-                launch(*arguments, **constants)
+                launch(*arguments, **constants, enable_fp_fusion=True)  # Triton's default changes between releases
         except (RuntimeError, FileNotFoundError, subprocess.CalledProcessError) as error:
             # Triton builds its launcher with the machine's C compiler, which may be missing, misnamed or unable to.
             if isinstance(error, RuntimeError) and "C compiler" not in str(error):
