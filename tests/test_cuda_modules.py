@@ -27,8 +27,9 @@ def read(setting):
         return "mixed"
 
 def settings():
-    newer = backends, backends.cuda.matmul, backends.cudnn, backends.cudnn.conv, backends.cudnn.rnn, backends.mkldnn.matmul
-    older = torch.get_float32_matmul_precision, lambda: backends.cudnn.allow_tf32, lambda: backends.cuda.matmul.allow_tf32
+    matmul, cudnn = backends.cuda.matmul, backends.cudnn
+    newer = backends, matmul, cudnn, cudnn.conv, cudnn.rnn, backends.mkldnn.matmul
+    older = torch.get_float32_matmul_precision, lambda: cudnn.allow_tf32, lambda: matmul.allow_tf32
     return [each.fp32_precision for each in newer], [read(each) for each in older]
 
 def factory():

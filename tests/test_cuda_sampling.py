@@ -169,7 +169,9 @@ def test_draws_match_a_literal_network(weights, inputs, name, card):
     assert agreement(ours, literal_outputs(network, 4000, inputs)) > LEVEL
 
 
-@pytest.mark.parametrize("own", [torch.tanh, np.tanh, torch.nn.Tanh()], ids=["torch", "numpy", "module"])
+@pytest.mark.parametrize(
+    "own", [pytest.param(torch.tanh, marks=slow), np.tanh, torch.nn.Tanh()], ids=["torch", "numpy", "module"]
+)
 def test_an_own_activation_matches_a_literal_network(own, card):
     network = Network((3, 2), activation=own, weight_variance=3)
     with card(4096):
@@ -192,9 +194,9 @@ def test_a_card_without_triton_matches_a_literal_network_with_no_batched_qr(weig
     ("inputs", "widths", "fields"),
     [
         (ONE, (70, 66), {"activation": "gelu", "bias_variance": 0.1}),
-        (THREE[:2], (66,), {"activation": "tanh", "weights": "orthogonal"}),
+        pytest.param(THREE[:2], (66,), {"activation": "tanh", "weights": "orthogonal"}, marks=slow),
         pytest.param(THREE, (70, 66), {"activation": "sigmoid"}, marks=slow),
-        pytest.param(ONE, (70, 66), {"activation": "silu", "weights": "laplace"}, marks=slow),
+        pytest.param(ONE, (66, 3), {"activation": "silu", "weights": "laplace"}, marks=slow),
         pytest.param([*ONE, *ONE], (70, 5), {"activation": "sign", "weights": "rademacher"}, marks=slow),
     ],
 )
@@ -234,15 +236,26 @@ def test_a_draw_is_the_same_to_the_bit_however_the_work_is_divided(inputs, width
 
 
 @slow
-def test_spoilt_outputs_are_marked_however_the_work_is_divided(card):
-    """A saturated unit merges the inputs in some networks, and chaos then parts them by rounding alone."""
-    ensemble = Ensemble(Network((1, *[2] * 14), activation="sin", weight_variance=1e3), as_inputs(ONE * 2), 0)
-    ensemble = Ensemble(ensemble.network, as_inputs([[1.0], [1 + 3e-15]]), 0)
+def test_spoilt_outputs_are_marked_however_the_work_is_divided(card, monkeypatch):
+    """Chaos amplifies a lost difference in some networks. Whether so many are notable is not for a block to say."""
+    network = Network((1, *[2] * 14), activation="sin", weight_variance=1e3)
+    ensemble = Ensemble(network, as_inputs([[1.0], [1 + 3e-15]]), 0)
     with card(2048):
         whole = draw(ensemble, range(300), "cuda")["output"]
         spoilt = np.flatnonzero(np.isnan(whole).any(axis=1))
-        assert 0 < len(spoilt) < 300
-        np.testing.assert_equal(draw(ensemble, range(spoilt[0], spoilt[0] + 1), "cuda")["output"][0], whole[spoilt[0]])
+        assert 0 < len(spoilt) < 290
+        alone = range(spoilt[0], spoilt[0] + 1)
+        np.testing.assert_equal(draw(ensemble, alone, "cuda")["output"], whole[alone])
+        monkeypatch.setattr("gmdist.sampling.separation._NOTABLE_SHARE", 0.999)  # now they are a rare accident
+        assert np.isfinite(draw(ensemble, alone, "cuda")["output"]).all()
+
+
+@pytest.mark.parametrize("width", [5, 500])
+def test_what_needs_no_card_gets_the_cpus_draws(width):
+    ensemble = ensemble_of(ONE, (width, width))
+    with pretend_cuda():
+        np.testing.assert_equal(draw(ensemble, range(3, 50), "cuda"), draw(ensemble, range(3, 50)))
+    assert blocks.block_size(ensemble, "cuda") == blocks.block_size(ensemble, "cpu")
 
 
 @pytest.mark.parametrize("weights", ["normal", pytest.param("orthogonal", marks=slow)])

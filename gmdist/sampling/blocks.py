@@ -21,7 +21,9 @@ _CARD_VALUES, _CARD_NETWORKS = 2**26, 2**20
 
 def block_size(ensemble: Ensemble, device: str) -> int:
     """Draws are wasted unless a range starts and ends at multiples of this. A card draws any range exactly."""
-    return 1 if device.startswith("cuda") and not ensemble.norm_only else fixed_block_size(ensemble, device)
+    if ensemble.norm_only:  # the CPU draws it, whatever the device
+        return fixed_block_size(ensemble, "cpu")
+    return 1 if device.startswith("cuda") else fixed_block_size(ensemble, device)
 
 
 def card_block_size(ensemble: Ensemble) -> int:
@@ -42,7 +44,7 @@ def fixed_block_size(ensemble: Ensemble, device: str) -> int:
     in_cache = ensemble.norm_only or ensemble.runs_whole(device)
     if not in_cache and any(layer.fan_in > tile and layer.width > tile for layer in layers):
         return BLOCK_SIZES[0]
-    if device == "cpu" or ensemble.norm_only:
+    if device == "cpu":
         most_networks, most_values = 10_000, 2**19
         most_work = (4e6 if in_cache else 1e7) + 5e5 * len(layers)
     else:

@@ -42,6 +42,8 @@ def draw_with_loss(
 ) -> tuple[dict[str, np.ndarray], Loss | None]:
     """The draws, and the gravest loss of a separation in their blocks."""
     device = resolve_device(device)
+    if ensemble.norm_only:  # nothing here is worth a card, so it gets the CPU's threads and draws
+        device = "cpu"
     losses: dict[int, Loss] = {}
     shapes = {name: ensemble.shape(name, len(wanted)) for name in ensemble.variables}
     # One allocation gets huge pages sooner, and page faults cost a narrow network as much as its weights do.
