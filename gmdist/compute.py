@@ -1,7 +1,9 @@
 """Devices, threads and memory. Torch is loaded only when it is needed."""
 
 import os
+import subprocess
 import sys
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -29,6 +31,63 @@ def resolve_device(device: object) -> str:
             f"device: {str(device)!r} cannot be used here ({cause}); run where there is one, or use 'cpu'"
         ) from None
     return "cpu" if resolved.type == "cpu" else str(resolved)
+
+
+def free_card_memory(device: str) -> int:
+    """The bytes that new tensors can take. The driver counts torch's cache as used, but torch uses it again."""
+    import torch
+
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached
+
+
+class _WithoutTf32:
+    """Within this, a card keeps all 24 bits of float32 in products and convolutions, and not the 11 of TF32.
+
+    The settings belong to the process, so the last thread to leave puts them back.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._users = threading.Lock(), 0
+        self._changed: list[Any] = []
+
+    def __enter__(self) -> None:
+        from torch.backends import cuda, cudnn
+
+        with self._lock:
+            self._users += 1
+            settings: list[Any] = [cuda.matmul, cudnn.conv, cudnn.rnn]  # type: ignore[attr-defined]
+            for setting in settings:
+                if setting.fp32_precision == "tf32":
+                    setting.fp32_precision = "ieee"
+                    self._changed.append(setting)
+
+    def __exit__(self, *error: object) -> None:
+        with self._lock:
+            self._users -= 1
+            while self._changed and not self._users:
+                self._changed.pop().fp32_precision = "tf32"
+
+
+without_tf32 = _WithoutTf32()
+
+
+@contextmanager
+def launching_triton(device: Any) -> Iterator[None]:
+    """Triton runs on the current card, and builds its launcher with the machine's C compiler."""
+    import torch
+
+    try:
+        with torch.cuda.device(device):
+            yield
+    except (RuntimeError, FileNotFoundError, subprocess.CalledProcessError) as error:
+        if isinstance(error, RuntimeError) and "C compiler" not in str(error):
+            raise
+        cause = f"{error.cmd[0]} failed" if isinstance(error, subprocess.CalledProcessError) else error
+        raise GmdistError(
+            f"device: Triton needs a C compiler and Python's headers to use the GPU ({cause}); "
+            "install gcc and python3-dev, name a compiler in CC, or use 'cpu'"
+        ) from error
 
 
 def default_threads() -> int:

@@ -120,6 +120,11 @@ def reset():
     vars(_machine.used).update(vars(Usage(contexts=_machine.used.contexts)))
 
 
+def set_memory(memory):
+    """The bytes that each card has from now on."""
+    _machine.memory = memory
+
+
 def count_launch(name, times=1):
     _machine.used.launches += times
     _machine.used.operations[name] += times
@@ -263,6 +268,7 @@ _ATTRIBUTES = {
     Tensor.device.__get__: lambda card: torch.device("cuda", card),
     Tensor.is_cuda.__get__: lambda card: True,
     Tensor.is_cpu.__get__: lambda card: False,
+    Tensor.__cuda_array_interface__.__get__: lambda card: {"version": 2},
     Tensor.get_device: lambda card: card,
 }
 _ANY_DEVICES = {"__get__", "__set__", "_has_compatible_shallow_copy_type", "_parse_to", "__repr__", "device"}

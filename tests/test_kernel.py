@@ -12,6 +12,7 @@ from gmdist import GmdistError, Network, nngp_kernel
 from gmdist.theory import nngp
 from tests import reference
 from tests.literal import ACTIVATIONS
+from tests.pretend_cuda import pretend_cuda
 
 REFERENCE = json.loads((reference.FOLDER / "nngp_kernels.json").read_text())
 X = np.array([[1.0, 0, 0], [0.6, 0.8, 0], [-2, 0.5, 1], [-1, 0.01, 0], [1.3, 0.02, 0]])
@@ -60,11 +61,13 @@ def test_every_path_gives_the_same_kernel(activation, monkeypatch):
     assert np.linalg.eigvalsh(direct)[0] > -1e-9 * direct.max()
     np.testing.assert_allclose(direct[4], direct[5], **tolerance)
     np.testing.assert_allclose(nngp_kernel(network, x[:9], x), direct[:9], **tolerance)
-    points = nngp.prepare(network, x[:40])
-    np.testing.assert_allclose(nngp.kernel_tile_in_torch(points, points, "cpu"), direct[:40, :40], **tolerance)
+    with pretend_cuda():
+        np.testing.assert_allclose(nngp_kernel(network, x[:40], device="cuda"), direct[:40, :40], **tolerance)
     monkeypatch.setattr(nngp, "_TABLE_FROM", 1)
     assert nngp.prepare(network, x, 1).table is not None
     np.testing.assert_allclose(nngp_kernel(network, x), direct, **tolerance)
+    with pretend_cuda():
+        np.testing.assert_allclose(nngp_kernel(network, x[:40], device="cuda"), direct[:40, :40], **tolerance)
 
 
 @pytest.mark.parametrize(

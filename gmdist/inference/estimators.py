@@ -14,7 +14,7 @@ from gmdist.compute import resolve_device
 from gmdist.errors import GmdistError, finite_number, whole_number
 from gmdist.inference.likelihood import VARIANCES, Prior
 from gmdist.inference.model import Model
-from gmdist.inference.places import InProcess, OnCluster
+from gmdist.inference.places import InProcess, Place, on_cluster
 from gmdist.inference.posterior import TILE
 from gmdist.inference.preprocessing import class_targets, refuse_masked
 from gmdist.network import Network
@@ -27,7 +27,8 @@ class _NNGP(BaseEstimator):
 
     Whatever of `weight_variance`, `bias_variance` and `noise` is left out is fitted by the marginal likelihood, with
     the targets' mean and scale. With all three given, the model is exactly that Gaussian process, with mean zero.
-    `optimize=True` fits all three, whatever is given. With a Dask `client`, the factor is spread over its workers.
+    `optimize=True` fits all three, whatever is given. With a Dask `client`, the factor is spread over its workers,
+    or over those that have a card if `device` is "cuda".
 
     After `fit`, the model is y = y_offset_ + y_scale_ · f((x − x_offset_) / x_scale_) plus noise of variance `noise_`,
     where f is the NNGP of `network_`. `jitter_` is how much of `noise_` had to be added for the kernel to factor.
@@ -69,12 +70,13 @@ class _NNGP(BaseEstimator):
         return Prior(network, tuple(name for name in VARIANCES if variances[name] is None), noise)
 
     def _fit(self, x: np.ndarray, targets: np.ndarray, *, one_scale: bool) -> Self:
-        place = InProcess() if self.client is None else OnCluster(self.client)
-        # A cluster's workers have the devices, and the client need not.
-        device = resolve_device(self.device) if self.client is None else self.device
         tile = whole_number("tile_size", self.tile_size, 1, 2**15)
         self.__dict__.pop("model_", None)  # an old factor must not sit beside the new one
-        self.model_ = model = Model(self._prior(), x, targets, place, device, tile, one_scale=one_scale)
+        if self.client is None:
+            place: Place = InProcess(device=resolve_device(self.device))
+        else:
+            place = on_cluster(self.client, self.device)
+        self.model_ = model = Model(self._prior(), x, targets, place, tile, one_scale=one_scale)
         self.network_, self.log_marginal_likelihood_value_ = model.network, model.log_marginal_likelihood
         (self.x_offset_, self.x_scale_), (self.y_offset_, self.y_scale_) = model.x_units, model.y_units
         # Outputs whose units may differ each have their own fitted noise.

@@ -57,12 +57,11 @@ class Model:
         x: np.ndarray,
         y: np.ndarray,
         place: Place,
-        device: str = "cpu",
         tile: int = TILE,
         *,
         one_scale: bool = False,
     ) -> None:
-        require_room(x, place, device, tile)
+        require_room(x, place, tile)
         self.network, self.x_units, self.y_units = prior.network, _as_given(x), _as_given(y)
         self.prior, self._widening, noise = prior, 1.0, np.full(y.shape[1], prior.noise or 0.0)
         if prior.n_fitted:
@@ -76,8 +75,7 @@ class Model:
         x, y, levels = self.x_units.standardise(x), self.y_units.standardise(y), np.unique(noise).tolist()
         keep = len(levels) == 1 or len(levels) * factor_bytes(len(x), x.shape[1], tile) <= _MOST_KEPT_BYTES
         self._posteriors = [
-            Posterior(self.network, x, y[:, noise == level], level, place, device, tile, keep_factor=keep)
-            for level in levels
+            Posterior(self.network, x, y[:, noise == level], level, place, tile, keep_factor=keep) for level in levels
         ]
         #: For each output, which of the posteriors is its own.
         self._posterior_of = np.searchsorted(levels, noise)

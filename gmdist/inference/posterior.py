@@ -7,32 +7,40 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import torch
 
 from gmdist.compute import require_memory
 from gmdist.errors import GmdistError
 from gmdist.inference import tile_algebra as algebra
-from gmdist.inference.places import InProcess, Place
+from gmdist.inference.places import Place
 from gmdist.network import Network
 from gmdist.theory.nngp import Points, kernel_tile, prepare
 
 TILE = 2048
 #: Test points that are solved for at once, which takes this many rows of memory beside the factor.
 _SOLVED_AT_ONCE = 512
+#: A card makes a tile of the kernel all at once, which takes about this many more.
+_WORKING_TILES = 16
 
 
 def factor_bytes(n: int, features: int, tile: int = TILE) -> float:
     return 8.0 * n * ((n + min(n, tile)) / 2 + features + _SOLVED_AT_ONCE)
 
 
-def require_room(x: np.ndarray, place: Place, device: str, tile: int) -> None:
-    on_gpu = device != "cpu" and isinstance(place, InProcess)
+def room_needed(n: int, features: int, cards: int, tile: int = TILE) -> float:
+    """The factor, and what each of the cards that share it needs beside its share."""
+    beside = _WORKING_TILES * min(n, tile) ** 2
+    if cards > 1:  # every input, another card's row of tiles, and one more of its own than the average
+        beside += n * (features + 2 * min(n, tile))
+    return factor_bytes(n, features, tile) + 8.0 * cards * beside
+
+
+def require_room(x: np.ndarray, place: Place, tile: int) -> None:
     require_memory(
         "X",
-        factor_bytes(len(x), x.shape[1], tile),
+        room_needed(len(x), x.shape[1], place.cards, tile),
         f"the kernel of {len(x):,} training points",
         "use fewer, or give a Dask client whose workers have that much between them",
-        torch.cuda.mem_get_info(device)[0] if on_gpu else place.memory,
+        place.memory,
     )
 
 
@@ -53,12 +61,11 @@ class Posterior:
         y: np.ndarray,
         noise: float,
         place: Place,
-        device: str = "cpu",
         tile: int = TILE,
         *,
         keep_factor: bool = True,
     ) -> None:
-        n, self._network, self._place, self._device, self._tile = len(x), network, place, device, tile
+        n, self._network, self._place, self._device, self._tile = len(x), network, place, place.device, tile
         points = prepare(network, x, n)
         self._blocks = [slice(start, start + tile) for start in range(0, n, tile)]
         self._train = [place.share(points[block], i) for i, block in enumerate(self._blocks)]
@@ -68,7 +75,7 @@ class Posterior:
             least = sys.float_info.epsilon * points.variance.max() or 1e-300
             self.noise = self.noise * 10 or 10.0 ** math.floor(math.log10(least))
             self.noise *= 10.0 ** max(0, math.ceil(math.log10(least) - math.log10(self.noise)))
-        targets = (place.step(i, algebra.to_device, y[block].T, device) for i, block in enumerate(self._blocks))
+        targets = (place.step(i, algebra.to_device, y[block].T, place.device) for i, block in enumerate(self._blocks))
         whitened = self._forward(targets)
         fit = sum(place.fetch(place.step(i, algebra.squared_norms, each)).sum() for i, each in enumerate(whitened))
         self.log_marginal_likelihood = -float(fit + y.shape[1] * (log_determinant + n * math.log(2 * math.pi))) / 2

@@ -44,10 +44,11 @@ def solve(out: Any, factor: Any, transposed: bool = True) -> Any:
 
 def cholesky(tile: Any, noise: float) -> Any:
     """The factor of tile + noise · I, or None if that is not positive definite."""
-    tile[range(len(tile)), range(len(tile))] += noise
     if isinstance(tile, torch.Tensor):
+        tile.diagonal().add_(noise)
         factor, info = torch.linalg.cholesky_ex(tile)
     else:
+        tile[range(len(tile)), range(len(tile))] += noise
         factor, info = lapack.dpotrf(tile.T, overwrite_a=True)
         factor = factor.T
     return None if info else factor

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from gmdist.compute import resolve_device
+from gmdist.compute import resolve_device, without_tf32
 from gmdist.errors import GmdistError, whole_number
 from gmdist.inference.preprocessing import refuse_masked
 from gmdist.network import Law, Network
@@ -56,7 +56,9 @@ class TrainedNetwork:
         """Outputs over (row, output)."""
         refuse_masked(x=x)
         rows = torch.tensor(as_rows("x", x), dtype=torch.float32).split(_EVALUATED_AT_ONCE)
-        return torch.cat([self.module(part.to(self.module.weights[0].device)) for part in rows]).double().cpu().numpy()
+        with without_tf32:
+            outputs = torch.cat([self.module(part.to(self.module.weights[0].device)) for part in rows])
+        return outputs.double().cpu().numpy()
 
 
 def train_network(
@@ -91,7 +93,8 @@ def train_network(
     guess = 0.03 / math.sqrt(max(layer.fan_in for layer in network.layers(data[0].shape[1])) * network.depth)
 
     def attempt(step: int) -> TrainedNetwork:
-        return _train(network, data, guess * _RATE_STEP**step, seed, max_epochs, batch_size)
+        with without_tf32:
+            return _train(network, data, guess * _RATE_STEP**step, seed, max_epochs, batch_size)
 
     best, at, tried = attempt(0), 0, {0}
     while len(tried) < _MOST_RATES and (steps := [step for step in (at - 1, at + 1) if step not in tried]):
@@ -113,7 +116,7 @@ def _train(
     adam = torch.optim.Adam(module.parameters(), rate, fused=True)
     least, best_epoch, best_state, last_event, cuts = math.inf, 0, {}, 0, 0
     for epoch in range(max_epochs + 1):
-        for batch in torch.randperm(len(x), generator=generator).split(batch_size) if epoch else ():
+        for batch in torch.randperm(len(x), generator=generator).to(x.device).split(batch_size) if epoch else ():
             adam.zero_grad()
             nn.functional.mse_loss(module(x[batch]), y[batch]).backward()
             adam.step()

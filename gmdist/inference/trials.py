@@ -80,19 +80,18 @@ def trial(
     seed: int,
     max_epochs: int,
     place: Place,
-    device: str,
 ) -> dict[str, Any]:
     """Scores of the NNGP if the network is infinitely wide, and otherwise of the trained network."""
     network, (train, validation, (x_test, y_test)) = prior.network, parts
     if math.inf not in network.widths:
-        trained = train_network(network, *train, *validation, seed=seed, max_epochs=max_epochs, device=device)
+        trained = train_network(network, *train, *validation, seed=seed, max_epochs=max_epochs, device=place.device)
         predict, scores = trained.predict, {"learning_rate": trained.learning_rate, "epochs": trained.epochs}
         return (
             scores
             | held_out_scores("validation", predict(validation[0]), validation[1])
             | held_out_scores("test", predict(x_test), y_test)
         )
-    model = Model(prior, *train, place, device, one_scale=True)  # the outputs are one target, or a target's classes
+    model = Model(prior, *train, place, one_scale=True)  # the outputs are one target, or a target's classes
     means, variances = model.mean(x_test), model.std(x_test[:_CALIBRATED], with_noise=prior.n_fitted > 0)[:, 0] ** 2
     errors = ((means - y_test) ** 2).mean(axis=1)
     bins = np.array_split(np.argsort(variances), VARIANCE_BINS)

@@ -12,8 +12,8 @@ import numpy as np
 
 from gmdist.compute import resolve_device
 from gmdist.inference.likelihood import MOST_ROWS, Prior
-from gmdist.inference.places import InProcess, OnCluster, Place
-from gmdist.inference.posterior import factor_bytes
+from gmdist.inference.places import InProcess, Place, on_cluster
+from gmdist.inference.posterior import factor_bytes, room_needed
 from gmdist.inference.trials import trial
 from gmdist.network import Network
 from gmdist.own_code.snapshot import Snapshot
@@ -33,19 +33,22 @@ _LIKELIHOODS = 80
 
 
 @contextmanager
-def _place_for(size: float, threads: int, code: Snapshot) -> Iterator[Place]:
-    """This worker, unless the factor would crowd it; then the whole cluster, one such cell at a time."""
+def _place_for(size: float, threads: int, code: Snapshot, device: str = "cpu") -> Iterator[Place]:
+    """This worker, unless the factor would crowd it or its card; then the whole cluster, one such cell at a time."""
     import distributed
 
+    here = InProcess(threads, device)
     try:
-        limit = distributed.get_worker().memory_manager.memory_limit
-    except ValueError:
-        limit = None
-    if not limit or size < 0.6 * limit:
-        yield InProcess(threads)
+        host_limit = distributed.get_worker().memory_manager.memory_limit or math.inf
+    except ValueError:  # this is no worker, so there is no cluster
+        room = math.inf
+    else:
+        room = 0.6 * host_limit if here.memory is None else here.memory
+    if size <= room:
+        yield here
         return
     with distributed.worker_client() as client, distributed.Lock("gmdist-large-kernel"):
-        yield OnCluster(client, code.call)
+        yield on_cluster(client, device, code.call)
 
 
 @dataclass(frozen=True)
@@ -85,14 +88,14 @@ class InferenceCell:
         return names + [f"{score}_by_group" for score in scores if self.experiment.keeps_groups]
 
     def draw(self, samples: range, device: str, threads: int) -> dict[str, np.ndarray]:
-        experiment, rows = self.experiment, []
-        size = factor_bytes(self.train_size, experiment.features) if math.inf in self.network.widths else 0
+        experiment, device, rows = self.experiment, resolve_device(device), []
+        cards = int(device != "cpu")
+        size = room_needed(self.train_size, experiment.features, cards) if math.inf in self.network.widths else 0
         for repeat in samples:
             parts = experiment.design.split(read_data(experiment.source, experiment.digest)[0], repeat, self.train_size)
             seed = int(np.random.SeedSequence([repeat, experiment.design.seed]).generate_state(1)[0])
-            with _place_for(size, threads, experiment.code) as place:
-                options: dict[str, Any] = {"seed": seed, "place": place, "device": resolve_device(device)}
-                rows.append(trial(self.prior, parts, max_epochs=experiment.max_epochs, **options))
+            with _place_for(size, threads, experiment.code, device) as place:
+                rows.append(trial(self.prior, parts, seed=seed, max_epochs=experiment.max_epochs, place=place))
         return {name: np.array([row[name] for row in rows], float) for name in self.needs.arrays}
 
     def first_pass(self) -> Pass[Any]:

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
+from importlib.util import find_spec
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from gmdist.network import Activation
-from gmdist.theory import hermite, kernel_loops
+from gmdist.theory import hermite, kernel_loops, torch_loops
 
 _CPU_PATCH = 2**16
 
@@ -48,71 +51,109 @@ def _two_sided(activation: Activation) -> tuple[float, float]:
     return 2 * left * right / power, (left + right) ** 2 / power / math.pi
 
 
-def propagate(activation: Activation, cosines: Tensor, rows: Scales, columns: Scales, *, fused: bool) -> None:
+class _Side:
+    """The scales of a tile's rows, or of its columns, as tensors. Each goes to the device once, for every layer."""
+
+    def __init__(self, scales: Scales, device: torch.device) -> None:
+        self.scales, self.device = scales, device
+        self._spline_basis: list[Tensor] = []
+
+    def _placed(self, values: np.ndarray) -> Tensor:
+        return torch.from_numpy(np.ascontiguousarray(values)).to(self.device)
+
+    @cached_property
+    def shares(self) -> Tensor:
+        return self._placed(self.scales.shares)
+
+    @cached_property
+    def variances(self) -> Tensor:
+        return self._placed(self.scales.variances)
+
+    @cached_property
+    def inverse_sizes(self) -> Tensor:
+        """One over the root mean square of the activations."""
+        powers = self.scales.powers
+        return self._placed(np.divide(1, np.sqrt(powers), out=np.zeros_like(powers), where=powers > 0))
+
+    def coefficients(self, table: hermite.HermiteTable, layer: int, terms: int, loops: Any) -> Tensor:
+        if self.device.type == "cpu":
+            return torch.from_numpy(table.coefficients(self.scales.variances[layer], terms))
+        # A card evaluates the spline itself, or it would wait for the host to make and upload every term.
+        self._spline_basis = self._spline_basis or [*map(self._placed, table.spline_basis(self.scales.variances[:-1]))]
+        rows, weights = self._spline_basis
+        return loops.coefficients(table.spline_on(self.device), rows[layer], weights[layer], terms)
+
+
+class _CpuLoops:
+    """`kernel_loops`, with the names and arguments of the other devices' loops."""
+
+    @staticmethod
+    def mix_rows(before: Tensor, c: Tensor, shares: Tensor, others: Tensor) -> None:
+        kernel_loops.mix_rows(before.numpy(), c.numpy(), shares.numpy(), others.numpy())
+
+    @staticmethod
+    def mehler_series(c: Tensor, own: Tensor, others: Tensor) -> None:
+        kernel_loops.mehler_series(c.numpy(), np.ascontiguousarray(own.numpy().T), np.ascontiguousarray(others.numpy()))
+
+
+def _loops_for(device: torch.device) -> Any:
+    if device.type == "cuda" and find_spec("triton"):
+        from gmdist.theory import triton_loops
+
+        return triton_loops
+    return _CpuLoops if device.type == "cpu" else torch_loops
+
+
+def propagate(activation: Activation, cosines: Tensor, rows: Scales, columns: Scales) -> None:
     """From the cosines between inputs to the correlations between outputs, in place."""
-    if fused and activation.sides is not None and activation.growth:
+    device, loops = cosines.device, _loops_for(cosines.device)
+    on_cpu, others = device.type == "cpu", _Side(columns, device)
+    if on_cpu and activation.sides is not None and activation.growth:
         kernel_loops.power_layers(
             cosines.numpy(), rows.shares, columns.shares, activation.growth, *_two_sided(activation)
         )
         return
+    if activation.homogeneous:
+        loops.arc_cosine_layers(cosines, _Side(rows, device).shares, others.shares, *_two_sided(activation))
+        return
     series = activation.sides is None and activation.product is None
-    step = max(1, _CPU_PATCH // cosines.shape[1]) if fused and not series else len(cosines)
+    step = max(1, _CPU_PATCH // cosines.shape[1]) if on_cpu and not series else len(cosines)
     for start in range(0, len(cosines), step):
-        c, part = cosines[start : start + step], rows[start : start + step]
+        c, own = cosines[start : start + step], _Side(rows[start : start + step], device)
         for layer in range(len(rows.shares)):
             if layer and series:
-                _by_series(activation, c, part, columns, layer - 1, fused=fused)
-            after = _closed_form(activation, c, part, columns, layer - 1) if layer and not series else c
-            if fused:
-                kernel_loops.mix_rows(after.numpy(), c.numpy(), part.shares[layer], columns.shares[layer])
-                continue
-            (a, b), (others_a, others_b) = (
-                torch.from_numpy(each.shares[layer]).to(c.device) for each in (part, columns)
-            )
-            mixed = (after * a[:, None]).mul_(others_a).addr_(b, others_b)
-            torch.where(mixed.abs() > 1 - kernel_loops.SAME, mixed.sign(), mixed, out=c)
+                _by_series(activation, c, own, others, layer - 1, loops)
+            after = _closed_form(activation, c, own, others, layer - 1) if layer and not series else c
+            loops.mix_rows(after, c, own.shares[layer], others.shares[layer])
 
 
-def _at_layer(c: Tensor, scales: Scales, layer: int) -> tuple[Tensor, Tensor]:
-    """The variances, and one over the root mean square of the activations."""
-    power = scales.powers[layer]
-    inverse = np.divide(1, np.sqrt(power), out=np.zeros_like(power), where=power > 0)
-    return torch.from_numpy(scales.variances[layer]).to(c.device), torch.from_numpy(inverse).to(c.device)
-
-
-def _closed_form(activation: Activation, c: Tensor, rows: Scales, columns: Scales, layer: int) -> Tensor:
+def _closed_form(activation: Activation, c: Tensor, rows: _Side, columns: _Side, layer: int) -> Tensor:
     if activation.product is not None:
-        (p, left), (q, right) = _at_layer(c, rows, layer), _at_layer(c, columns, layer)
-        return activation.product(c, p[:, None], q).mul_(left[:, None]).mul_(right)
-    # The arc-cosine kernels, for a function that is a power on each side of zero.
-    opposite, kink = _two_sided(activation)
-    if activation.growth == 0:
-        return c.acos().mul_((opposite - 1) / math.pi).add_(1)
+        product = activation.product(c, rows.variances[layer, :, None], columns.variances[layer])
+        return product.mul_(rows.inverse_sizes[layer, :, None]).mul_(columns.inverse_sizes[layer])
+    # The arc-cosine kernels, for a function that is a constant or a square on each side of zero.
     if activation.growth == 2:
         return kernel_loops.after_square(c)
-    size = c.abs()
-    return torch.where(c > 0, c, -opposite * c) + kink * (((1 - size) * (1 + size)).sqrt() - size * size.acos())
+    opposite, _ = _two_sided(activation)
+    return c.acos().mul_((opposite - 1) / math.pi).add_(1)
 
 
-def _by_series(activation: Activation, c: Tensor, rows: Scales, columns: Scales, layer: int, *, fused: bool) -> None:
+def _by_series(activation: Activation, c: Tensor, rows: _Side, columns: _Side, layer: int, loops: Any) -> None:
     table = hermite.hermite_table(activation)
-    terms = table.terms(rows.variances[layer], columns.variances[layer])
-    own, others = (table.coefficients(each.variances[layer], terms) for each in (rows, columns))
-    doubtful = None
-    if terms == hermite.MAX_TERMS:
-        rests = [torch.from_numpy(np.hypot(*each[-2:])).to(c.device) for each in (own, others)]
-        doubtful = (c.abs() ** terms * rests[0][:, None] * rests[1] > hermite.TOLERANCE).nonzero(as_tuple=True)
-        (p, left), (q, right), (i, j) = _at_layer(c, rows, layer), _at_layer(c, columns, layer), doubtful
+    terms = table.terms(rows.scales.variances[layer], columns.scales.variances[layer])
+    own, others = (each.coefficients(table, layer, terms, loops) for each in (rows, columns))
+    if terms < hermite.MAX_TERMS:
+        loops.mehler_series(c, own, others)
+        return
+    # The series is cut short, so entries that its rest could move are integrated instead.
+    p, q = rows.variances[layer], columns.variances[layer]
+    rest_bound = c.abs() ** terms * torch.hypot(*own[-2:])[:, None] * torch.hypot(*others[-2:])
+    i, j = (rest_bound > hermite.TOLERANCE).nonzero(as_tuple=True)
+    if len(i):
         # The series is exact for equal inputs, and the integral's own error would part them.
-        apart = (c[i, j] < 1) | ((p[i] - q[j]).abs() > 1e-12 * p[i])
-        doubtful = i, j = i[apart], j[apart]
-        integrals = hermite.integrate(activation, c[i, j], p[i], q[j]) * left[i] * right[j] if len(i) else c[i, j]
-    if fused:
-        kernel_loops.mehler_series(c.numpy(), np.ascontiguousarray(own.T), np.ascontiguousarray(others))
-    else:
-        total = torch.zeros_like(c)
-        for a, b in zip(*(torch.from_numpy(each).to(c.device).flip(0) for each in (own, others)), strict=True):
-            total.mul_(c).addr_(a, b)
-        c.copy_(total)
-    if doubtful is not None:
-        c[doubtful] = integrals
+        (apart,) = ((c[i, j] < 1) | ((p[i] - q[j]).abs() > 1e-12 * p[i])).nonzero(as_tuple=True)
+        i, j = i[apart], j[apart]
+    integrals = hermite.integrate(activation, c[i, j], p[i], q[j]) if len(i) else None
+    loops.mehler_series(c, own, others)
+    if integrals is not None:
+        c[i, j] = integrals * rows.inverse_sizes[layer, i] * columns.inverse_sizes[layer, j]

@@ -8,7 +8,7 @@ from functools import lru_cache
 
 import numpy as np
 import torch
-from scipy.interpolate import make_interp_spline
+from scipy.interpolate import BSpline, make_interp_spline
 from torch import Tensor
 
 from gmdist.network import Activation
@@ -20,6 +20,9 @@ _NEGLIGIBLE = 1e-10
 #: An entry whose error could exceed this share is integrated instead.
 TOLERANCE = 2e-8
 _LOG_VARIANCES = np.arange(-40, 40.01, 0.125)
+_DEGREE = 7
+#: Entries that are integrated at once. The CPU's must fit its cache, and a card's must be worth their launches.
+_AT_ONCE_ON_CPU, _AT_ONCE_ON_CARD = 16, 512
 
 
 def _half_line(smooth: bool) -> tuple[np.ndarray, np.ndarray]:
@@ -30,6 +33,12 @@ def _half_line(smooth: bool) -> tuple[np.ndarray, np.ndarray]:
     halves = np.diff(edges)[:, None] / 2
     g = (edges[:-1, None] + halves * (1 + nodes)).ravel()
     return g, (halves * weights).ravel() * np.exp(-g * g / 2) / math.sqrt(2 * math.pi)
+
+
+def _logs(variances: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """As they are, and held inside the table."""
+    logs = np.log(np.maximum(variances, math.ulp(0)))
+    return logs, logs.clip(_LOG_VARIANCES[0], _LOG_VARIANCES[-1])
 
 
 class HermiteTable:
@@ -55,34 +64,41 @@ class HermiteTable:
             coefficients[:, parity::2] = 2 * (part * weights) @ basis[parity::2].T / np.sqrt(total)
         left_out = powers.sum(axis=1, keepdims=True) / total - np.cumsum(coefficients**2, axis=1)
         self._terms = np.minimum((left_out > _NEGLIGIBLE).sum(axis=1) // 2 * 2 + 2, MAX_TERMS)
-        self._series = make_interp_spline(_LOG_VARIANCES, np.hstack([powers / total, coefficients]), k=7)
-        self._log_power = make_interp_spline(_LOG_VARIANCES, np.log(total[:, 0]), k=7)
+        self._series = make_interp_spline(_LOG_VARIANCES, np.hstack([powers / total, coefficients]), k=_DEGREE)
+        self._log_power = make_interp_spline(_LOG_VARIANCES, np.log(total[:, 0]), k=_DEGREE)
         self._end_slopes = np.round(self._log_power(_LOG_VARIANCES[[0, -1]], 1))
+        self._uploaded: dict[torch.device, Tensor] = {}
         self._at_zero = float(activation.function(torch.zeros(1, dtype=torch.float64))) ** 2
-
-    @staticmethod
-    def _logs(variances: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        logs = np.log(np.maximum(variances, math.ulp(0)))
-        return logs, logs.clip(_LOG_VARIANCES[0], _LOG_VARIANCES[-1])
 
     def power(self, variances: np.ndarray) -> np.ndarray:
         """E φ², continued as a power law beyond the table."""
-        logs, inside = self._logs(variances)
+        logs, inside = _logs(variances)
         value = np.exp(self._log_power(inside) + (logs - inside) * self._end_slopes.take(logs > inside))
         return np.where(variances > 0, value, self._at_zero)
 
     def terms(self, *variances: np.ndarray) -> int:
-        knots = np.searchsorted(_LOG_VARIANCES, self._logs(np.concatenate(variances))[1])
+        knots = np.searchsorted(_LOG_VARIANCES, _logs(np.concatenate(variances))[1])
         return int(self._terms[max(knots.min() - 1, 0) : knots.max() + 1].max())
 
     def coefficients(self, variances: np.ndarray, terms: int) -> np.ndarray:
         """Over (terms + 2, point). The last two hold all that is left of each parity, so that c = ±1 is exact."""
         series = self._series
-        values = type(series)(series.t, series.c[:, : terms + 2], series.k)(self._logs(variances)[1]).T
+        values = type(series)(series.t, series.c[:, : terms + 2], series.k)(_logs(variances)[1]).T
         left = [
             np.sqrt(np.maximum(values[parity] - (values[2 + parity :: 2] ** 2).sum(axis=0), 0)) for parity in (0, 1)
         ]
         return np.vstack([values[2:], *left])
+
+    def spline_basis(self, variances: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For each variance, along a new last axis: which of the spline's rows it mixes, and their weights."""
+        basis = BSpline.design_matrix(_logs(variances.ravel())[1], self._series.t, _DEGREE)
+        return basis.indices.reshape(*variances.shape, -1), basis.data.reshape(*variances.shape, -1)
+
+    def spline_on(self, device: torch.device) -> Tensor:
+        """The spline's rows. Each has the even and the odd part's share of E φ², and then the coefficients."""
+        if device not in self._uploaded:
+            self._uploaded[device] = torch.tensor(np.ascontiguousarray(self._series.c), device=device)
+        return self._uploaded[device]
 
 
 hermite_table = lru_cache(maxsize=32)(HermiteTable)
@@ -93,8 +109,8 @@ def integrate(activation: Activation, c: Tensor, p: Tensor, q: Tensor) -> Tensor
     nodes, weights = (torch.from_numpy(each).to(c.device) for each in unit_rule(0.1 if activation.smooth else 0.05))
     radius = 8.5 * nodes
     radial = 8.5 * weights * radius * (-radius * radius / 2).exp() / (2 * math.pi)
-    results = []
-    for angle, left, right in zip(*(each.split(16) for each in (c.acos(), p.sqrt(), q.sqrt())), strict=True):
+    results, at_once = [], _AT_ONCE_ON_CPU if c.is_cpu else _AT_ONCE_ON_CARD
+    for angle, left, right in zip(*(each.split(at_once) for each in (c.acos(), p.sqrt(), q.sqrt())), strict=True):
         total = torch.zeros_like(angle)
         for arc, sign in ((angle, -1), (math.pi - angle, 1)):  # where u and v differ in sign, and where they agree
             u = (left[:, None] * (arc[:, None] * nodes).sin())[..., None] * radius

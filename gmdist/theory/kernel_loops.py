@@ -23,6 +23,8 @@ def _remainder_ratio(u: np.ndarray) -> np.ndarray:
 # Interpolated in x = 2u − 1, and good to rounding.
 _X = np.polynomial.chebyshev.chebpts1(16)
 _P = tuple(np.polynomial.chebyshev.cheb2poly(np.polynomial.chebyshev.chebfit(_X, _remainder_ratio((_X + 1) / 2), 15)))
+#: Its coefficients, lowest first.
+REMAINDER_POLYNOMIAL = _P
 
 
 @kernel

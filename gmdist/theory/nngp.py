@@ -12,10 +12,12 @@ from gmdist.compute import default_threads, in_threads, require_memory, resolve_
 from gmdist.errors import GmdistError
 from gmdist.network import Network
 from gmdist.network.inputs import as_rows
-from gmdist.theory import kernel_loops
+from gmdist.theory import kernel_loops, torch_loops
 from gmdist.theory.correlation import Scales, mean_square, propagate
 
 _ROWS_AT_ONCE = 256
+#: The side of the tiles in which a card makes a whole kernel.
+_CARD_TILE = 2048
 #: Inputs of equal norm need the layers only at a table of angles, which pays from this many entries.
 _TABLE_FROM = 200_000
 _TABLE_ERROR = 1e-11
@@ -57,6 +59,17 @@ class Points:
     @property
     def variance(self) -> np.ndarray:
         return self.scales.variances[-1]
+
+    def directions_on(self, device: str) -> torch.Tensor:
+        """They are uploaded once, and stay for as long as these points do."""
+        uploaded = vars(self).setdefault("_uploaded", {})
+        if device not in uploaded:
+            uploaded[device] = torch.tensor(self.directions, device=device)
+        return uploaded[device]
+
+    def __getstate__(self) -> dict[str, Any]:
+        """What is on a card is not sent to another process."""
+        return {name: value for name, value in vars(self).items() if name != "_uploaded"}
 
     def has_one_norm_with(self, other: Points) -> bool:
         first = np.r_[self.scales.variances[0], other.scales.variances[0]]
@@ -103,7 +116,7 @@ def _at_cosines(points: Points, cosines: np.ndarray) -> np.ndarray:
     values = np.array_split(cosines.ravel().copy(), 1 + cosines.size // 4096)
     for part in values:
         scales = points.scales[np.zeros(len(part), int)]
-        propagate(points.network.nonlinearity, torch.from_numpy(part[None]), scales[:1], scales, fused=True)
+        propagate(points.network.nonlinearity, torch.from_numpy(part[None]), scales[:1], scales)
     return np.concatenate(values).reshape(cosines.shape)
 
 
@@ -118,27 +131,25 @@ def _angle_table(points: Points) -> np.ndarray:
     return table
 
 
+def _table_for(rows: Points, columns: Points) -> np.ndarray | None:
+    table = next((each.table for each in (rows, columns) if each.table is not None), None)
+    return table if table is not None and rows.has_one_norm_with(columns) else None
+
+
 def kernel_tile(rows: Points, columns: Points | None, device: str, threads: int = 1) -> Any:
     """A NumPy array on the CPU, a tensor elsewhere. With no `columns`: of `rows` with themselves."""
     symmetric, columns = columns is None, columns or rows
     if device != "cpu":
-        return kernel_tile_in_torch(rows, columns, device)
+        return _tile_on_card(rows, columns, device, symmetric=symmetric)
     out, std, others_std = np.empty((len(rows), len(columns))), np.sqrt(rows.variance), np.sqrt(columns.variance)
-    table = next((each.table for each in (rows, columns) if each.table is not None), None)
-    by_table = table is not None and rows.has_one_norm_with(columns)
+    table = _table_for(rows, columns)
 
     def fill(start: int) -> None:
         stop = min(start + _ROWS_AT_ONCE, len(rows))
         end = stop if symmetric else len(columns)
         c = rows.directions[start:stop] @ columns.directions[:end].T
-        if not by_table:
-            propagate(
-                rows.network.nonlinearity,
-                torch.from_numpy(c),
-                rows.scales[start:stop],
-                columns.scales[:end],
-                fused=True,
-            )
+        if table is None:
+            propagate(rows.network.nonlinearity, torch.from_numpy(c), rows.scales[start:stop], columns.scales[:end])
         elif kernel_loops.look_up(c, table):
             c[c > 2] = _at_cosines(rows, c[c > 2] - 4)
         kernel_loops.place(c, std, others_std, out, start, symmetric)
@@ -149,14 +160,41 @@ def kernel_tile(rows: Points, columns: Points | None, device: str, threads: int 
     return out
 
 
-def kernel_tile_in_torch(rows: Points, columns: Points, device: str) -> torch.Tensor:
-    left, right, std, others_std = (
-        torch.from_numpy(each).to(device)
-        for each in (rows.directions, columns.directions, rows.variance**0.5, columns.variance**0.5)
-    )
-    c = left @ right.T
-    propagate(rows.network.nonlinearity, c, rows.scales, columns.scales, fused=False)
-    return c.mul_(std[:, None]).mul_(others_std)
+def _tile_on_card(rows: Points, columns: Points, device: str, *, symmetric: bool) -> torch.Tensor:
+    c = rows.directions_on(device) @ columns.directions_on(device).T
+    if symmetric:
+        c.fill_diagonal_(0)  # it is known, and at 1 the table or the series may need a slower method
+    table = _table_for(rows, columns)
+    if table is None or (looked_up := torch_loops.look_up(c, table)) is None:
+        # The layers cost as many launches for one entry that the table misses as for the whole tile.
+        propagate(rows.network.nonlinearity, c, rows.scales, columns.scales)
+    else:
+        c = looked_up
+    variances = torch.from_numpy(np.r_[rows.variance, columns.variance]).to(device)
+    std, others_std = variances.sqrt().split([len(rows), len(columns)])
+    c.mul_(std[:, None]).mul_(others_std)
+    if symmetric:
+        lower = c.tril_(-1)
+        c = lower + lower.T
+        c.diagonal().copy_(variances[: len(rows)])
+    return c
+
+
+def _kernel_by_card(rows: Points, columns: Points | None, device: str) -> np.ndarray:
+    """Tile by tile, so that the card holds little. With no `columns`, only those up to the diagonal are made."""
+    symmetric, columns = columns is None, columns or rows
+    out = np.empty((len(rows), len(columns)))
+    for top in range(0, len(rows), _CARD_TILE):
+        down = slice(top, top + _CARD_TILE)
+        some_rows = rows[down]
+        for left in range(0, top if symmetric else len(columns), _CARD_TILE):
+            across = slice(left, left + _CARD_TILE)
+            out[down, across] = kernel_tile(some_rows, columns[across], device).cpu().numpy()
+            if symmetric:
+                out[across, down] = out[down, across].T
+        if symmetric:
+            out[down, down] = kernel_tile(some_rows, None, device).cpu().numpy()
+    return out
 
 
 def nngp_kernel(
@@ -181,8 +219,4 @@ def nngp_kernel(
     rows, columns = prepare(network, x1, partners), None if x2 is None else prepare(network, x2)
     if device == "cpu":
         return np.asarray(kernel_tile(rows, columns, device, default_threads()))
-    step = max(1, 2**27 // partners)
-    out = np.empty((len(x1), partners))
-    for start in range(0, len(x1), step):
-        out[start : start + step] = kernel_tile(rows[start : start + step], columns or rows, device).cpu().numpy()
-    return out
+    return _kernel_by_card(rows, columns, device)
