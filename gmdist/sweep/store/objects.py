@@ -12,15 +12,15 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import obstore
-from filelock import FileLock, Timeout
 from obstore.exceptions import BaseError
 
 from gmdist.errors import GmdistError
+from gmdist.sweep.store.lease import Lease
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-LOCK = "_layout/lock"
+LEASE = "_layout/lease"
 _REQUESTS_AT_ONCE = 32
 
 
@@ -40,9 +40,11 @@ class Objects:
 
     @cached_property
     def backend(self) -> Any:
-        if self.folder is None:
-            return obstore.store.from_url(self.location)
-        return obstore.store.LocalStore(self.folder)
+        if self.folder is not None:
+            return obstore.store.LocalStore(self.folder)
+        endpoints = [value for name, value in os.environ.items() if name.startswith("AWS_ENDPOINT")]
+        is_plain_http = any(endpoint.lower().startswith("http://") for endpoint in endpoints)
+        return obstore.store.from_url(self.location, client_options={"allow_http": True} if is_plain_http else None)
 
     @contextmanager
     def _named_errors(self) -> Iterator[None]:
@@ -105,7 +107,7 @@ class Objects:
             )
 
     def put(self, key: str, data: Any, *, must_be_new: bool = False) -> None:
-        """A folder is guarded by its lock, so only a bucket enforces `must_be_new`."""
+        """A folder is guarded by its lease, so only a bucket enforces `must_be_new`."""
         with self._named_errors():
             if self.folder is not None:
                 self._move_in(self.folder, key, lambda draft: draft.write_bytes(data))
@@ -156,7 +158,7 @@ class Objects:
 
     def is_unused(self) -> bool:
         """Whether nothing is here, or only what a run leaves when it is killed before its first layout."""
-        own = Path(LOCK).parent.name
+        own = Path(LEASE).parent.name
         if self.folder is None:
             return all(key.startswith(f"{own}/") for key, _ in self.sizes())
         with self._named_errors():
@@ -170,22 +172,20 @@ class Objects:
         return shutil.disk_usage(next(path for path in (self.folder, *self.folder.parents) if path.exists())).free
 
     @contextmanager
-    def locked(self, patience: float = 0) -> Iterator[None]:
-        """Keep other runs out of a folder. The system frees the lock if this process dies."""
+    def locked(self, patience: float = 0) -> Iterator[Lease | None]:
+        """Keep other runs out of a folder. A bucket has no lease."""
         if self.folder is None:
-            yield
+            yield None
             return
-        lock = FileLock(self.folder / LOCK, timeout=patience, thread_local=False)
+        lease = Lease(self.folder / LEASE)
         with self._named_errors():
-            (self.folder / LOCK).parent.mkdir(parents=True, exist_ok=True)
-            try:
-                lock.acquire()
-            except Timeout:
-                raise GmdistError(f"store: another run is using {self.location}; wait for it to end") from None
+            (self.folder / LEASE).parent.mkdir(parents=True, exist_ok=True)
+            if not lease.acquire(patience):
+                raise GmdistError(f"store: another run is using {self.location}; wait for it to end")
         try:
-            yield
+            yield lease
         finally:
-            lock.release()
+            lease.release()
 
 
 def _link_or_copy(source: Path, target: Path) -> None:

@@ -8,7 +8,8 @@ from __future__ import annotations
 import json
 import re
 import uuid
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -16,6 +17,7 @@ from gmdist.errors import GmdistError
 from gmdist.sweep.store import format_1
 from gmdist.sweep.store.inventory import Inventory
 from gmdist.sweep.store.layout import FORMAT, Layout
+from gmdist.sweep.store.lease import Lease
 from gmdist.sweep.store.objects import Objects
 from gmdist.sweep.store.rearrange import clear_up, give_second_names
 from gmdist.sweep.store.rounds import Round
@@ -32,6 +34,7 @@ class Store:
         self.location, self.objects = location, Objects(location)
         #: Of the layout that was last read or written. 0 if there is none.
         self.number = 0
+        self._lease: Lease | None = None
 
     def _layout_files(self) -> dict[str, int]:
         keys = (key for folder in _COPIES for key, _ in self.objects.sizes(folder))
@@ -96,9 +99,14 @@ class Store:
             raise GmdistError(f"store: {self.location} has {state}; rerun `gmdist run` to finish it")
         return published.statistics
 
-    def locked(self, patience: float = 0) -> AbstractContextManager[None]:
-        self.read_layout()  # a folder that is not ours must not get even the lock
-        return self.objects.locked(patience)
+    @contextmanager
+    def locked(self, patience: float = 0) -> Iterator[None]:
+        self.read_layout()  # a folder that is not ours must not get even the lease
+        with self.objects.locked(patience) as self._lease:
+            try:
+                yield
+            finally:
+                self._lease = None
 
     def change(self, old: Layout | None, found: Inventory, new: Layout) -> Layout:
         """Go from the layout that was read, and the chunks `found` under it, to a new one. Returns that as written."""
@@ -134,6 +142,10 @@ class Store:
     def _refuse_if_overtaken(self) -> None:
         if self.newest_layout() != self.number:
             raise GmdistError(f"store: another run has changed {self.location}; wait for it to end, then rerun")
+        if self._lease is not None and not self._lease.is_held():
+            raise GmdistError(
+                f"store: {self.location} was deleted, or another run took it while this one was suspended; rerun"
+            )
 
     def publish(self, layout: Layout, stats: xr.Dataset | None, attributes: dict[str, object]) -> None:
         self.objects.require_permit()
