@@ -9,5 +9,5 @@ jobqueue:
     interface: null              # such as ib0, if nodes reach the login node only there
     log-directory: slurm-logs
     job-script-prologue: []      # such as ["module load cuda"]
-    # For one GPU a job, with cores: 1
-    # job-extra-directives: ["--gres=gpu:1"]
+    # For GPUs. Each card gets a worker, and the job's other cores get workers without one.
+    # job-extra-directives: ["--gres=gpu:4"]

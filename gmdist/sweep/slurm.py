@@ -1,103 +1,88 @@
-"""Workers as Slurm jobs, through dask-jobqueue. They are configured under `jobqueue.slurm` in Dask's settings."""
+"""Workers as Slurm jobs. dask-jobqueue writes their script, from `jobqueue.slurm` in Dask's settings."""
 
 import shutil
-import subprocess
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import dask
+from dask.utils import parse_bytes
 from dask_jobqueue import SLURMCluster
-from dask_jobqueue.slurm import SLURMJob
-from distributed import Security, Status
+from distributed import Security
 
 from gmdist.errors import GmdistError
+from gmdist.sweep.slurm_directives import cards_asked_for, with_a_card
+from gmdist.sweep.slurm_queue import JobKeeper
 
-_CHECK_SECONDS = 5
-#: Jobs that may end, for each one wanted, without any worker having been seen.
-_FRUITLESS_ROUNDS = 3
+_DASKS_WORKER = "distributed.cli.dask_worker"
 
 
 def _setting(name: str) -> Any:
     return dask.config.get(f"jobqueue.slurm.{name}", None)
 
 
+def _directives() -> list[str]:
+    directives = _setting("job-extra-directives") or _setting("job-extra") or []  # dask-jobqueue reads both names
+    return [directives] if isinstance(directives, str) else list(directives)
+
+
 def asks_for_gpus() -> bool:
-    return any("gpu" in line.lower() and "partition" not in line for line in _setting("job-extra-directives") or [])
+    return cards_asked_for(_directives()) > 0
 
 
-class _Job(SLURMJob):
-    """Dask retries a refused job for ever, and fails to close a cluster whose jobs are not marked closed."""
+class _Cluster(SLURMCluster):
+    """A scheduler and a job script. Its jobs are submitted by a `JobKeeper`, and never by Dask."""
 
-    refusal = ""
+    #: Dask's word for the workers that are expected.
+    plan: range = range(0)
 
-    async def start(self) -> None:
-        try:
-            await super().start()
-        except RuntimeError as error:
-            self.refusal, self.status = str(error).rpartition("stderr:")[2].strip() or "no reason given", Status.running
+    def job_script(self) -> str:
+        """A job's workers are named ID, or ID-0, ID-1 and so on, after the job."""
+        address = self.scheduler.contact_address or self.scheduler.address
+        return self.job_cls(address, name="$SLURM_JOB_ID", **self.new_spec["options"]).job_script()
 
-    async def close(self) -> None:
-        await super().close()
-        self.status = Status.closed
+    def jobs_with_workers(self) -> set[str]:
+        return {str(worker["name"]).partition("-")[0] for worker in list(self.scheduler_info["workers"].values())}
 
 
+@dataclass(frozen=True)
 class SlurmJobs:
-    """Keeps a number of jobs in the queue. Dask itself does not replace one that Slurm has ended."""
+    cluster: SLURMCluster
+    #: To be called often, with whether the cluster has a worker.
+    tend: Callable[[bool], None]
+    #: How many cards all the jobs together ask for.
+    gpus: int
 
-    def __init__(self, cluster: SLURMCluster, wanted: int) -> None:
-        self.cluster, self._wanted, self._checked, self._fruitless = cluster, wanted, time.monotonic(), 0
 
-    def submit(self) -> None:
-        async def submitted() -> None:
-            await self.cluster
-
-        self.cluster.scale(jobs=self._wanted)
-        self.cluster.sync(submitted)
-        for job in (job for job in list(self.cluster.workers.values()) if job.refusal):
-            raise GmdistError(
-                f"cluster: sbatch refused the job ({job.refusal}); check jobqueue.slurm in Dask's settings"
-            )
-
-    def tend(self, has_workers: bool) -> None:
-        self._fruitless *= not has_workers
-        if time.monotonic() - self._checked < _CHECK_SECONDS:
-            return
-        self._checked, jobs = time.monotonic(), dict(self.cluster.workers)
-        queue = subprocess.run(
-            ["squeue", "--me", "--noheader", "--format=%i"], capture_output=True, text=True, check=False
-        )
-        ended = [name for name, job in jobs.items() if job.job_id and job.job_id not in queue.stdout.split()]
-        if queue.returncode or not ended:  # a busy controller is asked again later
-            return
-        self._fruitless += len(ended)
-        if self._fruitless > _FRUITLESS_ROUNDS * self._wanted:
-            raise GmdistError(
-                f"cluster: {self._fruitless} Slurm jobs ended before a worker connected; "
-                f"see the log of job {jobs[ended[0]].job_id}, and check jobqueue.slurm in Dask's settings"
-            )
-        for name in ended:
-            jobs[name].status = Status.closed
-            self.cluster.workers.pop(name, None)
-        self.submit()
+def _job_shape(cards: int) -> dict[str, Any]:
+    """What a job asks for, and the workers that it starts: one for each core, and at least one for each card."""
+    cores = max(_setting("cores") or 1, cards)
+    memory = _setting("memory") or f"{4 * cores}GB"
+    command = _setting("worker-command") or _DASKS_WORKER
+    # Another command, such as dask-cuda's, divides a job's cards among processes of its own.
+    processes = _setting("processes") or (1 if cards and command != _DASKS_WORKER else cores)
+    if cards and command == _DASKS_WORKER:
+        processes = max(processes, cards)
+        command = f"gmdist.sweep.slurm_workers --job-workers {processes} --job-memory {parse_bytes(memory)}"
+    return {"cores": cores, "memory": memory, "processes": processes, "worker_command": command}
 
 
 @contextmanager
 def slurm_jobs(jobs: int, device: str, environment: dict[str, str]) -> Iterator[SlurmJobs]:
     if not shutil.which("sbatch"):
         raise GmdistError("cluster: there is no sbatch here; run on a Slurm login node, or use --cluster local")
-    cores, directives = _setting("cores") or 1, _setting("job-extra-directives") or []
+    directives = with_a_card(_directives()) if device == "cuda" else _directives()
+    cards = 0 if device == "cpu" else cards_asked_for(directives)
+    shape = _job_shape(cards)
     own_tls = bool(dask.config.get("distributed.comm.tls.ca-file", None))
     # Jobs read their keys from here, so it must be on the shared filesystem. Only its owner can open it.
     with (
         TemporaryDirectory(prefix=".gmdist-tls-", dir=_setting("shared-temp-directory") or ".") as keys,
-        SLURMCluster(
-            job_cls=_Job,  # type: ignore[arg-type]
-            cores=cores,
-            memory=_setting("memory") or f"{4 * cores}GB",
-            processes=_setting("processes") or (1 if device == "cuda" else cores),
+        _Cluster(
+            **shape,
+            job_extra_directives=directives,
             protocol="tls://",
             security=Security() if own_tls else True,
             shared_temp_directory=keys,
@@ -110,15 +95,15 @@ def slurm_jobs(jobs: int, device: str, environment: dict[str, str]) -> Iterator[
                 "127.0.0.1:0",
                 *(_setting("worker-extra-args") or []),
             ],
-            job_extra_directives=[*directives, *["--gres=gpu:1"] * (device == "cuda" and not asks_for_gpus())],
             job_script_prologue=[f"export {name}={value}" for name, value in environment.items()]
             + (_setting("job-script-prologue") or []),
         ) as cluster,
     ):
-        kept = SlurmJobs(cluster, jobs)
+        cluster.plan = range(jobs * shape["processes"])
         try:
-            kept.submit()
-            yield kept
+            with closing(JobKeeper(cluster.job_script(), jobs, cluster.jobs_with_workers)) as keeper:
+                keeper.start()
+                yield SlurmJobs(cluster, keeper.tend, jobs * cards)
         finally:  # the cluster would otherwise remove its key files after their folder has gone
             for name in ("ca_file", "key", "cert"):
                 if file := getattr(cluster, f"_job_{name}", None):
