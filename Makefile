@@ -14,7 +14,7 @@ test: $(VENV)/.installed-dev
 test-cluster: $(VENV)/.installed-dev
 	$(BIN)/pytest -q -m cluster
 
-test-gpu: $(VENV)/.installed-dev
+test-gpu: $(VENV)/.installed-cuda
 	$(BIN)/python -c "import torch; print(torch.cuda.get_device_name())"
 	$(BIN)/pytest -q -m gpu
 	$(BIN)/python -m benchmarks gpu
@@ -35,4 +35,8 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 
 $(VENV)/.installed-dev: $(VENV)/.installed
 	$(BIN)/python -m pip install -q -c constraints.txt -e ".[dev]"
+	touch $@
+
+$(VENV)/.installed-cuda: $(VENV)/.installed-dev
+	$(BIN)/python -m pip install -q -c constraints.txt -e ".[dev,cuda]"
 	touch $@
