@@ -10,6 +10,9 @@ from contextlib import ExitStack, contextmanager, suppress
 import gmdist.flows  # noqa: F401  (turns telemetry off for the servers that start here)
 import httpx
 import psutil
+from distributed import Security
+
+_NO_DASHBOARD = ["--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
 
 
 def free_port():
@@ -84,14 +87,33 @@ def all_ended(processes):
     return all(map(ended, processes))
 
 
+def tls_settings(folder):
+    """Writes keys into the folder. Returns the variables with which Dask uses them, and refuses plain TCP."""
+    keys, prefix = Security.temporary(), "DASK_DISTRIBUTED__COMM__"
+    for name, text in {
+        "ca.crt": keys.tls_ca_file,
+        "tls.crt": keys.tls_client_cert,
+        "tls.key": keys.tls_client_key,
+    }.items():
+        (folder / name).write_text(text)
+    settings = {f"{prefix}REQUIRE_ENCRYPTION": "True", f"{prefix}TLS__CA_FILE": str(folder / "ca.crt")}
+    for role in ("SCHEDULER", "WORKER", "CLIENT"):
+        settings[f"{prefix}TLS__{role}__CERT"] = str(folder / "tls.crt")
+        settings[f"{prefix}TLS__{role}__KEY"] = str(folder / "tls.key")
+    return settings
+
+
 @contextmanager
-def dask_cluster(workers, host="127.0.0.1", scheduler_prefix=(), env=None):
+def dask_cluster(workers, host="127.0.0.1", scheduler_prefix=(), env=None, protocol="tcp"):
     """A scheduler's address and process, and the workers' processes. `workers` holds a command prefix for each."""
     port = free_port()
-    address, quiet = f"tcp://{host}:{port}", {"stderr": subprocess.DEVNULL, "env": env}
-    no_dashboard = ["--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
+    address = f"{protocol}://{host}:{port}"
     with ExitStack() as stack:
-        command = python("dask", "scheduler", "--host", host, "--port", port, *no_dashboard)
-        scheduler = stack.enter_context(started(*scheduler_prefix, *command, **quiet))
-        command = python("dask", "worker", address, "--nthreads", 1, "--no-nanny", *no_dashboard)
-        yield address, scheduler, [stack.enter_context(started(*prefix, *command, **quiet)) for prefix in workers]
+        command = python("dask", "scheduler", "--protocol", protocol, "--host", host, "--port", port, *_NO_DASHBOARD)
+        scheduler = stack.enter_context(started(*scheduler_prefix, *command, stderr=subprocess.DEVNULL, env=env))
+        yield address, scheduler, [stack.enter_context(dask_worker(address, prefix, env)) for prefix in workers]
+
+
+def dask_worker(address, prefix=(), env=None):
+    command = python("dask", "worker", address, "--nthreads", 1, "--no-nanny", *_NO_DASHBOARD)
+    return started(*prefix, *command, stderr=subprocess.DEVNULL, env=env)

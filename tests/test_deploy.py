@@ -10,7 +10,7 @@ import xarray as xr
 import yaml
 
 import gmdist
-from tests.processes import all_ended, free_port, prefect_server, python, started, until
+from tests.processes import all_ended, free_port, prefect_server, python, started, tls_settings, until
 from tests.specs import LONGER, SMALL, assert_same_store, cli, has_chunks, write_spec
 
 pytestmark = pytest.mark.cluster
@@ -58,7 +58,6 @@ def test_a_store_on_s3_equals_a_local_one_and_no_credential_leaks(client, tmp_pa
     port, secrets = free_port(), {"AWS_ACCESS_KEY_ID": "KEYID0123456789", "AWS_SECRET_ACCESS_KEY": "SECRET0123456789"}
     settings = secrets | {
         "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
-        "AWS_ALLOW_HTTP": "true",
         "AWS_EC2_METADATA_DISABLED": "true",
     }
     here, url = (
@@ -88,33 +87,42 @@ def test_a_store_on_s3_equals_a_local_one_and_no_credential_leaks(client, tmp_pa
 
 def test_the_kubernetes_manifests_commands_work_over_tls(tmp_path):
     """Its arguments and settings, with loopback for the Service and no GPU. No Kubernetes is involved."""
-    from distributed import Security
-
-    settings, cluster, job = yaml.safe_load_all((ROOT / "deploy/kubernetes.yaml").read_text())
-    keys, port = Security.temporary(), str(free_port())
-    for name, text in (
-        ("ca.crt", keys.tls_ca_file),
-        ("tls.crt", keys.tls_client_cert),
-        ("tls.key", keys.tls_client_key),
-    ):
-        (tmp_path / name).write_text(text)
-    env = os.environ | {name: value.replace("/tls", str(tmp_path), 1) for name, value in settings["data"].items()}
-    changes = {"gmdist-scheduler": "127.0.0.1", "8786": port, ":8787": ":0", ":8788": ":0", "cuda": "cpu"}
-    changes |= {"s3://BUCKET/paper.zarr": "s", "paper": str(write_spec(tmp_path, SMALL))}
+    manifest = {each["kind"]: each for each in yaml.safe_load_all((ROOT / "deploy/kubernetes.yaml").read_text())}
+    job, cluster = manifest["DaskJob"]["spec"]["job"], manifest["DaskJob"]["spec"]["cluster"]["spec"]
+    tls_settings(tmp_path)  # only for its files
+    env = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    env |= {name: value.replace("/tls", str(tmp_path), 1) for name, value in manifest["ConfigMap"]["data"].items()}
+    ports = {each["name"]: each["port"] for each in cluster["scheduler"]["service"]["ports"]}
+    http = f"127.0.0.1:{free_port()}"
+    changes = {"gmdist-scheduler": "127.0.0.1", f"0.0.0.0:{ports['http-dashboard']}": http, ":8788": ":0"}
+    changes |= {str(ports["tcp-comm"]): str(free_port()), "cuda": "cpu", "$(DASK_WORKER_NAME)": "pod-1"}
+    changes |= {"s3://BUCKET/paper.zarr": "runs/s", "paper": str(write_spec(tmp_path, SMALL))}
 
     def command(pod):
-        arguments = pod["spec"]["containers"][0]["args"]
+        container = pod["spec"]["containers"][0]
+        arguments = container["args"]
         for old, new in changes.items():
             arguments = [argument.replace(old, new) for argument in arguments]
-        return python(*arguments)
+        return [*container.get("command", []), *arguments]
 
-    scheduler = [*command(cluster["spec"]["scheduler"]), "--host", "127.0.0.1"]
-    with started(*scheduler, env=env), started(*command(cluster["spec"]["worker"]), env=env):
-        subprocess.run(command(job["spec"]["template"]), env=env, cwd=tmp_path, check=True, timeout=120)
-    assert xr.open_zarr(tmp_path / "s").mmd2.notnull().all()
+    (client,) = job["spec"]["containers"]
+    client_env = env | {each["name"]: each["value"] for each in client["env"]}
+    scheduler = [*command(cluster["scheduler"]), "--host", "127.0.0.1"]
+    with started(*scheduler, env=env), started(*command(cluster["worker"]), env=env):
+        subprocess.run(command(job), env=client_env, cwd=tmp_path, check=True, timeout=120)
+        # This is how the operator scales down. It then deletes the pods with the names in the reply.
+        retired = httpx.post(f"http://{http}/api/v1/retire_workers", json={"n": 1}, timeout=60).json()
+        assert [worker["name"] for worker in retired.values()] == ["pod-1"]
+        assert httpx.get(f"http://{http}/info/main/workers.html").status_code == 404
+    assert xr.open_zarr(tmp_path / "runs/s").mmd2.notnull().all()
+    assert (tmp_path / "runs/s-report/index.html").is_file()
+    (mount,) = (each["name"] for each in client["volumeMounts"] if each["mountPath"] == client["workingDir"])
+    (claim,) = (each["persistentVolumeClaim"] for each in job["spec"]["volumes"] if each["name"] == mount)
+    assert claim["claimName"] == manifest["PersistentVolumeClaim"]["metadata"]["name"]
+    assert subprocess.run([*client["command"], "false"], check=False).returncode == 1
 
 
-def test_the_cuda_extra_resolves():
+def test_the_cuda_extra_resolves_with_the_tested_versions():
     command = python(
         "uv",
         "pip",
@@ -122,6 +130,10 @@ def test_the_cuda_extra_resolves():
         "pyproject.toml",
         "--extra",
         "cuda",
+        "--extra",
+        "dev",
+        "--constraints",
+        "constraints.txt",
         "--no-build",
         "--python-platform",
         "x86_64-manylinux_2_28",

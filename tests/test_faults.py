@@ -4,6 +4,8 @@ import os
 import shutil
 import signal
 import subprocess
+import sys
+import time
 from contextlib import ExitStack, contextmanager
 
 import pytest
@@ -13,7 +15,7 @@ from distributed import Client
 import gmdist
 from gmdist import GmdistError
 from gmdist.sweep.runner import Runner
-from tests.processes import all_ended, dask_cluster, python, started, until
+from tests.processes import all_ended, dask_cluster, dask_worker, python, started, tls_settings, until
 from tests.specs import LONGER, SMALL, assert_same_store, cli, has_chunks, write_spec
 
 pytestmark = pytest.mark.cluster
@@ -184,7 +186,8 @@ def three_hosts():
 
     with ExitStack() as stack:
         for name in names:
-            ip(f"netns add {name}")
+            if subprocess.run(["ip", "netns", "add", name], check=False).returncode:
+                pytest.skip("network namespaces cannot be made here")
             stack.callback(ip, f"netns delete {name}")
             ip(f"-n {name} link set lo up")
         ip(f"-n {names[0]} link add eth0 type bridge")
@@ -196,23 +199,49 @@ def three_hosts():
         yield [["nsenter", f"--net=/run/netns/{name}"] for name in names]
 
 
+def wait_until_dropped(host, hub, address, env):
+    code = f"""
+from distributed import Client
+from tests.processes import until
+with Client({address!r}) as client:
+    until(lambda: not any({host!r} in worker for worker in client.nthreads()), 60)
+"""
+    subprocess.run([*hub, sys.executable, "-c", code], env=env, check=True)
+
+
 @needs_root
-def test_workers_on_other_hosts_without_prefect_and_one_is_cut_off(undisturbed, tmp_path):
+@pytest.mark.parametrize("outage", ["brief", "long"])
+def test_a_sweep_over_tls_on_two_hosts_while_one_is_cut_off_and_restored(outage, undisturbed, tmp_path):
     """Prefect listens on the hub's loopback, which the nodes cannot reach."""
-    env = os.environ | {
-        "DASK_DISTRIBUTED__SCHEDULER__WORKER_TTL": "8s",
-        "PREFECT_HOME": str(undisturbed.parent / "prefect"),
-    }
+    env = os.environ | tls_settings(tmp_path) | {"PREFECT_HOME": str(undisturbed.parent / "prefect")}
+    if outage == "long":
+        env["DASK_DISTRIBUTED__SCHEDULER__WORKER_TTL"] = "8s"
     spec, store = write_spec(tmp_path, LONGER), tmp_path / "s"
-    with (
-        three_hosts() as (hub, *nodes),
-        dask_cluster(nodes, "10.99.0.1", hub, env) as (address, _, _),
-        started(*hub, *python("gmdist", "run", spec, "--store", store, "--cluster", address), env=env) as run,
-    ):
+    with ExitStack() as stack:
+        hub, *nodes = stack.enter_context(three_hosts())
+        address, _, workers = stack.enter_context(dask_cluster(nodes, "10.99.0.1", hub, env, protocol="tls"))
+        command = python("gmdist", "run", spec, "--store", store, "--cluster", address)
+        run = stack.enter_context(started(*hub, *command, *["--no-prefect"] * (outage == "brief"), env=env))
+
+        def set_link(node, state):
+            subprocess.run([*hub, "ip", "link", "set", f"port{node}", state], check=True)
+
         until(lambda: has_chunks(store))
-        assert b"ESTAB" in subprocess.check_output([*nodes[1], "ss", "--tcp"])
-        subprocess.run([*hub, "ip", "link", "set", "port2", "down"], check=True)
+        until(lambda: b"ESTAB" in subprocess.check_output([*nodes[1], "ss", "--tcp"]))
+        set_link(2, "down")
+        time.sleep(4)
+        assert run.poll() is None
+        if outage == "brief":
+            set_link(2, "up")
+        else:
+            set_link(1, "down")  # for good, so that only the restored host can finish the run
+            wait_until_dropped("10.99.0.3", hub, address, env)
+            set_link(2, "up")
+            workers[1].wait(60)  # it learns that it was dropped, and Slurm or Kubernetes would start another
+            assert run.poll() is None
+            stack.enter_context(dask_worker(address, nodes[1], env))
         assert run.wait(150) == 0
+        assert outage == "long" or workers[1].poll() is None
     assert_same_store(store, undisturbed)
 
 
