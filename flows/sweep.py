@@ -15,7 +15,7 @@ from prefect.cache_policies import NO_CACHE
 from gmdist.report.table import summary_table
 from gmdist.sweep.api import Outcome, execute, no_progress
 from gmdist.sweep.clusters import connect
-from gmdist.sweep.forecast import time_line
+from gmdist.sweep.forecast import announcement
 from gmdist.sweep.options import Options
 from gmdist.sweep.plan import Plan
 from gmdist.sweep.planner import plan_for
@@ -40,9 +40,9 @@ def _as_task(name: str, work: Callable[[], Any]) -> Any:
 
 
 def _announce(plan: Plan, cores: int) -> None:
-    get_run_logger().info(line := time_line(plan, cores))
+    get_run_logger().info(lines := announcement(plan, cores))
     if prepared.get():  # the command line shows none of Prefect's log
-        print(line, flush=True)
+        print(lines, flush=True)
 
 
 @flow(name="gmdist-sweep", flow_run_name="{spec}", persist_result=False)
@@ -59,14 +59,12 @@ def sweep(
         spec: A TOML file, or the name of a preset.
         store: A folder or an s3:// URL. By default, runs/NAME.zarr.
         cluster: local, cuda, slurm, or the address of a running Dask scheduler.
-        workers: How many workers to start.
-        device: What workers compute on.
+        workers: How many workers to start; GPUs for cuda, and jobs for slurm.
+        device: cpu; auto, for GPUs where they clearly win; or cuda, for all that they can draw.
     """
     options = Options(cluster, workers, device)
     request, ready, progress = prepared.get() or (make_request(spec, store), None, no_progress)
-    if ready is None:
-        plan_for(request)
-    with connect(options) if ready is None else nullcontext(ready) as runner:
+    with connect(options, plan_for(request)) if ready is None else nullcontext(ready) as runner:
         outcome = execute(request, runner, progress=progress, stage=_as_task, announce=_announce)
     _publish_artifacts(outcome)
     return outcome

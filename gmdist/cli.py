@@ -26,8 +26,13 @@ def run(
     spec: Annotated[str, typer.Argument(help="A TOML file, or the name of a preset.")],
     store: Annotated[str | None, typer.Option(help="A folder or s3:// URL.", show_default="runs/NAME.zarr")] = None,
     cluster: Annotated[str, typer.Option(help="local, cuda, slurm, or a Dask scheduler's address.")] = "local",
-    workers: Annotated[int | None, typer.Option(help="Workers to start.", show_default="one a core or GPU")] = None,
-    device: Annotated[str | None, typer.Option(help="cpu, cuda, or auto for each worker's own.")] = None,
+    workers: Annotated[
+        int | None, typer.Option(help="Workers to start; GPUs for cuda, and jobs for slurm.", show_default="one a core")
+    ] = None,
+    device: Annotated[
+        str | None,
+        typer.Option(help="cpu; auto, for GPUs where they clearly win; or cuda, for all that they can draw."),
+    ] = None,
     prefect: Annotated[bool, typer.Option(help="Run as a Prefect flow.")] = True,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="State tasks, disk and rough time; write nothing.")
@@ -62,7 +67,7 @@ def run(
     from gmdist.sweep.worker_start import start_fork_server
 
     # Both load in the background, while this process loads the rest.
-    if cluster == "local":
+    if options.is_on_this_machine:
         start_fork_server()
     with embedded_server() if prefect else nullcontext() as server:
         from gmdist import terminal
@@ -72,11 +77,11 @@ def run(
         if prefect:
             from gmdist.flows.embedded import run_flow
         import_module("dask.array")  # xarray asks for it on first use, when the workers would be waiting
-        with connect(options) as runner:
+        with connect(options, plan) as runner:
             if prefect:
                 outcome = run_flow(spec, request, options, runner, terminal.progress_bar, server)
             else:
-                outcome = execute(request, runner, progress=terminal.progress_bar, announce=terminal.show_time)
+                outcome = execute(request, runner, progress=terminal.progress_bar, announce=terminal.announce)
             terminal.show_outcome(outcome)
 
 

@@ -1,7 +1,9 @@
 """What the command line shows: the plan, progress, and the outcome."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from itertools import islice
+from typing import Any
 
 from dask.system import CPU_COUNT
 from dask.utils import format_bytes
@@ -12,9 +14,11 @@ from rich.table import Table
 
 from gmdist.report.table import summary_table
 from gmdist.sweep.api import Outcome
-from gmdist.sweep.forecast import memory_line, time_line
+from gmdist.sweep.forecast import announcement, memory_line
+from gmdist.sweep.machine import Machine
 from gmdist.sweep.options import Options
 from gmdist.sweep.plan import Plan
+from gmdist.sweep.routing import NoGpuError
 from gmdist.sweep.stages import Advance
 
 _ROWS = 10
@@ -22,23 +26,35 @@ _COUNTED_TASKS = 10_000
 
 
 def show_plan(plan: Plan, options: Options) -> None:
-    workers = options.workers or CPU_COUNT
-    tasks, covered = 0, 0.0
-    for tasks, (_, seconds) in enumerate(plan.sample_tasks(workers), 1):
-        covered += seconds
-        if tasks == _COUNTED_TASKS:
-            tasks = round(tasks * plan.sample_seconds / covered)
-            break
+    plan, workers, gpus = _as_it_would_run(plan, options)
+    tasks = _count(plan.sample_tasks(workers), plan.core_seconds)
+    tasks += _count(plan.sample_tasks(gpus, on_gpus=True), plan.gpu_seconds)
     print(f"store: {plan.request.location}")
     print(f"cells: {len(plan.cells):,}, with {plan.layout.n_samples[plan.cells].sum():,} samples in all")
     print(f"tasks: {tasks:,}, to draw {plan.chunks_to_draw:,} chunks of {plan.layout.geometry.chunk_length:,} samples")
     print(f"disk: {format_bytes(int(plan.bytes_to_write))}")
     print(memory_line(plan))
-    show_time(plan, workers)
+    announce(plan, workers)
 
 
-def show_time(plan: Plan, cores: int) -> None:
-    print(time_line(plan, cores), flush=True)
+def _as_it_would_run(plan: Plan, options: Options) -> tuple[Plan, int, int]:
+    """The routed plan, and the numbers of workers and of GPUs."""
+    if options.is_on_this_machine:
+        with suppress(NoGpuError):  # a login node, say, which can still tell whether a GPU is worth asking for
+            machine = Machine.of(options)
+            return machine.routed(plan), machine.workers, len(machine.gpus)
+    workers = CPU_COUNT if options.cluster == "cuda" else options.workers or CPU_COUNT
+    return plan.routed(options.worker_device), workers, options.workers or 1
+
+
+def _count(tasks: Iterable[tuple[Any, float]], total_seconds: float) -> int:
+    """Past some thousands, it is estimated from those."""
+    costs = [seconds for _, seconds in islice(tasks, _COUNTED_TASKS)]
+    return len(costs) if len(costs) < _COUNTED_TASKS else round(len(costs) * total_seconds / sum(costs))
+
+
+def announce(plan: Plan, cores: int) -> None:
+    print(announcement(plan, cores), flush=True)
 
 
 @contextmanager

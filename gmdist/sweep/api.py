@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,12 +16,13 @@ from gmdist.report.folder import check_folder
 from gmdist.report.page import Report, write_report
 from gmdist.sweep import stages, tasks
 from gmdist.sweep.clusters import connect
-from gmdist.sweep.forecast import announce_if_long
+from gmdist.sweep.forecast import announce_always, announce_if_long
 from gmdist.sweep.options import Options
 from gmdist.sweep.plan import Plan
 from gmdist.sweep.planner import plan_for
 from gmdist.sweep.precision import next_counts
 from gmdist.sweep.request import Request, make_request, report_folder
+from gmdist.sweep.routing import NoGpuError
 from gmdist.sweep.runner import Runner
 from gmdist.sweep.spec import SpecSource
 from gmdist.sweep.store.store import Store
@@ -33,6 +34,8 @@ if TYPE_CHECKING:
 _SECONDS_BETWEEN_ROUNDS = 5.0
 #: Calls a named stage. The flow makes each a Prefect task.
 Stage = Callable[[str, Callable[[], Any]], Any]
+#: Tells the user of a plan, given the number of cores.
+Announce = Callable[[Plan, int], None]
 
 
 @dataclass(frozen=True)
@@ -55,15 +58,15 @@ def execute(
     report: bool = True,
     progress: stages.Progress = no_progress,
     stage: Stage = lambda name, work: work(),
-    announce: Callable[[Plan, int], None] = announce_if_long,
+    announce: Announce = announce_if_long,
 ) -> Outcome:
     store = Store(request.location)
     if report:
         check_folder(report_folder(request.location))
     with store.locked():
-        plan = stage("plan", lambda: plan_for(request, store))
+        plan = stage("plan", lambda: _routed(plan_for(request, store), runner))
         announce(plan, runner.expected_threads())
-        stats, drawn = _rounds(plan, store, runner, progress, stage)
+        stats, drawn = _rounds(plan, store, runner, progress, stage, announce)
 
         def on_workers(function: Callable[[Any], Any], items: list[Any]) -> list[Any]:
             return [each for each, _ in runner.map(tasks.call, function, ((x, None) for x in items), in_order=True)]
@@ -73,20 +76,35 @@ def execute(
     return Outcome(stats, request.location, drawn, written)
 
 
+def _routed(plan: Plan, runner: Runner) -> Plan:
+    return plan if runner.device == "cpu" else plan.routed(runner.device, runner.cores_per_gpu)
+
+
 def _rounds(
-    plan: Plan, store: Store, runner: Runner, progress: stages.Progress, stage: Stage
+    plan: Plan, store: Store, runner: Runner, progress: stages.Progress, stage: Stage, announce: Announce
 ) -> tuple[xr.Dataset, int]:
     """Sample and reduce until the spec is met. Returns the statistics, and the number of chunks drawn."""
     request, precision = plan.request, plan.request.spec.precision
     at_start, drawn, published_at = plan.layout.n_samples[plan.cells], 0, time.monotonic()
     runner.wait_for_a_worker()
     while True:
+        if plan.gpu_cells:
+            runner.start_gpus()
         # Workers first, so that one whose code differs leaves the store as it was.
-        runner.on_every_worker(tasks.check_code, stages.job_for(plan, store, runner.device))
+        runner.on_every_worker(tasks.check_code, stages.job_for(plan, store, "cpu"))
         plan = stages.prepare(plan, store)
-        job = stages.job_for(plan, store, runner.device)
-        stage("sample", partial(stages.sample, plan, job, runner, progress))
-        stats, drawn = stage("reduce", partial(stages.reduce, plan, job, runner, progress)), drawn + plan.chunks_to_draw
+        job = stages.job_for(plan, store, "cpu")
+        drawn += plan.chunks_to_draw
+        try:
+            stage("sample", partial(stages.sample, plan, job, runner, progress))
+            stats = stage("reduce", partial(stages.reduce, plan, job, runner, progress))
+        except NoGpuError:
+            if runner.promises_gpus:
+                raise
+            plan = plan_for(request, store, plan.layout.n_samples[plan.cells]).without_gpus("no worker has one")
+            drawn -= plan.chunks_to_draw
+            announce(plan, runner.expected_threads())
+            continue
         counts = None if precision is None else next_counts(precision, plan, stats, at_start)
         is_last = counts is None or (counts == plan.layout.n_samples[plan.cells]).all()
         if is_last or time.monotonic() - published_at > _SECONDS_BETWEEN_ROUNDS:
@@ -94,7 +112,7 @@ def _rounds(
             published_at = time.monotonic()
         if is_last:
             return stats, drawn
-        plan = plan_for(request, store, counts)
+        plan = replace(plan_for(request, store, counts), routing=plan.routing)
 
 
 def run(
@@ -112,7 +130,8 @@ def run(
     `spec` is a TOML file, a preset's name or a dict. Without a `client`, a `cluster` lasts for the call.
     """
     request = make_request(spec, store)
-    options = Options(cluster, workers, device) if client is None else Options()
-    plan_for(request)
-    with connect(options) if client is None else nullcontext(Runner(client, device or "auto")) as runner:
-        return execute(request, runner, report=report).stats
+    options = Options(cluster, workers, device) if client is None else Options(device=device)
+    plan = plan_for(request)
+    with connect(options, plan) if client is None else nullcontext(Runner(client, device or "auto")) as runner:
+        announce = announce_always if runner.promises_gpus else announce_if_long
+        return execute(request, runner, report=report, announce=announce).stats

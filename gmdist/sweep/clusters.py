@@ -5,17 +5,19 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from importlib.machinery import ModuleSpec
 from tempfile import TemporaryDirectory
 from typing import Any
-from unittest.mock import patch
 
 import dask
-from dask.system import CPU_COUNT
-from distributed import Client, LocalCluster, Security
+from distributed import Client, LocalCluster, Nanny, Security
+from distributed.system import MEMORY_LIMIT
 
 from gmdist.errors import GmdistError
+from gmdist.sweep.machine import Machine
 from gmdist.sweep.options import Options
+from gmdist.sweep.plan import Plan
 from gmdist.sweep.runner import Runner
 from gmdist.sweep.worker_start import WORKER_ENVIRONMENT, deaf_to_ctrl_c
 
@@ -33,50 +35,105 @@ _WORKER_CONFIG = {
     "distributed.worker.profile.enabled": False,
     "distributed.admin.system-monitor.gil.enabled": False,
 }
+_WORKER_OPTIONS = {
+    *("host", "protocol", "security", "dashboard", "dashboard_address"),
+    *("nthreads", "local_directory", "silence_logs"),
+}
 
 
 @contextmanager
-def connect(options: Options) -> Iterator[Runner]:
+def connect(options: Options, plan: Plan | None = None) -> Iterator[Runner]:
+    """This machine's GPUs are started only when there is work for them: at once, if the `plan` has some."""
+    device = options.worker_device
     with ExitStack() as stack:
-        target: Any = options.cluster
-        tending: dict[str, Any] = {}
-        device = options.worker_device
-        if options.cluster == "slurm":
+        if options.is_on_this_machine:
+            yield _on_this_machine(options, plan, stack)
+        elif options.cluster == "slurm":
             from gmdist.sweep.slurm import asks_for_gpus, slurm_jobs
 
-            device = options.device or ("cuda" if asks_for_gpus() else "cpu")
             stack.enter_context(dask.config.set(_NO_HTTP))
             jobs = stack.enter_context(slurm_jobs(options.workers or 1, device, WORKER_ENVIRONMENT))
+            client, workers = stack.enter_context(_client(jobs.cluster, options)), len(jobs.cluster.plan)
+            gpus = (options.workers or 1) if device != "cpu" and asks_for_gpus() else 0
             # A queue can be slow, and jobs that fail are noticed in other ways.
-            target, tending = jobs.cluster, {"patience": "7 days", "tend": jobs.tend}
-            tending["workers_to_come"] = len(jobs.cluster.plan)
-        elif options.cluster in ("local", "cuda"):
-            stack.enter_context(dask.config.set(_WORKER_CONFIG | _NO_HTTP))
-            stack.enter_context(patch.dict(os.environ))  # Dask leaves the workers' settings in this process
-            stack.enter_context(_main_not_rerun())
-            # Workers import from their scratch folder, and Dask's default one is shared between users.
-            scratch = TemporaryDirectory(prefix="gmdist-", dir=dask.config.get("temporary-directory", None))
-            scratch_folder = stack.enter_context(scratch)
-            with deaf_to_ctrl_c():
-                target = stack.enter_context(_on_this_machine(options, scratch_folder))
-        try:
-            client = stack.enter_context(Client(target, set_as_default=False))
-        except (OSError, ValueError, RuntimeError) as error:
-            raise GmdistError(
-                f"cluster: no Dask scheduler answers at {options.cluster} ({error}); check the address"
-            ) from None
-        yield Runner(client, device, **tending)
+            yield Runner(client, device, "7 days", jobs.tend, workers, gpus_to_come=gpus)
+        else:
+            yield Runner(stack.enter_context(_client(options.cluster, options)), device)
 
 
-def _on_this_machine(options: Options, scratch_folder: str) -> Any:
-    private = _LOOPBACK | {"security": Security.temporary(), "local_directory": scratch_folder}
-    if options.cluster == "local":
-        return LocalCluster(n_workers=options.workers or CPU_COUNT, threads_per_worker=1, **private)
+def _client(target: Any, options: Options) -> Client:
     try:
+        return Client(target, set_as_default=False)
+    except (OSError, ValueError, RuntimeError) as error:
+        raise GmdistError(
+            f"cluster: no Dask scheduler answers at {options.cluster} ({error}); check the address"
+        ) from None
+
+
+def _on_this_machine(options: Options, plan: Plan | None, stack: ExitStack) -> Runner:
+    machine = Machine.of(options)
+    stack.enter_context(dask.config.set(_WORKER_CONFIG | _NO_HTTP))
+    stack.enter_context(_environment_restored())
+    stack.enter_context(_main_not_rerun())
+    # Workers import from their scratch folder, and Dask's default one is shared between users.
+    scratch = TemporaryDirectory(prefix="gmdist-", dir=dask.config.get("temporary-directory", None))
+    private = _LOOPBACK | {"security": Security.temporary(), "local_directory": stack.enter_context(scratch)}
+    running = stack.enter_context(ExitStack())
+
+    def start(*, with_gpus: bool) -> Client:
+        running.close()
+        with deaf_to_ctrl_c():
+            if with_gpus:
+                cluster = _with_gpus(machine, options, private, running)
+            else:
+                cluster = LocalCluster(n_workers=machine.workers, threads_per_worker=1, **private)
+                running.enter_context(cluster)
+        return running.enter_context(_client(cluster, options))
+
+    at_once = plan is not None and machine.routed(plan).gpu_cells > 0
+    return Runner(
+        start(with_gpus=at_once),
+        machine.device,
+        gpus_to_come=len(machine.gpus),
+        cores_per_gpu=machine.cores_per_gpu,
+        restart_with_gpus=partial(start, with_gpus=True) if machine.gpus and not at_once else None,
+    )
+
+
+def _with_gpus(machine: Machine, options: Options, private: dict[str, Any], running: ExitStack) -> LocalCluster:
+    """A worker for each GPU, which sees that one first, and for each other core a worker that sees none."""
+    visible = [""] * max(machine.workers - len(machine.gpus), 0)
+    if options.cluster == "cuda":
         from dask_cuda import LocalCUDACluster
-    except ImportError:
-        raise GmdistError("cluster: cuda needs dask-cuda; install gmdist with its [cuda] extra") from None
-    return LocalCUDACluster(n_workers=options.workers, **private)
+
+        cluster = running.enter_context(LocalCUDACluster(n_workers=len(machine.gpus), **private))
+    else:
+        cluster = running.enter_context(LocalCluster(n_workers=0, threads_per_worker=1, **private))
+        visible = [*machine.gpus, *visible]
+    # What dask-cuda adds to a worker's options would open a GPU.
+    plain = {name: value for name, value in cluster.new_spec["options"].items() if name in _WORKER_OPTIONS}
+    for number, gpu in enumerate(visible):
+        share = len(machine.gpus) if gpu else machine.workers  # as dask-cuda's workers have, and a local cluster's
+        own = {"env": {"CUDA_VISIBLE_DEVICES": gpu}, "memory_limit": MEMORY_LIMIT // share}
+        cluster.worker_spec[f"worker-{number}"] = {"cls": Nanny, "options": plain | own}
+
+    async def started() -> None:
+        await cluster
+
+    cluster.sync(started)
+    return cluster
+
+
+@contextmanager
+def _environment_restored() -> Iterator[None]:
+    """Dask leaves the workers' settings in this process."""
+    before = dict(os.environ)
+    try:
+        yield
+    finally:
+        for name in os.environ.keys() - before.keys():
+            del os.environ[name]
+        os.environ.update(before)
 
 
 @contextmanager

@@ -52,6 +52,10 @@ class Needs:
     result_bytes: float
     #: A few values that each piece of the user's own code gives; see `gmdist.own_code.witnesses`.
     witnesses: dict[str, list[float]] = field(default_factory=dict)
+    #: A cautious estimate. Without one, the cell goes to a GPU only if the user insists.
+    gpu_seconds_per_sample: float | None = None
+    #: Whether the CPU does all the work, whichever device is named.
+    host_only: bool = False
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:

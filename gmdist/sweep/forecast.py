@@ -14,7 +14,7 @@ _BASE_BYTES, _TORCH_BYTES = 250e6, 200e6
 
 
 def seconds(plan: Plan, cores: int) -> float:
-    return float(plan.sample_seconds + plan.reduce_seconds.sum()) / cores
+    return float(plan.core_seconds + plan.reduce_seconds.sum()) / cores
 
 
 def seconds_at_most(plan: Plan, cores: int) -> float:
@@ -25,7 +25,8 @@ def seconds_at_most(plan: Plan, cores: int) -> float:
     for cell in plan.cells.tolist():
         count = int(plan.layout.n_samples[cell])
         more = max(min(precision.max_samples - count, precision.step), 0)
-        extra += more * (plan.needs[cell].seconds_per_sample + plan.reduce_seconds_per_sample[cell])
+        on_cores, _ = plan.routing.split(cell, range(count, count + more))
+        extra += len(on_cores) * plan.needs[cell].seconds_per_sample + more * plan.reduce_seconds_per_sample[cell]
     return seconds(plan, cores) + extra / cores
 
 
@@ -40,9 +41,32 @@ def duration(seconds: float) -> str:
     return f"{seconds / 86400:,.0f} days" if seconds > 2 * 86400 else format_time(max(seconds, 1))
 
 
+def gpu_line(plan: Plan) -> str:
+    """Nothing, if no GPU was on offer."""
+    routing = plan.routing
+    if plan.gpu_cells:
+        return (
+            f"gpu: {plan.gpu_cells:,} of {len(plan.cells):,} cells; "
+            f"at a guess {duration(plan.gpu_seconds)} on one GPU, beside the cores' time"
+        )
+    if routing.first:
+        return f"gpu: none is used until a cell has {routing.first:,} samples, which repay a GPU's start"
+    if routing.cells:
+        return "gpu: none is used, since the store has every draw that suits one"
+    return routing.why_none and f"gpu: none is used, since {routing.why_none}"
+
+
+def announcement(plan: Plan, cores: int) -> str:
+    return "\n".join(filter(None, [time_line(plan, cores), gpu_line(plan)]))
+
+
+def announce_always(plan: Plan, cores: int) -> None:
+    print(announcement(plan, cores), file=sys.stderr, flush=True)
+
+
 def announce_if_long(plan: Plan, cores: int) -> None:
-    if seconds_at_most(plan, cores) > _WORTH_SAYING_SECONDS:
-        print(time_line(plan, cores), file=sys.stderr, flush=True)
+    if seconds_at_most(plan, cores) + plan.gpu_seconds > _WORTH_SAYING_SECONDS:
+        announce_always(plan, cores)
 
 
 def memory_line(plan: Plan) -> str:

@@ -3,7 +3,6 @@
 import re
 from dataclasses import dataclass
 
-from gmdist.compute import resolve_device
 from gmdist.errors import GmdistError, suggest, whole_number
 
 _KINDS = ("local", "cuda", "slurm")
@@ -27,10 +26,17 @@ class Options:
         if self.device not in (None, *_DEVICES):
             raise GmdistError(f"device: {self.device!r} is unknown; {suggest(str(self.device), _DEVICES)}")
         if self.cluster == "cuda" and self.device == "cpu":
-            raise GmdistError("device: a cuda cluster has one worker for each GPU; use --cluster local for the CPU")
-        if self.cluster == "cuda" or (self.cluster, self.device) == ("local", "cuda"):
-            resolve_device("cuda")
+            raise GmdistError("device: a cuda cluster is for this machine's GPUs; use --cluster local for the CPU")
+
+    @property
+    def is_on_this_machine(self) -> bool:
+        return self.cluster in ("local", "cuda")
 
     @property
     def worker_device(self) -> str:
-        return self.device or {"local": "cpu", "cuda": "cuda"}.get(self.cluster, "auto")
+        """With "cuda", a GPU gets all that it can draw, and with "auto" what it is expected to draw clearly sooner."""
+        if self.cluster == "slurm" and self.device is None:
+            from gmdist.sweep.slurm import asks_for_gpus
+
+            return "auto" if asks_for_gpus() else "cpu"
+        return self.device or ("cpu" if self.cluster == "local" else "auto")

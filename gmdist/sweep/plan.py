@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple, TypeVar
 
@@ -11,6 +12,7 @@ import numpy as np
 
 from gmdist.sweep.experiment import Needs
 from gmdist.sweep.request import Request
+from gmdist.sweep.routing import Routing, choose_routing
 from gmdist.sweep.store.inventory import Inventory
 from gmdist.sweep.store.layout import Layout
 
@@ -24,8 +26,8 @@ _TASK_SECONDS = (0.1, 2.0)
 _TASKS_PER_THREAD = 32
 #: On a large cluster tasks are made longer, so that the scheduler sees no more than this many.
 _TASKS_PER_SECOND = 50
-#: How many cores a GPU is taken to be worth. It is a guess, and only sizes tasks.
-_GPU_SPEED = 100
+#: What a GPU's launches and waits take for a chunk, however few its draws.
+_GPU_CHUNK_SECONDS = 2e-3
 
 
 class Run(NamedTuple):
@@ -48,6 +50,17 @@ class Plan:
     inventory: Inventory
     #: Of each cell that has draws, or is to have them.
     needs: dict[int, Needs]
+    routing: Routing = field(default_factory=Routing)
+
+    def routed(self, device: str, cores_per_gpu: float = 0) -> Plan:
+        """The same plan for workers with this `device`: "cpu", "cuda" or "auto"."""
+        if device == "cpu":
+            return self
+        routing = choose_routing(self.needs, self._requested, self.request.spec, device, cores_per_gpu)
+        return replace(self, routing=routing)
+
+    def without_gpus(self, why: str) -> Plan:
+        return replace(self, routing=Routing(why_none=why))
 
     @cached_property
     def cells(self) -> np.ndarray:
@@ -103,10 +116,49 @@ class Plan:
         return total
 
     @cached_property
+    def _gpu_counts(self) -> np.ndarray:
+        """How many of each cell's chunks to write have draws of a GPU."""
+        counts = self._counts_to_write * np.isin(self._cells_to_write, list(self.routing.cells))
+        if self.routing.first:
+            for position in np.flatnonzero(counts):
+                counts[position] = len(self._to_write_on(int(self._cells_to_write[position]), on_gpus=True))
+        return np.asarray(counts)
+
+    def _to_write_on(self, cell: int, *, on_gpus: bool) -> np.ndarray:
+        chunks = self.to_write(cell).astype(np.int64)
+        needs_gpu = (cell in self.routing.cells) & (chunks >= self.routing.first // self.layout.geometry.chunk_length)
+        return np.asarray(chunks[needs_gpu == on_gpus])
+
+    @cached_property
+    def _writing_seconds(self) -> np.ndarray:
+        files = np.array([len(self.needs[cell].arrays) + 1 for cell in self._cells_to_write.tolist()])
+        return np.asarray(files * _FILE_SECONDS + self._chunk_bytes[self._cells_to_write] * _BYTE_SECONDS)
+
+    @cached_property
     def _chunk_seconds(self) -> np.ndarray:
         length, needs = self.layout.geometry.chunk_length, [self.needs[cell] for cell in self._cells_to_write.tolist()]
-        own = [max(length, n.block) * n.seconds_per_sample + (len(n.arrays) + 1) * _FILE_SECONDS for n in needs]
-        return np.array(own) + self._chunk_bytes[self._cells_to_write] * _BYTE_SECONDS
+        return np.array([max(length, n.block) * n.seconds_per_sample for n in needs]) + self._writing_seconds
+
+    @cached_property
+    def _gpu_chunk_seconds(self) -> np.ndarray:
+        length, needs = self.layout.geometry.chunk_length, [self.needs[cell] for cell in self._cells_to_write.tolist()]
+        drawing = np.array([length * (n.gpu_seconds_per_sample or n.seconds_per_sample) for n in needs])
+        return np.asarray(drawing + _GPU_CHUNK_SECONDS + self._writing_seconds)
+
+    @property
+    def gpu_cells(self) -> int:
+        """How many cells have draws left for a GPU."""
+        return int(np.count_nonzero(self._gpu_counts))
+
+    @property
+    def gpu_seconds(self) -> float:
+        """A rough cost of those on one GPU."""
+        return float(self._gpu_counts @ self._gpu_chunk_seconds) if self.gpu_cells else 0.0
+
+    @property
+    def core_seconds(self) -> float:
+        """A rough cost of the other draws on one core."""
+        return float((self._counts_to_write - self._gpu_counts) @ self._chunk_seconds)
 
     @property
     def chunks_to_draw(self) -> int:
@@ -118,8 +170,8 @@ class Plan:
 
     @property
     def sample_seconds(self) -> float:
-        """A rough cost on one core."""
-        return float(self._counts_to_write @ self._chunk_seconds)
+        """What the costs of all the sampling tasks add up to."""
+        return self.core_seconds + self.gpu_seconds
 
     @cached_property
     def reduce_seconds(self) -> np.ndarray:
@@ -136,25 +188,39 @@ class Plan:
     def sample_tasks(
         self, threads: int, shard: tuple[int, int] = (0, 1), *, on_gpus: bool = False
     ) -> Iterator[tuple[list[Run], float]]:
-        """Tasks with their costs, costliest cells first. They are made as they are asked for."""
-        speed = _GPU_SPEED if on_gpus else 1
-        target = speed * task_seconds(self.sample_seconds / speed, threads)
+        """The tasks for this many cores, or those for this many GPUs, with their costs there.
+
+        The costliest cells come first. Tasks are made as they are asked for.
+        """
+        geometry = self.layout.geometry
+        target = task_seconds(self.gpu_seconds if on_gpus else self.core_seconds, threads)
+        counts = self._gpu_counts if on_gpus else self._counts_to_write - self._gpu_counts
+        chunk_seconds = self._gpu_chunk_seconds if on_gpus else self._chunk_seconds
 
         def runs() -> Iterator[tuple[Run, float]]:
-            # Shards are dealt every chunk in turn, drawn or not, in the grid's order, so that all agree.
-            geometry = self.layout.geometry
-            dealt = np.cumsum(geometry.chunks(self.layout.n_samples[self._cells_to_write]))
-            for position in np.argsort(-self._chunk_seconds, kind="stable"):
-                cell, seconds = int(self._cells_to_write[position]), float(self._chunk_seconds[position])
-                missing = self.to_write(cell).astype(np.int64)
-                missing = missing[(dealt[position] - 1 - missing) % shard[1] == shard[0]]
-                longest = int(np.clip(target // seconds, 1, geometry.chunks_at_once))
+            # Shards are dealt every group of chunks in turn, drawn or not, in the grid's order, so that all agree.
+            groups = np.array([self._chunks_together(cell) for cell in self._cells_to_write.tolist()])
+            dealt = np.cumsum(-(-geometry.chunks(self.layout.n_samples[self._cells_to_write]) // groups))
+            for position in np.argsort(-chunk_seconds, kind="stable"):
+                if not counts[position]:
+                    continue
+                cell, seconds = int(self._cells_to_write[position]), float(chunk_seconds[position])
+                missing, group = self._to_write_on(cell, on_gpus=on_gpus), int(groups[position])
+                missing = missing[(dealt[position] - 1 - missing // group) % shard[1] == shard[0]]
+                unit = 1 if on_gpus else group  # a GPU draws any range exactly
+                longest = unit * int(np.clip(target // (unit * seconds), 1, geometry.chunks_at_once // unit))
                 for stretch in np.split(missing, np.flatnonzero(np.diff(missing) > 1) + 1):
                     for first in range(0, len(stretch), longest):
                         part = stretch[first : first + longest]
                         yield self._run(cell, range(part[0], part[-1] + 1)), seconds * len(part)
 
         return batches(runs(), target)
+
+    def _chunks_together(self, cell: int) -> int:
+        """The fewest chunks that hold whole blocks, if memory allows. A task that took fewer would waste draws."""
+        geometry = self.layout.geometry
+        whole = math.lcm(self.needs[cell].block, geometry.chunk_length) // geometry.chunk_length
+        return min(whole, geometry.chunks_at_once)
 
     def _run(self, cell: int, chunks: range) -> Run:
         start, stop = (end * self.layout.geometry.chunk_length for end in (chunks.start, chunks.stop))

@@ -16,7 +16,7 @@ from gmdist.network import Network
 from gmdist.network.inputs import REDRAWN, Inputs, as_inputs
 from gmdist.network.template import NetworkTemplate, fields_at
 from gmdist.sampling.blocks import block_size
-from gmdist.sampling.cost import bytes_per_block, seconds_per_network
+from gmdist.sampling.cost import bytes_per_block, gpu_seconds_per_network, seconds_per_network
 from gmdist.sampling.ensemble import LONG_NAMES, MAX_SAMPLES, MIN_SAMPLES, Ensemble
 from gmdist.sampling.identity import canonical_form
 from gmdist.summary.result import CellResult
@@ -51,6 +51,8 @@ class PriorCell:
             bytes_per_block(ensemble),
             result_bytes(ensemble.inputs.count, layers=ensemble.network.depth if ensemble.by_layer else 0),
             ensemble.network.nonlinearity.witnesses(),
+            gpu_seconds_per_network(ensemble),
+            host_only=ensemble.norm_only,
         )
 
     def draw(self, samples: range, device: str, threads: int) -> dict[str, np.ndarray]:

@@ -1,11 +1,15 @@
 """One share of a sweep's draws, with no scheduler: for job arrays. A last, ordinary run reduces."""
 
+import itertools
 import re
 
 from gmdist.compute import default_threads, resolve_device
 from gmdist.errors import GmdistError
 from gmdist.sweep import stages, tasks
-from gmdist.sweep.forecast import duration
+from gmdist.sweep.forecast import duration, gpu_line
+from gmdist.sweep.machine import Machine
+from gmdist.sweep.options import Options
+from gmdist.sweep.plan import Plan
 from gmdist.sweep.planner import plan_for
 from gmdist.sweep.request import Request
 from gmdist.sweep.store.store import Store
@@ -24,7 +28,9 @@ def parse_shard(text: str) -> tuple[int, int]:
 
 def run_shard(request: Request, shard: tuple[int, int], device: str, progress: stages.Progress) -> int:
     """Returns how many chunks it drew."""
-    device, store = resolve_device(device), Store(request.location)
+    store, threads = Store(request.location), default_threads()
+    if device == "cuda":
+        resolve_device(device)
     for attempts_left in reversed(range(_ATTEMPTS)):
         try:
             with store.locked(_PATIENCE_SECONDS):
@@ -33,11 +39,21 @@ def run_shard(request: Request, shard: tuple[int, int], device: str, progress: s
         except GmdistError:  # a bucket has no lock, so another shard may have written the layout first
             if not attempts_left or store.objects.folder is not None:
                 raise
-    job, drawn = stages.job_for(plan, store, device, default_threads()), 0
-    print(f"time: roughly {duration(plan.sample_seconds / shard[1] / job.threads)} for this shard", flush=True)
+    plan = _routed_here(plan, device)
+    job, drawn = stages.job_for(plan, store, "cuda" if plan.gpu_cells else "cpu", threads), 0
+    seconds = (plan.core_seconds / threads + plan.gpu_seconds) / shard[1]
+    print(*filter(None, [f"time: roughly {duration(seconds)} for this shard", gpu_line(plan)]), sep="\n", flush=True)
+    work = itertools.chain(plan.sample_tasks(shard[1], shard, on_gpus=True), plan.sample_tasks(shard[1], shard))
     with progress("sampling", plan.sample_seconds / shard[1]) as advance:
-        for runs, seconds in plan.sample_tasks(shard[1], shard, on_gpus=device != "cpu"):
+        for runs, seconds in work:
             tasks.sample(job, runs)
             drawn += sum(len(run.chunks) for run in runs)
             advance(seconds)
     return drawn
+
+
+def _routed_here(plan: Plan, device: str) -> Plan:
+    """As on a cluster of this machine. Torch is loaded only if some cell suits a GPU."""
+    if not (routed := plan.routed(device)).gpu_cells:
+        return routed
+    return Machine.of(Options(device=device)).routed(plan)

@@ -6,8 +6,8 @@ import itertools
 import json
 import math
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, closing
+from collections.abc import Callable, Generator, Iterator
+from contextlib import AbstractContextManager, closing, suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -28,6 +28,9 @@ from gmdist.sweep.store.zarr_tree import own_coordinates
 
 if TYPE_CHECKING:
     from gmdist.sweep.runner import Runner
+
+#: `Runner.map`, or the same on some of the workers.
+_Map = Callable[..., Generator[tuple[Any, Any], None, None]]
 
 
 class Advance(Protocol):
@@ -50,21 +53,36 @@ def prepare(plan: Plan, store: Store) -> Plan:
 
 
 def job_for(plan: Plan, store: Store, device: str, threads: int = 1) -> tasks.Job:
-    request = plan.request
-    return tasks.Job(
-        request.experiment, request.code, Chunks(store.objects, plan.layout), store.number, device, threads
-    )
+    request, chunks = plan.request, Chunks(store.objects, plan.layout)
+    return tasks.Job(request.experiment, request.code, chunks, store.number, device, threads, plan.routing)
 
 
 def sample(plan: Plan, job: tasks.Job, runner: Runner, progress: Progress) -> None:
-    devices = runner.on_every_worker(tasks.check_worker, job)
-    work = plan.sample_tasks(runner.threads, on_gpus=bool(devices) and "cpu" not in devices)
+    runner.on_every_worker(tasks.check_worker, job)
+    for_cores = plan.sample_tasks(runner.threads)
+    if plan.gpu_cells:
+        for_gpus = plan.sample_tasks(runner.expected_gpus(), on_gpus=True)
+        finished = runner.map(tasks.sample, replace(job, device="cuda"), for_cores, for_gpus=for_gpus)
+    else:
+        finished = runner.map(tasks.sample, job, for_cores)
     with progress("sampling", plan.sample_seconds) as advance:
-        for _, seconds in runner.map(tasks.sample, job, work):
+        for _, seconds in finished:
             advance(seconds)
 
 
 def reduce(plan: Plan, job: tasks.Job, runner: Runner, progress: Progress) -> xr.Dataset:
+    """On every core. If a GPU's chunk proves damaged, it starts again on the workers that can draw the same again."""
+    with suppress(tasks.NeedsGpuError):
+        return _reduce(plan, job, runner.map, runner.threads, progress)
+
+    def on_gpus(function: Callable[[Any, Any], Any], shared: Any, items: Any, *, in_order: bool = False) -> Any:
+        return runner.map(function, shared, (), for_gpus=items, in_order=in_order)
+
+    runner.start_gpus()
+    return _reduce(plan, replace(job, device="cuda"), on_gpus, runner.expected_gpus(), progress)
+
+
+def _reduce(plan: Plan, job: tasks.Job, on_workers: _Map, threads: int, progress: Progress) -> xr.Dataset:
     counts = plan.counts_after_sampling()
     job = replace(job, chunks=replace(job.chunks, layout=replace(plan.layout, n_samples=counts)))
     results = [CellResult(0, note="all: no spec has asked for this cell")] * len(counts)
@@ -80,20 +98,20 @@ def reduce(plan: Plan, job: tasks.Job, runner: Runner, progress: Progress) -> xr
             large.append(cell)
     total = float(plan.reduce_seconds.sum())
     with progress("reducing", total) as advance:
-        work = ((cells, (cells, seconds)) for cells, seconds in batches(small, task_seconds(total, runner.threads)))
-        for finished, (cells, seconds) in runner.map(tasks.reduce_cells, job, work):
+        work = ((cells, (cells, seconds)) for cells, seconds in batches(small, task_seconds(total, threads)))
+        for finished, (cells, seconds) in on_workers(tasks.reduce_cells, job, work):
             for cell, (result, drawn_by) in zip(cells, finished, strict=True):
                 results[cell], spans[cell] = result, drawn_by
             advance(seconds)
         if large:
-            firsts, large_spans = _one_pass(plan, job, runner, dict.fromkeys(large), advance)
-            for cell, result in _one_pass(plan, job, runner, firsts, advance)[0].items():
+            firsts, large_spans = _one_pass(plan, job, on_workers, dict.fromkeys(large), advance)
+            for cell, result in _one_pass(plan, job, on_workers, firsts, advance)[0].items():
                 results[cell], spans[cell] = result, large_spans[cell]
     return _dataset(plan, results, spans)
 
 
 def _one_pass(
-    plan: Plan, job: tasks.Job, runner: Runner, firsts: dict[int, Any], advance: Advance
+    plan: Plan, job: tasks.Job, on_workers: _Map, firsts: dict[int, Any], advance: Advance
 ) -> tuple[dict[int, Any], dict[int, list[Span]]]:
     """The next pass over large cells, given each one's first or None. Returns its results, and who drew the cells.
 
@@ -111,7 +129,7 @@ def _one_pass(
         for batch in cell_batches
         for piece in batch.pieces
     )
-    replies = runner.map(tasks.reduce_part, job, ((part, part.samples) for part in parts), in_order=True)
+    replies = on_workers(tasks.reduce_part, job, ((part, part.samples) for part in parts), in_order=True)
     results, spans = {}, defaultdict[int, list[Span]](list)
 
     def outcomes(cell: int, batch: Batch) -> Iterator[list[Any]]:

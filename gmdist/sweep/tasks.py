@@ -5,13 +5,12 @@ from __future__ import annotations
 import logging
 import uuid
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from gmdist.compute import resolve_device
 from gmdist.errors import GmdistError
 from gmdist.own_code.snapshot import Snapshot
 from gmdist.own_code.witnesses import first_that_differs
@@ -19,6 +18,7 @@ from gmdist.summary.result import CellResult
 from gmdist.sweep.experiment import Cell, Experiment
 from gmdist.sweep.grid import describe
 from gmdist.sweep.plan import Run
+from gmdist.sweep.routing import Routing
 from gmdist.sweep.store.chunks import Chunks, Drawn
 from gmdist.sweep.store.layout import digest
 from gmdist.sweep.store.provenance import Span, origin_here, within
@@ -26,6 +26,10 @@ from gmdist.sweep.store.store import Store
 
 _PROCESS = uuid.uuid4()
 _log = logging.getLogger("gmdist")
+
+
+class NeedsGpuError(GmdistError):
+    """A task that was not sent to a GPU has to draw one's chunk again."""
 
 
 @dataclass(frozen=True)
@@ -37,9 +41,10 @@ class Job:
     chunks: Chunks
     #: The number of the store's layout, by which a worker knows that it does not see an old copy.
     layout_number: int
-    #: "cpu", "cuda", or "auto" for a worker's GPU if it has one.
+    #: "cuda" if the tasks that have draws for a GPU are sent where there is one, and otherwise "cpu".
     device: str
     threads: int = 1
+    routing: Routing = field(default_factory=Routing)
 
     def check_store(self) -> None:
         if vars(self).get("checked_by") == _PROCESS:  # a job may be handed from one worker to the next
@@ -89,10 +94,8 @@ def check_code(job: Job) -> None:
             raise GmdistError(str(error) if "worker" in str(error) else f"on a worker: {error}") from None
 
 
-def check_worker(job: Job) -> str:
-    """Returns the device that this worker will use."""
+def check_worker(job: Job) -> None:
     job.check_store()
-    return resolve_device(job.device)
 
 
 def sample(job: Job, runs: list[Run]) -> None:
@@ -127,21 +130,23 @@ def _only(drawn: Drawn, start: int, samples: range) -> Drawn:
 def _carried_or_drawn(job: Job, cell: Cell, run: Run, wanted: range) -> Iterator[Drawn]:
     """Consecutive parts. Draws that the store has are kept, since another device or version may draw others."""
 
-    def drawn(samples: range) -> Drawn:
-        specs, values = job.chunks.layout.geometry.arrays, cell.draw(samples, job.device, job.threads)
-        span = Span(samples.start, samples.stop, origin_here(resolve_device(job.device)))
-        return Drawn({name: specs[name].padded(each) for name, each in values.items()}, [span])
+    def drawn(samples: range) -> Iterator[Drawn]:
+        specs = job.chunks.layout.geometry.arrays
+        for part, device in zip(job.routing.split(run.cell, samples), ("cpu", "cuda"), strict=True):
+            if part:
+                values, span = cell.draw(part, device, job.threads), Span(part.start, part.stop, origin_here(device))
+                yield Drawn({name: specs[name].padded(each) for name, each in values.items()}, [span])
 
     reached = wanted.start
     for piece in run.carried:
         useful = range(max(piece.start, reached), min(piece.stop, wanted.stop))
         if useful and (carried := job.chunks.read_carried(run.cell, piece)):
             if reached < useful.start:
-                yield drawn(range(reached, useful.start))
+                yield from drawn(range(reached, useful.start))
             yield _only(carried, piece.start, useful)
             reached = useful.stop
     if reached < wanted.stop:
-        yield drawn(range(reached, wanted.stop))
+        yield from drawn(range(reached, wanted.stop))
 
 
 class _Reader:
@@ -167,6 +172,9 @@ class _Reader:
             return drawn
         place = f"chunk {chunk} of {describe(chunks.layout.geometry.point(number))}"
         chunks.objects.require_permit()
+        _, for_gpu = self._job.routing.split(number, chunks.layout.geometry.samples(chunk))
+        if for_gpu and self._job.device == "cpu":
+            raise NeedsGpuError(f"store: {place} is damaged, and a GPU must draw it again")
         _log.warning("%s is damaged, and is being drawn again", place)
         _write(self._job, self.cell, Run(number, range(chunk, chunk + 1)))
         if drawn := chunks.read(number, chunk, names):
