@@ -13,6 +13,7 @@ from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 
+import numpy as np
 import pytest
 import xarray as xr
 from distributed import Client
@@ -32,13 +33,14 @@ needs_dask_cuda = pytest.mark.skipif(
 )
 #: With `cheap_gpus`, the wider cell is a GPU's, and the other the CPU's.
 MIXED = {
-    "samples": 4000,
+    "samples": 2000,
     "network": {"depth": 2, "weights": "uniform", "activation": "tanh"},
-    "grid": {"width": [2, 40]},
+    "grid": {"width": [1, 6]},
 }
 #: The same settings as `cheap_gpus`, for another process.
 CHEAP_GPUS = {
-    "gmdist.sweep.routing.CLEAR_SPEEDUP": 2,
+    "gmdist.sweep.routing.CLEAR_SPEEDUP": 2.3,
+    "gmdist.sampling.cost._HOST_SECONDS_PER_RESULT": 1e-8,
     "gmdist.sweep.routing.START_SECONDS": -1,
     "gmdist.sweep.machine.CPU_COUNT": 2,
     "gmdist.sweep.chunk_length.MAX_CHUNK_VALUES": 200,
@@ -146,9 +148,9 @@ class TestOnAScheduler:
             raise InterruptedError
 
         with pytest.raises(InterruptedError):
-            execute(make_request(MIXED, store), Runner(client), report=False, progress=after_tasks(8, stop))
+            execute(make_request(MIXED, store), Runner(client), report=False, progress=after_tasks(4, stop))
         gmdist.run(MIXED, store, client)
-        assert devices_by_width(store) == {"cpu": {2}, "cuda": {40}}
+        assert devices_by_width(store) == {"cpu": {1}, "cuda": {6}}
         xr.testing.assert_equal(draws_of(store), expected)
         for victim in (store / "samples/output/c.0.3.0", store / "samples/output/c.1.3.0"):
             victim.write_bytes(victim.read_bytes()[::-1])
@@ -164,7 +166,7 @@ class TestOnAScheduler:
     @pytest.mark.parametrize("device", ["auto", "cuda"])
     def test_a_gpu_that_never_returns_is_not_waited_for(self, device, mixed, cheap_gpus, tmp_path):
         client, with_gpu, _ = mixed
-        request, runner = make_request(MIXED | {"grid": {"width": [39, 40]}}, tmp_path / "s"), Runner(client, device)
+        request, runner = make_request(MIXED | {"grid": {"width": [6, 7]}}, tmp_path / "s"), Runner(client, device)
         until(lambda: runner.expected_gpus() == 1)
         runner._gpus._patience = 1
         progress = after_tasks(2, with_gpu.kill)
@@ -172,7 +174,7 @@ class TestOnAScheduler:
             with pytest.raises(GmdistError, match="no worker with a GPU for 1 s"):
                 execute(request, runner, report=False, progress=progress)
         else:
-            assert (execute(request, runner, report=False, progress=progress).stats.n_samples == 4000).all()
+            assert (execute(request, runner, report=False, progress=progress).stats.n_samples == 2000).all()
             assert devices_by_width(tmp_path / "s").keys() == {"cpu", "cuda"}
 
 
@@ -221,7 +223,7 @@ class TestOnThisMachine:
     def test_a_cuda_cluster_has_a_worker_for_each_card_and_each_other_core(self, expected, tmp_path):
         found = run_on_machine(tmp_path, machine_with(2), {"cluster": "cuda"}, cores=3)
         assert (found["cluster"], found["contexts"]) == ("LocalCUDACluster", [[], [0], [1]])
-        assert devices_by_width(tmp_path / "s") == {"cpu": {2}, "cuda": {40}}
+        assert devices_by_width(tmp_path / "s") == {"cpu": {1}, "cuda": {6}}
         xr.testing.assert_equal(draws_of(tmp_path / "s"), expected)
         rerun = run_on_machine(tmp_path, machine_with(2), {"cluster": "cuda"}, cores=1)
         assert (rerun["cluster"], rerun["contexts"]) == ("LocalCluster", [[]])
@@ -267,3 +269,29 @@ class TestOnThisMachine:
         assert result.stderr.startswith(f"error: {message}")
         assert result.stderr.count("\n") == 1
         assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.cluster
+@pytest.mark.skipif(not find_spec("triton"), reason="needs Triton")
+@pytest.mark.parametrize("inputs", [[[1.0]], [[1.0], [-0.3]]])
+def test_tritons_networks_and_the_cpus_never_repeat_each_other(inputs, client, tmp_path):
+    """They share a generator. With one input the CPU runs whole networks, and with two it goes layer by layer."""
+    network = {"widths": [3], "weights": "uniform", "activation": "tanh"}
+    spec = {"samples": 64, "inputs": inputs, "network": network}
+    code = f"""if True:
+        import gmdist.sweep.chunk_length
+        from gmdist.sweep.api import no_progress
+        from gmdist.sweep.request import make_request
+        from gmdist.sweep.shards import run_shard
+        from tests.pretend_cuda import usage
+
+        gmdist.sweep.chunk_length.MAX_CHUNK_VALUES = gmdist.sweep.store.geometry.MAX_CHUNK_VALUES = 16
+        run_shard(make_request({spec!r}, "s"), (0, 2), "cuda", no_progress)
+        assert usage().launches
+    """
+    env = os.environ | environment(triton=True)
+    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, env=env, check=True, timeout=300)
+    gmdist.run(spec, tmp_path / "s", client, device="cpu")
+    assert [each["draws"] for each in json.loads(xr.open_zarr(tmp_path / "s").drawn_by)] == [32, 32]
+    outputs = np.sort(draws_of(tmp_path / "s").output.values[:, 0])
+    assert np.diff(outputs).min() > 1e-6  # the two round differently

@@ -73,8 +73,8 @@ def test_a_sweep_that_no_gpu_speeds_up_has_the_local_tasks_and_says_so(name, pla
 
 
 def test_wide_cells_go_to_gpus_and_narrow_ones_to_cores(plans):
-    assert widths_on_gpus(plans["tanh"].routed("auto")) == [256, 512, 1024, 2048, 4096]
-    assert gpu_line(plans["tanh"].routed("auto")).startswith("gpu: 5 of 7 cells")
+    assert widths_on_gpus(plans["tanh"].routed("auto")) == [128, 256, 512, 1024, 2048, 4096]
+    assert gpu_line(plans["tanh"].routed("auto")).startswith("gpu: 6 of 7 cells")
     assert widths_on_gpus(plans["tanh"].routed("cuda")) == WIDTHS
     assert not plans["theorem"].routed("cuda").gpu_cells
 

@@ -5,7 +5,7 @@ import os
 import time
 from collections.abc import Collection
 
-from distributed import Client, Future, get_worker
+from distributed import Client, Future, Scheduler, get_worker
 
 from gmdist.compute import resolve_device
 from gmdist.errors import GmdistError
@@ -31,6 +31,13 @@ def _offer_gpu() -> tuple[bool, str]:
         labelling = worker.set_resources(**{GPU_RESOURCE: _PLENTY})
         asyncio.run_coroutine_threadsafe(labelling, worker.loop.asyncio_loop).result()  # type: ignore[attr-defined]
     return True, ""
+
+
+def _give_waiting_tasks(address: str, dask_scheduler: Scheduler) -> None:
+    """Tasks whose GPU has left wait for another, but Dask offers them only as a worker arrives, before its label."""
+    if worker := dask_scheduler.workers.get(address):
+        waiting = dask_scheduler.bulk_schedule_unrunnable_after_adding_worker(worker)
+        dask_scheduler.transitions(waiting, f"{GPU_RESOURCE}-{time.time()}")
 
 
 class GpuWorkers:
@@ -63,6 +70,8 @@ class GpuWorkers:
                 except TimeoutError:  # it has died since it answered, as the next list will show
                     continue
                 self._error = error or self._error
+                if self._has_gpu[worker] and self._has_had_gpu:
+                    self._client.run_on_scheduler(_give_waiting_tasks, worker)
             self._asking.pop(worker).release()
         for worker in workers:
             if worker not in self._has_gpu and worker not in self._asking:
