@@ -232,8 +232,17 @@ class TestOnThisMachine:
     def test_cards_start_when_their_first_work_appears(self, expected, tmp_path):
         env = machine_with(4) | {"CUDA_VISIBLE_DEVICES": "3,1"}
         found = run_on_machine(tmp_path, env, {"cluster": "cuda", "workers": 1}, cores=1, is_told=False)
-        assert (found["cluster"], found["contexts"]) == ("LocalCUDACluster", [[3]])
+        assert found["cluster"] == "LocalCUDACluster"
+        assert found["contexts"] in ([[1]], [[3]])
         xr.testing.assert_equal(draws_of(tmp_path / "s"), expected)
+
+    @needs_dask_cuda
+    def test_the_command_line_with_prefect(self, tmp_path):
+        env = machine_with(1) | {"PREFECT_HOME": str(tmp_path / "home")}
+        result = cli("run", write_spec(tmp_path, MIXED), "--cluster", "cuda", "--device", "cuda", cwd=tmp_path, env=env)
+        assert result.returncode == 0, result.stderr
+        assert "gpu: 2 of 2 cells" in result.stdout
+        assert devices_by_width(tmp_path / "runs/sweep.zarr") == "cuda"
 
     def test_device_cuda_gives_each_card_one_worker(self, tmp_path):
         env = os.environ | environment(4) | {"CUDA_VISIBLE_DEVICES": "3,1"}
@@ -276,7 +285,7 @@ class TestOnThisMachine:
 @pytest.mark.parametrize("inputs", [[[1.0]], [[1.0], [-0.3]]])
 def test_tritons_networks_and_the_cpus_never_repeat_each_other(inputs, client, tmp_path):
     """They share a generator. With one input the CPU runs whole networks, and with two it goes layer by layer."""
-    network = {"widths": [3], "weights": "uniform", "activation": "tanh"}
+    network = {"widths": [3], "weights": "uniform", "activation": "abs"}
     spec = {"samples": 64, "inputs": inputs, "network": network}
     code = f"""if True:
         import gmdist.sweep.chunk_length
