@@ -50,8 +50,8 @@ def fill_torch(w, law, std):
 @torch.inference_mode()
 def linear_loop(network, x, n, rebuild=False):
     """One network at a time. The modules are built once and redrawn, unless `rebuild`, as the authors did."""
-    layers, x = network.layers(x.shape[1]), torch.tensor(x, dtype=torch.float32)
-    weights, biases, activation = network.weight_law, network.bias_law, network.nonlinearity.function
+    layers, x = network.chain.affines(x.shape[1]), torch.tensor(x, dtype=torch.float32)
+    weights, biases, activation = network.chain.weight_law, network.chain.bias_law, network.chain.nonlinearity.function
     out, modules = torch.empty(n, len(x)), []
     for i in range(n):
         if rebuild or not modules:
@@ -75,21 +75,21 @@ def batch_size(layers, n, values):
 
 @torch.inference_mode()
 def batched_torch(network, x, n, device="cpu"):
-    layers, x = network.layers(x.shape[1]), torch.tensor(x.T, dtype=torch.float32, device=device)
+    layers, x = network.chain.affines(x.shape[1]), torch.tensor(x.T, dtype=torch.float32, device=device)
     batch, activation = (
         batch_size(layers, n, 2**17 if device == "cpu" else 2**28),
-        network.nonlinearity.function,
+        network.chain.nonlinearity.function,
     )
     buffers = [torch.empty(batch, layer.width, layer.fan_in, device=device) for layer in layers]
     out = []
     for _ in range(0, n, batch):
         h = x.expand(batch, -1, -1)
         for w, layer in zip(buffers, layers, strict=True):
-            fill_torch(w, network.weight_law, math.sqrt(layer.weight_variance))
+            fill_torch(w, network.chain.weight_law, math.sqrt(layer.weight_variance))
             h = torch.bmm(w, h)
             if layer.bias_variance:
                 b = torch.empty(batch, layer.width, 1, device=device)
-                fill_torch(b, network.bias_law, math.sqrt(layer.bias_variance))
+                fill_torch(b, network.chain.bias_law, math.sqrt(layer.bias_variance))
                 h += b
             h = h if layer is layers[-1] else activation(h)
         out.append(h[:, 0])
@@ -117,8 +117,8 @@ def draw_numpy(rng, law, shape):
 
 def numpy_sfc64(network, x, n):
     """Narrow layers put networks on the last axis, where einsum vectorises; wide ones use BLAS."""
-    layers, rng = network.layers(x.shape[1]), np.random.Generator(np.random.SFC64(0))
-    in_torch = network.nonlinearity.function
+    layers, rng = network.chain.affines(x.shape[1]), np.random.Generator(np.random.SFC64(0))
+    in_torch = network.chain.nonlinearity.function
     activation = NUMPY_ACTIVATIONS.get(network.activation, lambda z: in_torch(torch.from_numpy(z)).numpy())
     narrow = max(layer.width for layer in layers) <= 16 and len(x) < 4
     batch, x, out = batch_size(layers, n, 2**17 if narrow else PATCH), x.T.astype(np.float32), []
@@ -126,20 +126,20 @@ def numpy_sfc64(network, x, n):
         h = np.repeat(x[..., None], batch, -1) if narrow else x
         for layer in layers:
             if narrow:
-                w, unit = draw_numpy(rng, network.weight_law, (layer.width, layer.fan_in, batch))
+                w, unit = draw_numpy(rng, network.chain.weight_law, (layer.width, layer.fan_in, batch))
                 h = np.einsum("ujn,jmn->umn", w, h)
             else:
                 z = np.empty((batch, layer.width, x.shape[1]), np.float32)
                 step = max(1, PATCH // layer.fan_in)
                 for top in range(0, layer.width, step):
                     part = z[:, top : top + step]
-                    w, unit = draw_numpy(rng, network.weight_law, (*part.shape[:2], layer.fan_in))
+                    w, unit = draw_numpy(rng, network.chain.weight_law, (*part.shape[:2], layer.fan_in))
                     np.matmul(w, h, out=part)
                 h = z
             h *= np.float32(unit * math.sqrt(layer.weight_variance))
             if layer.bias_variance:
                 b, unit = draw_numpy(
-                    rng, network.bias_law, (layer.width, 1, batch) if narrow else (batch, layer.width, 1)
+                    rng, network.chain.bias_law, (layer.width, 1, batch) if narrow else (batch, layer.width, 1)
                 )
                 h += b * np.float32(unit * math.sqrt(layer.bias_variance))
             h = h if layer is layers[-1] else activation(h)
@@ -149,4 +149,4 @@ def numpy_sfc64(network, x, n):
 
 def baselines_for(network):
     every = {"nn.Linear loop": linear_loop, "batched torch": batched_torch, "NumPy SFC64": numpy_sfc64}
-    return {name: run for name, run in every.items() if network.weight_law.independent or run is not numpy_sfc64}
+    return {name: run for name, run in every.items() if network.chain.weight_law.independent or run is not numpy_sfc64}

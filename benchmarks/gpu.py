@@ -9,8 +9,8 @@ import gmdist
 from benchmarks.baselines import batched_torch
 from benchmarks.sampling import SHAPES
 from benchmarks.timing import duration, header, per_item, ratio, row
-from gmdist.compute import default_threads
 from gmdist.network import laws
+from gmdist.runtime.threads import default_threads
 
 #: How many times quicker than batched torch uniform weights at 512 × 3 must be.
 TARGET = 10

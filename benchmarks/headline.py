@@ -12,8 +12,8 @@ from benchmarks.baselines import baselines_for, linear_loop
 from benchmarks.timing import best, command, duration, header, one_thread, per_item, ratio, row
 from gmdist.stats.jackknife import Estimate
 from gmdist.summary.mixing import Mixing
-from gmdist.sweep.grid import points
 from gmdist.sweep.request import make_request
+from gmdist.sweep.spec.grid import points
 from gmdist.theory import tails
 
 ONE_INPUT = np.ones((1, 1))

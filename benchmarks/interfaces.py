@@ -11,8 +11,8 @@ from pathlib import Path
 
 from benchmarks.headline import sampler_times
 from benchmarks.timing import command, duration, header, ratio, row, seconds
-from gmdist.sweep.grid import points
 from gmdist.sweep.request import make_request
+from gmdist.sweep.spec.grid import points
 from tests.processes import prefect_server, python, started, until
 from tests.specs import write_spec
 

@@ -6,13 +6,14 @@ from scipy.linalg import blas
 
 import gmdist
 from benchmarks.timing import best, duration, header, one_thread, per_item, row
-from gmdist.sampling import fused, generator, lanes
+from gmdist.runtime import lanes
+from gmdist.sampling.backends.cpu import generator, products
 
 
 def limits():
     @numba.njit
     def words(count, out):
-        state, total = fused.start_stream((1, 2, 0, 0, 0, 0), 0, 0), lanes.full(0, np.uint32)
+        state, total = products.start_stream((1, 2, 0, 0, 0, 0), 0, 0), lanes.full(0, np.uint32)
         for _ in range(count):
             state, word = generator.next_word(state)
             total = total ^ word

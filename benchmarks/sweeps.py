@@ -14,11 +14,11 @@ import psutil
 import gmdist
 from benchmarks.timing import best, command, duration, header, ratio, row, seconds
 from gmdist.sweep import stages
-from gmdist.sweep.clusters import connect
-from gmdist.sweep.grid import points
-from gmdist.sweep.options import Options
+from gmdist.sweep.cluster.connect import connect
+from gmdist.sweep.cluster.options import Options
 from gmdist.sweep.planner import plan_for
 from gmdist.sweep.request import make_request
+from gmdist.sweep.spec.grid import points
 from gmdist.sweep.store.store import Store
 from tests.specs import write_spec
 

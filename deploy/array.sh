@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # A sweep as a Slurm job array, with no scheduler, and one last job that reduces it.
 # usage: deploy/array.sh SPEC STORE SHARDS [SBATCH OPTIONS...]
-# For GPUs: GMDIST_DEVICE=cuda deploy/array.sh SPEC STORE 8 --gres=gpu:1
+# For GPUs: GMDIST_DEVICE=auto deploy/array.sh SPEC STORE 8 --gres=gpu:1
 set -euo pipefail
 spec=$1 store=$2 shards=$3
 shift 3

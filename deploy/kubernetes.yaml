@@ -61,7 +61,7 @@ spec:
           workingDir: /reports
           # A retry draws only what is missing.
           command: [sh, -c, 'for attempt in 1 2 3; do "$@" && exit; done', sh]
-          args: [gmdist, run, paper, --no-prefect, --device, cuda, --cluster, "tls://gmdist-scheduler:8786", --store, "s3://BUCKET/paper.zarr"]
+          args: [gmdist, run, paper, --no-prefect, --device, auto, --cluster, "tls://gmdist-scheduler:8786", --store, "s3://BUCKET/paper.zarr"]
           env:                   # the other pods may still be waiting for a node, or for the image
             - { name: DASK_DISTRIBUTED__COMM__TIMEOUTS__CONNECT, value: 5 minutes }
             - { name: DASK_DISTRIBUTED__SCHEDULER__NO_WORKERS_TIMEOUT, value: 30 minutes }

@@ -18,9 +18,9 @@ from prefect.settings import (
 
 from gmdist.errors import GmdistError
 from gmdist.sweep.api import Outcome
-from gmdist.sweep.options import Options
+from gmdist.sweep.cluster.options import Options
+from gmdist.sweep.cluster.runner import Runner
 from gmdist.sweep.request import Request
-from gmdist.sweep.runner import Runner
 from gmdist.sweep.stages import Progress
 
 # The first start migrates a database, which is slow on a busy machine.

@@ -14,13 +14,13 @@ from prefect.cache_policies import NO_CACHE
 
 from gmdist.report.table import summary_table
 from gmdist.sweep.api import Outcome, execute, no_progress
-from gmdist.sweep.clusters import connect
+from gmdist.sweep.cluster.connect import connect
+from gmdist.sweep.cluster.options import Options
+from gmdist.sweep.cluster.runner import Runner
 from gmdist.sweep.forecast import announcement
-from gmdist.sweep.options import Options
 from gmdist.sweep.plan import Plan
 from gmdist.sweep.planner import plan_for
 from gmdist.sweep.request import Request, make_request
-from gmdist.sweep.runner import Runner
 from gmdist.sweep.stages import Progress
 
 _ARTIFACT_ROWS = 200

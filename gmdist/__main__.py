@@ -1,3 +1,3 @@
-from gmdist.cli import main
+from gmdist.cli.commands import main
 
 main()

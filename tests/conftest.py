@@ -13,8 +13,8 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session")
 def client():
     """Real worker processes, shared by the tests that do not harm them."""
-    from gmdist.sweep.clusters import connect
-    from gmdist.sweep.options import Options
+    from gmdist.sweep.cluster.connect import connect
+    from gmdist.sweep.cluster.options import Options
 
     with connect(Options(workers=2)) as runner:
         yield runner.client

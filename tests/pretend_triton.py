@@ -12,7 +12,7 @@ from triton.language.extra import libdevice
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
-from gmdist.sampling import cuda_backend
+from gmdist.sampling.backends.cuda import backend as cuda_backend
 from tests.pretend_cuda import count_launch, pretend_cuda
 
 #: The interpreter lacks CUDA's mathematical library.

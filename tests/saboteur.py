@@ -13,8 +13,8 @@ from distributed import Client
 
 from gmdist.errors import GmdistError
 from gmdist.sweep.api import execute
+from gmdist.sweep.cluster.runner import Runner
 from gmdist.sweep.request import make_request
-from gmdist.sweep.runner import Runner
 from gmdist.sweep.store.objects import Objects
 
 spec, store, address, workers, moment, victim = sys.argv[1:]

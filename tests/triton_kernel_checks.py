@@ -5,7 +5,7 @@ import sys
 import numpy as np
 
 from gmdist import Network, nngp_kernel
-from gmdist.theory import triton_loops
+from gmdist.theory.kernels import triton_loops
 from tests import pretend_cuda
 from tests.literal import ACTIVATIONS
 

@@ -10,7 +10,6 @@ from sklearn.utils import check_random_state
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from gmdist.compute import resolve_device
 from gmdist.errors import GmdistError, finite_number, whole_number
 from gmdist.inference.likelihood import VARIANCES, Prior
 from gmdist.inference.model import Model
@@ -18,6 +17,7 @@ from gmdist.inference.places import InProcess, Place, on_cluster
 from gmdist.inference.posterior import TILE
 from gmdist.inference.preprocessing import class_targets, refuse_masked
 from gmdist.network import Network
+from gmdist.runtime.devices import resolve_device
 
 _log = logging.getLogger("gmdist")
 

@@ -18,8 +18,8 @@ from gmdist.inference import output_noise
 from gmdist.inference import tile_algebra as algebra
 from gmdist.network import Network
 from gmdist.sampling.identity import canonical_form
-from gmdist.theory import hermite, kernel_loops
-from gmdist.theory.nngp import Points, kernel_tile, prepare
+from gmdist.theory.kernels import cpu_loops, hermite
+from gmdist.theory.kernels.nngp import Points, kernel_tile, prepare, require_kernel
 
 VARIANCES = ("weight_variance", "bias_variance")
 #: The likelihood costs n³, so it is that of at most this many rows.
@@ -75,7 +75,7 @@ class _Likelihood:
         if self._is_rough:
             # What is given may be past the limit by itself.
             least = self._network([math.log(0.1)] * len(prior.fitted_variances))
-            self._most_variance = max(_MOST_SERIES_VARIANCE, 2 * _typical_variance(prepare(least, x)))
+            self._most_variance = max(_MOST_SERIES_VARIANCE, 2 * _typical_variance(prepare(require_kernel(least), x)))
 
     def _network(self, logs: Sequence[float]) -> Network:
         fitted: dict[str, Any] = dict(zip(self._prior.fitted_variances, map(math.exp, logs), strict=True))
@@ -84,7 +84,7 @@ class _Likelihood:
     def _kernel(self, network: Network) -> np.ndarray | None:
         if self._last is None or self._last[0] != network:
             try:
-                points = prepare(network, self._x)
+                points = prepare(require_kernel(network), self._x)
             except GmdistError:  # these variances leave float64's range at this depth
                 return None
             if self._is_rough and _typical_variance(points) > self._most_variance:
@@ -133,7 +133,7 @@ class _Likelihood:
 
 
 def _has_no_closed_form(network: Network) -> bool:
-    return network.nonlinearity.sides is None and network.nonlinearity.product is None
+    return any(each.sides is None and each.product is None for each in network.nonlinearities)
 
 
 def _typical_variance(points: Points) -> float:
@@ -143,14 +143,14 @@ def _typical_variance(points: Points) -> float:
 
 def _rough_kernel(points: Points) -> np.ndarray:
     """By the first terms of the Hermite series. It is positive semidefinite, and exact on its diagonal."""
-    table, scales = hermite.hermite_table(points.network.nonlinearity), points.scales
+    table, scales = hermite.hermite_table(points.chain.nonlinearity), points.scales
     correlations = points.directions @ points.directions.T
     for layer, shares in enumerate(scales.shares):
         if layer:
             variances = scales.variances[layer - 1]
             terms = table.coefficients(variances, min(table.terms(variances), _SEARCH_TERMS))
-            kernel_loops.mehler_series(correlations, np.ascontiguousarray(terms.T), np.ascontiguousarray(terms))
-        kernel_loops.mix_rows(correlations, correlations, shares, shares)
+            cpu_loops.mehler_series(correlations, np.ascontiguousarray(terms.T), np.ascontiguousarray(terms))
+        cpu_loops.mix_rows(correlations, correlations, shares, shares)
     return np.asarray(correlations * np.outer(points.variance**0.5, points.variance**0.5))
 
 
@@ -200,6 +200,6 @@ def _starting_variances(prior: Prior, x: np.ndarray) -> list[list[float]]:
     if (power := float(np.mean(x**2))) and not 0.1 < power < 10:  # inputs that were not standardised
         grids["weight_variance"].append(1 / power)
         grids["bias_variance"].append(power)
-    if not prior.network.nonlinearity.homogeneous:  # the others may saturate, or overflow with depth
+    if not require_kernel(prior.network).nonlinearity.homogeneous:  # the others may saturate, or overflow with depth
         grids["weight_variance"].append(0.1)
     return [np.log(each).tolist() for each in itertools.product(*(grids[name] for name in prior.fitted_variances))]

@@ -6,9 +6,11 @@ from collections.abc import Callable
 from concurrent.futures import CancelledError
 from typing import Any, Protocol
 
-from gmdist.compute import default_threads, free_card_memory, resolve_device
 from gmdist.errors import GmdistError
 from gmdist.inference.card_tile import with_card_tiles
+from gmdist.runtime.devices import resolve_device
+from gmdist.runtime.memory import free_card_memory
+from gmdist.runtime.threads import default_threads
 
 #: How often a wait for a card's result looks whether its workers are still there.
 _POLL_SECONDS = 1.0

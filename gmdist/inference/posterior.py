@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from gmdist.compute import require_memory
 from gmdist.errors import GmdistError
 from gmdist.inference import tile_algebra as algebra
 from gmdist.inference.places import Place
 from gmdist.network import Network
-from gmdist.theory.nngp import Points, kernel_tile, prepare
+from gmdist.runtime.memory import require_memory
+from gmdist.theory.kernels.nngp import Points, kernel_tile, prepare, require_kernel
 
 TILE = 2048
 #: Test points that are solved for at once, which takes this many rows of memory beside the factor.
@@ -66,7 +66,7 @@ class Posterior:
         keep_factor: bool = True,
     ) -> None:
         n, self._network, self._place, self._device, self._tile = len(x), network, place, place.device, tile
-        points = prepare(network, x, n)
+        points = prepare(require_kernel(network), x, n)
         self._blocks = [slice(start, start + tile) for start in range(0, n, tile)]
         self._train = [place.share(points[block], i) for i, block in enumerate(self._blocks)]
         self.noise = noise
@@ -137,7 +137,7 @@ class Posterior:
 
     def _pieces(self, x: np.ndarray, size: int) -> Iterator[tuple[Points, Any]]:
         for start in range(0, len(x), size):
-            points = prepare(self._network, x[start : start + size])
+            points = prepare(require_kernel(self._network), x[start : start + size])
             yield points, self._place.share(points, 0)
 
     def _combine(self, weights: list[Any], x: np.ndarray) -> np.ndarray:
@@ -168,7 +168,7 @@ class Posterior:
 
     def covariance(self, x: np.ndarray) -> np.ndarray:
         require_memory("X", 24.0 * len(x) ** 2, f"the covariance of {len(x):,} points", "ask for return_std instead")
-        out = kernel_tile(prepare(self._network, x, len(x)), None, "cpu", self._place.threads)
+        out = kernel_tile(prepare(require_kernel(self._network), x, len(x)), None, "cpu", self._place.threads)
         factored = self._factored()
         for i, (_, test) in enumerate(self._pieces(x, _SOLVED_AT_ONCE)):
             start = i * _SOLVED_AT_ONCE

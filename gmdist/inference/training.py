@@ -1,47 +1,24 @@
 """Finite networks, drawn from a Network's own laws and trained with Adam on squared error."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from gmdist.compute import resolve_device, without_tf32
 from gmdist.errors import GmdistError, whole_number
+from gmdist.inference.finite_network import FiniteNetwork, architecture_for
 from gmdist.inference.preprocessing import refuse_masked
-from gmdist.network import Law, Network
-from gmdist.network.inputs import as_rows
+from gmdist.io.numbers import as_rows
+from gmdist.network import Architecture, Network
+from gmdist.runtime.devices import resolve_device
+from gmdist.runtime.tf32 import without_tf32
 
 _RATE_STEP, _MOST_RATES = 3.0, 7
 #: Epochs without a better validation error before the rate is cut; the third cut ends the training.
 _PATIENCE, _CUTS = 4, 3
-_EVALUATED_AT_ONCE = 4096
-
-
-class FiniteNetwork(nn.Module):
-    def __init__(self, network: Network, features: int, outputs: int, generator: torch.Generator) -> None:
-        super().__init__()
-        self.activation = network.nonlinearity.function
-        *hidden, readout = network.layers(features)
-        layers = [*hidden, replace(readout, width=outputs)]
-
-        def draw(law: Law, variance: float, *shape: int) -> Tensor:
-            if not law.independent:
-                return nn.init.orthogonal_(torch.empty(shape), math.sqrt(variance * max(shape)), generator)
-            u, v = 1 - torch.rand(2, *shape, dtype=torch.float64, generator=generator)
-            return (law.from_uniforms(u, v) * math.sqrt(variance)).float()
-
-        self.weights = nn.ParameterList(
-            draw(network.weight_law, each.weight_variance, each.width, each.fan_in) for each in layers
-        )
-        self.biases = nn.ParameterList(draw(network.bias_law, each.bias_variance, each.width) for each in layers)
-
-    def forward(self, x: Tensor) -> Tensor:
-        for layer, (weight, bias) in enumerate(zip(self.weights, self.biases, strict=True)):
-            x = nn.functional.linear(self.activation(x) if layer else x, weight, bias)
-        return x
 
 
 @dataclass(frozen=True)
@@ -55,8 +32,10 @@ class TrainedNetwork:
     def predict(self, x: Any) -> np.ndarray:
         """Outputs over (row, output)."""
         refuse_masked(x=x)
-        rows = torch.tensor(as_rows("x", x), dtype=torch.float32).split(_EVALUATED_AT_ONCE)
-        with without_tf32:
+        rows = torch.tensor(self.module.checked(as_rows("x", x, most_axes=4)), dtype=torch.float32).split(
+            self.module.rows_at_once
+        )
+        with without_tf32():
             outputs = torch.cat([self.module(part.to(self.module.weights[0].device)) for part in rows])
         return outputs.double().cpu().numpy()
 
@@ -86,15 +65,19 @@ def train_network(
         "x_validation": x_validation,
         "y_validation": np.reshape(y_validation, (len(y_validation), -1)),
     }
-    data = [torch.tensor(as_rows(name, values), dtype=torch.float32, device=device) for name, values in given.items()]
-    if [each.shape for each in data[1:3]] != [(len(data[0]), data[3].shape[1]), (len(data[3]), data[0].shape[1])]:
+    data = [
+        torch.tensor(as_rows(name, values, most_axes=4), dtype=torch.float32, device=device)
+        for name, values in given.items()
+    ]
+    if [each.shape for each in data[1:3]] != [(len(data[0]), data[3].shape[1]), (len(data[3]), *data[0].shape[1:])]:
         raise GmdistError(f"y: the shapes {[tuple(each.shape) for each in data]} of {', '.join(given)} do not agree")
+    architecture = architecture_for(network, data[0].shape[1:], data[1].shape[1])
     # A guess that is usually within a step or two. The search walks on while an end of it is best.
-    guess = 0.03 / math.sqrt(max(layer.fan_in for layer in network.layers(data[0].shape[1])) * network.depth)
+    guess = 0.03 / math.sqrt(max(each.fan_in for each in architecture.affines) * max(len(architecture.affines) - 1, 1))
 
     def attempt(step: int) -> TrainedNetwork:
-        with without_tf32:
-            return _train(network, data, guess * _RATE_STEP**step, seed, max_epochs, batch_size)
+        with without_tf32():
+            return _train(architecture, data, guess * _RATE_STEP**step, seed, max_epochs, batch_size)
 
     best, at, tried = attempt(0), 0, {0}
     while len(tried) < _MOST_RATES and (steps := [step for step in (at - 1, at + 1) if step not in tried]):
@@ -108,11 +91,11 @@ def train_network(
 
 @torch.enable_grad()
 def _train(
-    network: Network, data: list[Tensor], rate: float, seed: int, max_epochs: int, batch_size: int
+    architecture: Architecture, data: list[Tensor], rate: float, seed: int, max_epochs: int, batch_size: int
 ) -> TrainedNetwork:
     x, y, x_validation, y_validation = data
     generator = torch.Generator().manual_seed(seed)
-    module = FiniteNetwork(network, x.shape[1], y.shape[1], generator).to(x.device)
+    module = FiniteNetwork(architecture, generator).to(x.device)
     adam = torch.optim.Adam(module.parameters(), rate, fused=True)
     least, best_epoch, best_state, last_event, cuts = math.inf, 0, {}, 0, 0
     for epoch in range(max_epochs + 1):
@@ -121,7 +104,7 @@ def _train(
             nn.functional.mse_loss(module(x[batch]), y[batch]).backward()
             adam.step()
         with torch.no_grad():
-            outputs = torch.cat([module(part) for part in x_validation.split(_EVALUATED_AT_ONCE)])
+            outputs = torch.cat([module(part) for part in x_validation.split(module.rows_at_once)])
         error = float((outputs.double() - y_validation).square().mean())
         if error < least:
             last_event = epoch if error < 0.998 * least else last_event

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from gmdist.errors import GmdistError
-from gmdist.files import reading
+from gmdist.io.files import reading
 from gmdist.io.formats import read_table
 
 

@@ -13,8 +13,8 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from gmdist.errors import GmdistError
-from gmdist.files import read_text
 from gmdist.io.cells import SPREADSHEET_ERROR, is_number, is_quantity, is_text
+from gmdist.io.files import read_text
 from gmdist.io.layout import HEAD_ROWS, find_table
 from gmdist.io.table import Table
 

@@ -10,10 +10,10 @@ from pathlib import Path
 import numpy as np
 
 from gmdist.errors import GmdistError, suggest
-from gmdist.files import reading
 from gmdist.io.cells import is_missing
+from gmdist.io.files import reading
 from gmdist.io.formats import read_table
-from gmdist.network.inputs import as_rows
+from gmdist.io.numbers import as_rows
 
 IMAGES = ("mnist", "cifar10", "digits")
 SOURCES = {

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gmdist.errors import GmdistError
-from gmdist.files import NotTextError, reading
+from gmdist.io.files import NotTextError, reading
 
 if TYPE_CHECKING:
     from gmdist.io.table import Table

@@ -10,8 +10,8 @@ import openpyxl
 import pyarrow as pa
 
 from gmdist.errors import GmdistError
-from gmdist.files import require_within_limit
 from gmdist.io.cells import is_number
+from gmdist.io.files import require_within_limit
 from gmdist.io.layout import find_table
 from gmdist.io.table import Table
 

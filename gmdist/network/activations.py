@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from gmdist.network.names import parse_name, spell
+from gmdist.runtime.floats import TAIL
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class Activation:
     name: str
-    #: A built-in one uses only the tensor methods that `sampling.elementary` also gives to SIMD lanes.
+    #: A built-in one uses only the tensor methods that `runtime.elementary` also gives to SIMD lanes.
     function: Callable[[Tensor], Tensor]
     #: p such that |φ(z)| grows as |z|^p; 0 when φ is bounded.
     growth: int = 1
@@ -77,10 +78,6 @@ def _leaky_relu(slope: float) -> Activation:
         return torch.nn.functional.leaky_relu(z, slope)
 
     return Activation(spell("leaky_relu", slope), function, sides=(-slope, 1))
-
-
-# Left tails are held at about 1e-32, so that they never underflow into a false exact zero.
-TAIL = -72.0
 
 
 def _gelu(z: Tensor) -> Tensor:

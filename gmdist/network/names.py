@@ -13,26 +13,30 @@ def _bare(name: str) -> str:
     return re.sub(r"[_ -]", "", name.lower())
 
 
-def parse_name(field: str, text: object, choices: Iterable[str]) -> tuple[str, float | None]:
-    """The choice that `text` spells, in any case, and its parameter. A choice that takes one ends in `(x)`."""
-    choices = list(choices)
+def find_name(text: object, choices: Iterable[str]) -> str | None:
+    """The choice that `text` spells, in any case, whatever is in its brackets."""
     match = _NAME.fullmatch(text) if isinstance(text, str) else None
-    for choice in choices:
-        name, takes_parameter, _ = choice.partition("(")
-        if match is None or _bare(match[1]) != _bare(name):
-            continue
-        if not takes_parameter:
-            if match[2]:
-                raise GmdistError(f"{field}: {name} takes no parameter; write {name!r}")
-            return name, None
-        try:
-            parameter = float(match[2] or "")
-        except ValueError:
-            parameter = math.nan
-        if not math.isfinite(parameter):
-            raise GmdistError(f"{field}: {text!r} needs a finite number in brackets; write {choice!r}")
-        return name, parameter
-    raise GmdistError(f"{field}: {text!r} is unknown; {suggest(str(text), choices)}")
+    return next((each for each in choices if match and _bare(match[1]) == _bare(each.partition("(")[0])), None)
+
+
+def parse_name(field: str, text: object, choices: Iterable[str]) -> tuple[str, float | None]:
+    """The name that `text` spells, and its parameter. A choice that takes one ends in `(x)`."""
+    choices = list(choices)
+    if (choice := find_name(text, choices)) is None:
+        raise GmdistError(f"{field}: {text!r} is unknown; {suggest(str(text), choices)}")
+    name, takes_parameter, _ = choice.partition("(")
+    in_brackets = str(text).partition("(")[2].partition(")")[0]
+    if not takes_parameter:
+        if in_brackets:
+            raise GmdistError(f"{field}: {name} takes no parameter; write {name!r}")
+        return name, None
+    try:
+        parameter = float(in_brackets)
+    except ValueError:
+        parameter = math.nan
+    if not math.isfinite(parameter):
+        raise GmdistError(f"{field}: {text!r} needs a finite number in brackets; write {choice!r}")
+    return name, parameter
 
 
 def spell(name: str, parameter: float) -> str:

@@ -1,67 +1,93 @@
-"""The description of a random network, which the sampler and the theory share."""
+"""The description of a random network, which the sampler, the trainer and the theory share."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
-from gmdist.errors import GmdistError, finite_number, whole_number
-from gmdist.network import activations, laws
+from gmdist.errors import GmdistError, whole_number
+from gmdist.network import activations
+from gmdist.network.chain import Chain
+from gmdist.network.layers.activation import Activation
+from gmdist.network.layers.base import Defaults, Layer, Weighted
+from gmdist.network.layers.dense import Dense
+from gmdist.network.layers.sequence import MAX_LAYERS
+from gmdist.network.layers.tables import as_layers, as_table, outline
 from gmdist.network.names import parse_name
+from gmdist.network.parameters import LAW_FIELDS, ParameterLaws, checked_law_field, checked_width
 
-MAX_WIDTH = 10**12
 MAX_DEPTH = 10_000
+MAX_OUTPUTS = 16_384
 
-_DEFAULTS: dict[str, Any] = {
-    "weights": "normal",
-    "biases": "normal",
-    "weight_variance": 2.0,
-    "bias_variance": 0.0,
-    "bias_scaling": "constant",
-}
-_INITS: dict[str, dict[str, Any]] = {
-    "pytorch": {
-        "weights": "uniform",
-        "biases": "uniform",
-        "weight_variance": 1 / 3,
-        "bias_variance": 1 / 3,
-        "bias_scaling": "fan_in",
-    },
-    "he": {},
-    "lecun": {"weight_variance": 1.0},
-    "critical": {},
+_INITS = {
+    "pytorch": ParameterLaws("uniform", "uniform", 1 / 3, 1 / 3, "fan_in"),
+    "he": ParameterLaws(),
+    "lecun": ParameterLaws(weight_variance=1.0),
+    "critical": ParameterLaws(),
 }
 
 
-@dataclass(frozen=True)
-class Layer:
-    """One affine map, with the variance of each single weight and bias."""
-
-    fan_in: int
-    width: int
-    weight_variance: float
-    bias_variance: float
-
-
-@dataclass(frozen=True, init=False)
 class Network:
-    """A fully connected network with one output, and the law of its parameters.
+    """A random network: its layers, and the laws of their parameters.
 
-    A layer is `z = W h + b`, with `Var W = weight_variance / fan_in` and `Var b = bias_variance`
-    (over fan_in too when `bias_scaling="fan_in"`). Give the hidden `widths`, or a `width` and a `depth`;
-    a `depth` alone means infinite width. An `init` fills in the fields that are not given.
-    The `activation` is a name, a "module:function", or any elementwise callable.
+    An affine layer is `z = W h + b`, with `Var W = weight_variance / fan_in` and `Var b = bias_variance`.
+    Give `widths`, or `width` and `depth`, for dense layers with one activation between them. Give `layers` for
+    anything else; the other fields are then the defaults of each layer.
+
+    Parameters
+    ----------
+    widths : list of int, optional
+        Of the hidden layers. `math.inf` is a layer in its wide limit.
+    width, depth : int, optional
+        `depth` hidden layers of this width, which is infinite by default.
+    layers : list, optional
+        Each is a record from `gmdist.layers`, a table such as `{"layer": "conv", "width": 32}`, or a bare name.
+    outputs : int, optional
+        The width of the last layer, 1 by default.
+    activation : str or callable, default "relu"
+        A name, a "module:function", or any elementwise callable. With `layers`, it is that of "activation".
+    init : {"pytorch", "he", "lecun", "critical"}, optional
+        Fills in the fields below that are not given.
+    weights, biases : str, default "normal"
+        Their laws: normal, uniform, rademacher, laplace, truncated_normal, student_t(ν); or orthogonal weights.
+    weight_variance : float, default 2
+    bias_variance : float, default 0
+    bias_scaling : {"constant", "fan_in"}
+        With "fan_in", `bias_variance` is divided by the fan-in too.
+
+    Attributes
+    ----------
+    layers : tuple
+        The records, with every default filled in.
+
+    Examples
+    --------
+    >>> import gmdist
+    >>> gmdist.Network(width=64, depth=2, outputs=10).widths
+    (64, 64)
+    >>> block = {"layer": "residual", "repeat": 4, "branch": ["layer_norm", "relu", "conv"]}
+    >>> print(gmdist.Network(width=32, layers=["conv", block, "global_avg_pool", "dense"]))
+    Network(weights='normal', biases='normal', weight_variance=2.0, bias_variance=0.0, bias_scaling='constant')
+      [0] conv(width=32)
+      [1] residual(repeat=4)
+          branch[0] layer_norm
+          branch[1] relu
+          branch[2] conv(width=32)
+      [2] global_avg_pool
+      [3] dense(width=1)
     """
 
-    widths: tuple[float, ...]
     activation: str
     weights: str
     biases: str
     weight_variance: float
     bias_variance: float
     bias_scaling: str
+    #: The same network, if it is dense layers that share their laws and one activation. Those have fast paths.
+    chain: Chain | None
 
     def __init__(
         self,
@@ -69,7 +95,9 @@ class Network:
         *,
         width: float | None = None,
         depth: int | None = None,
-        activation: str | Callable[[Any], Any] = "relu",
+        layers: Sequence[Any] | None = None,
+        outputs: int | None = None,
+        activation: str | Callable[[Any], Any] | None = None,
         init: str | None = None,
         weights: str | None = None,
         biases: str | None = None,
@@ -77,81 +105,106 @@ class Network:
         bias_variance: float | None = None,
         bias_scaling: str | None = None,
     ) -> None:
-        given = {
-            "weights": weights,
-            "biases": biases,
-            "weight_variance": weight_variance,
-            "bias_variance": bias_variance,
-            # An explicit bias_variance is Var b itself, whatever the init.
-            "bias_scaling": "constant" if bias_scaling is None and bias_variance is not None else bias_scaling,
-        }
-        init = None if init is None else self.init_name(init)
-        fields = _DEFAULTS | _INITS.get(init or "", {}) | {k: v for k, v in given.items() if v is not None}
-        fields |= {
-            "widths": _hidden_widths(widths, width, depth),
-            "activation": activations.activation_name(activation),
-            "weights": laws.law(str(fields["weights"])).name,
-            "biases": laws.law(str(fields["biases"]), "biases").name,
-            "weight_variance": finite_number("weight_variance", fields["weight_variance"]),
-            "bias_variance": finite_number("bias_variance", fields["bias_variance"], allow_zero=True),
-            "bias_scaling": parse_name("bias_scaling", fields["bias_scaling"], ("constant", "fan_in"))[0],
-        }
-        vars(self).update(fields)
-        if not laws.law(self.biases).independent:
-            raise GmdistError(f"biases: {self.biases} describes a matrix; use an i.i.d. law such as 'normal'")
+        given = dict(zip(LAW_FIELDS, (weights, biases, weight_variance, bias_variance, bias_scaling), strict=True))
+        if bias_scaling is None and bias_variance is not None:
+            given["bias_scaling"] = "constant"  # an explicit bias_variance is Var b itself, whatever the init
+        init = self.init_name("he" if init is None else init)
+        laws = replace(_INITS[init], **{k: checked_law_field(k, v) for k, v in given.items() if v is not None})
+        outputs = None if outputs is None else whole_number("outputs", outputs, 1, MAX_OUTPUTS)
+        name = activations.activation_name("relu" if activation is None else activation)
+        written = None if layers is None else _written_layers(layers, widths, depth, activation)
         if init == "critical" and weight_variance is None:
-            from gmdist.network.critical import critical_weight_variance
-
-            vars(self)["weight_variance"] = critical_weight_variance(
-                self.nonlinearity, self.bias_law, self.limit_bias_variance
-            )
+            laws = replace(laws, weight_variance=_critical_variance(laws, name, written))
+        chain: Chain | None
+        if written is None:
+            hidden = _hidden_widths(widths, width, depth)
+            chain = Chain(**vars(laws), widths=hidden, activation=name, outputs=outputs or 1)
+        else:
+            default_width = math.inf if width is None else checked_width("width", width)
+            defaults = Defaults(default_width, name, laws, bias_scaling is not None)
+            resolved = vars(self)["layers"] = tuple(each.resolved(defaults) for each in _with_outputs(written, outputs))
+            if chain := _as_chain(resolved):
+                laws, name = chain.laws, chain.activation
+        vars(self).update(vars(laws), activation=name, chain=chain)
 
     @staticmethod
     def init_name(text: str) -> str:
         return parse_name("init", text, _INITS)[0]
 
+    @cached_property
+    def layers(self) -> tuple[Layer, ...]:
+        """A chain's are made only if they are asked for, since a sweep may hold many deep ones."""
+        chain = self._as_chain("layers")
+        dense = {width: Dense(width, **vars(chain.laws)) for width in {*chain.widths, chain.outputs}}
+        activation = Activation(chain.activation)
+        return (*(each for width in chain.widths for each in (dense[width], activation)), dense[chain.outputs])
+
+    @property
+    def widths(self) -> tuple[float, ...]:
+        """Of the hidden layers of a dense chain."""
+        return self._as_chain("widths").widths
+
     @property
     def depth(self) -> int:
-        """The number of hidden layers."""
-        return len(self.widths)
+        """The number of hidden layers of a dense chain."""
+        return self._as_chain("depth").depth
 
     @property
-    def nonlinearity(self) -> activations.Activation:
-        return activations.activation(self.activation)
+    def outputs(self) -> int | None:
+        """The width of the last layer, or None if it has none and the input's shape decides."""
+        return self.chain.outputs if self.chain else getattr(self.layers[-1], "width", None)
 
     @property
-    def weight_law(self) -> laws.Law:
-        return laws.law(self.weights)
+    def all_layers(self) -> list[Layer]:
+        """With those inside blocks."""
+        return [inner for layer in self.layers for inner in layer.with_inner_layers()]
 
     @property
-    def bias_law(self) -> laws.Law:
-        """The law of the biases; normal when there are none, since zero is a normal of variance 0."""
-        return laws.law(self.biases if self.bias_variance else "normal")
+    def has_infinite_layers(self) -> bool:
+        widths = self.chain.widths if self.chain else [getattr(each, "width", None) for each in self.all_layers]
+        return math.inf in widths
 
     @property
-    def limit_bias_variance(self) -> float:
-        """The variance of a bias that follows an infinitely wide layer."""
-        return self.bias_variance if self.bias_scaling == "constant" else 0.0
+    def nonlinearities(self) -> list[activations.Activation]:
+        """Each activation that it uses, once."""
+        names = [self.chain.activation] if self.chain else _activation_names(self.layers, self.activation)
+        return [activations.activation(name) for name in names]
 
-    @property
-    def can_tie(self) -> bool:
-        """Whether a pre-activation can cancel to exactly zero."""
-        return self.weight_law.lattice and (self.bias_law.lattice or not self.bias_variance)
+    def witnesses(self) -> dict[str, list[float]]:
+        """Values of the user's own activations, by which a store notices that they have changed."""
+        return {label: values for each in self.nonlinearities for label, values in each.witnesses().items()}
 
-    def layers(self, features: int) -> list[Layer]:
-        """The depth + 1 affine maps, for inputs with this many features."""
-        if math.inf in self.widths:
-            raise GmdistError("width: an infinite network cannot be sampled; give a finite width or widths")
-        widths = [int(width) for width in self.widths]
-        return [
-            Layer(
-                fan_in,
-                width,
-                self.weight_variance / fan_in,
-                self.limit_bias_variance or self.bias_variance / fan_in,
-            )
-            for fan_in, width in zip([features, *widths], [*widths, 1], strict=True)
-        ]
+    def _as_chain(self, field: str) -> Chain:
+        if self.chain is None:
+            raise _NotAChain(f"{field}: only a chain of like dense layers has one; read this network's `layers`")
+        return self.chain
+
+    def __setattr__(self, name: str, value: object) -> None:
+        raise AttributeError(f"a Network cannot be changed; build another with that {name}")
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Network) and (self.chain or self.layers) == (other.chain or other.layers)
+
+    def __hash__(self) -> int:
+        return hash(self.chain or self.layers)
+
+    def __repr__(self) -> str:
+        if self.chain is None:
+            return f"Network(layers={[as_table(layer) for layer in self.layers]})"
+        shape = {"widths": self.widths} | ({"outputs": self.outputs} if self.outputs != 1 else {})
+        return _call(shape | {"activation": self.activation} | vars(self.chain.laws))
+
+    def __str__(self) -> str:
+        shared = {field: getattr(self, field) for field in LAW_FIELDS}
+        return "\n  ".join([_call(shared), *outline(self.layers, shared)])
+
+
+class _NotAChain(GmdistError, AttributeError):
+    """Tools that look at every attribute, as notebooks do, expect the second kind."""
+
+
+def _call(fields: dict[str, Any]) -> str:
+    return f"Network({', '.join(f'{name}={value!r}' for name, value in fields.items())})"
 
 
 def _hidden_widths(widths: Iterable[float] | None, width: float | None, depth: int | None) -> tuple[float, ...]:
@@ -159,13 +212,13 @@ def _hidden_widths(widths: Iterable[float] | None, width: float | None, depth: i
         depth = whole_number("depth", depth, 1, MAX_DEPTH)
     if widths is None:
         if depth is None:
-            raise GmdistError("depth: missing; give a depth (with a width), or a list of widths")
-        return (_width("width", math.inf if width is None else width),) * depth
+            raise GmdistError("depth: missing; give a depth (with a width), a list of widths, or layers")
+        return (checked_width("width", math.inf if width is None else width),) * depth
     if width is not None:
         raise GmdistError("width: cannot be given with widths; keep one of them")
     if isinstance(widths, str) or not isinstance(widths, Iterable):
         raise GmdistError(f"widths: must be a list with one width for each hidden layer, not {widths!r}")
-    result = tuple(_width("widths", each) for each in widths)
+    result = tuple(checked_width("widths", each) for each in widths)
     if not 1 <= len(result) <= MAX_DEPTH:
         raise GmdistError(f"widths: must list from 1 to {MAX_DEPTH:,} hidden layers, not {len(result):,}")
     if depth not in (None, len(result)):
@@ -173,5 +226,50 @@ def _hidden_widths(widths: Iterable[float] | None, width: float | None, depth: i
     return result
 
 
-def _width(field: str, value: float) -> float:
-    return math.inf if value == math.inf else whole_number(field, value, 1, MAX_WIDTH)
+def _written_layers(layers: Any, widths: Any, depth: Any, activation: Any) -> tuple[Layer, ...]:
+    """As the user wrote them, once no other field of the Network would go unused."""
+    for field in (field for field, value in (("widths", widths), ("depth", depth)) if value is not None):
+        raise GmdistError(f"{field}: cannot be given with layers; give each layer its width, and a block its repeat")
+    written = as_layers("layers", layers)
+    if (count := sum(layer.count for layer in written)) > MAX_LAYERS:
+        raise GmdistError(f"layers: with repeats there are {count:,}, past the limit of {MAX_LAYERS:,}; use fewer")
+    name = None if activation is None else activations.activation_name(activation)
+    if name is not None and name not in _activation_names(written, name):
+        raise GmdistError('activation: no layer uses it; write "activation" among the layers, or leave it out')
+    return written
+
+
+def _activation_names(layers: Sequence[Layer], default: str) -> list[str]:
+    inner = (each for layer in layers for each in layer.with_inner_layers())
+    return list(dict.fromkeys(each.function or default for each in inner if isinstance(each, Activation)))
+
+
+def _critical_variance(laws: ParameterLaws, default: str, layers: Sequence[Layer] | None) -> float:
+    from gmdist.network.critical import critical_weight_variance
+
+    names = [default] if layers is None else _activation_names(layers, default) or ["linear"]
+    if len(names) > 1:
+        raise GmdistError(f"init: {' and '.join(names)} have different edges of chaos; give weight_variance yourself")
+    return critical_weight_variance(activations.activation(names[0]), laws.bias_law, laws.limit_bias_variance)
+
+
+def _with_outputs(layers: tuple[Layer, ...], outputs: int | None) -> tuple[Layer, ...]:
+    *hidden, last = layers
+    if not isinstance(last, Weighted):
+        if outputs is not None:
+            raise GmdistError(f"outputs: is the last layer's width, but {last.kind} has none; end with a dense layer")
+        return layers
+    if outputs is not None and last.width not in (None, outputs):
+        raise GmdistError(f"outputs: is {outputs}, but the last layer's width is {last.width}; keep one of them")
+    field = f"layers[{len(hidden)}].width"
+    return (*hidden, replace(last, width=whole_number(field, last.width or outputs or 1, 1, MAX_OUTPUTS)))
+
+
+def _as_chain(layers: tuple[Layer, ...]) -> Chain | None:
+    dense = [each for each in layers[::2] if type(each) is Dense]
+    between = [each for each in layers[1::2] if type(each) is Activation]
+    alternates = len(dense) + len(between) == len(layers) and len(dense) == len(between) + 1
+    if not alternates or len({each.laws for each in dense}) != 1 or len(set(between)) != 1:
+        return None
+    *hidden, outputs = (each.width for each in dense)
+    return Chain(**vars(dense[0].laws), widths=tuple(hidden), activation=between[0].function, outputs=outputs)

@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from gmdist.errors import GmdistError
+from gmdist.io.own_code.names import resolve
 from gmdist.network import survey
 from gmdist.network.activations import Activation
-from gmdist.own_code.names import resolve
 
 #: Callables by the names that they were given.
 _REGISTERED: dict[str, Activation] = {}

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from gmdist.compute import one_torch_thread
 from gmdist.network.laws import Law
+from gmdist.runtime.threads import one_torch_thread
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 import xarray as xr
 
-from gmdist.attributes import table_in
+from gmdist.io.attributes import table_in
 from gmdist.report.drawing import COLOURS, Plot, finish_x, legend, legend_below, log_scale, x_values
 from gmdist.report.prior import Curves, heat_map
 from gmdist.report.slices import curves, grid_axes, name_of

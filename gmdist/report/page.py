@@ -9,7 +9,7 @@ from typing import Any
 
 import xarray as xr
 
-from gmdist.attributes import table_in
+from gmdist.io.attributes import table_in
 from gmdist.report.drawing import Plot, render
 from gmdist.report.folder import PAGE, check_folder, replace_report
 from gmdist.report.table import summary_table

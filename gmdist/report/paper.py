@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 import xarray as xr
 
-from gmdist.attributes import table_in
+from gmdist.io.attributes import table_in
 from gmdist.report.drawing import COLOURS, MARKS, Plot, estimates, legend, log_scale
 from gmdist.report.prior import draw_density
 from gmdist.report.slices import grid_axes, only, spread

@@ -6,7 +6,7 @@ import math
 import numpy as np
 import xarray as xr
 
-from gmdist.attributes import table_in
+from gmdist.io.attributes import table_in
 from gmdist.report.table import label
 
 _MOST_CURVES = 8

@@ -8,13 +8,19 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from gmdist.compute import default_threads, require_memory
 from gmdist.errors import GmdistError, whole_number
 from gmdist.network import Network
 from gmdist.network.inputs import as_inputs
+from gmdist.runtime.memory import require_memory
+from gmdist.runtime.threads import default_threads
 from gmdist.sampling.draw import draw_with_loss
-from gmdist.sampling.ensemble import LONG_NAMES, MAX_SAMPLES, MAX_SEED, Ensemble
+from gmdist.sampling.ensemble import MAX_SAMPLES, MAX_SEED, Ensemble
 from gmdist.sampling.identity import canonical_form
+from gmdist.sampling.methods.choice import method_for
+from gmdist.sampling.observables import OBSERVABLES, kept_sizes
+
+#: The dimensions of one input, by their number.
+_INPUT_DIMS = {1: ("feature",), 2: ("channel", "position"), 3: ("channel", "row", "column")}
 
 
 def sample(
@@ -36,13 +42,15 @@ def sample(
         raise GmdistError(f"network: must be a gmdist.Network, not {type(network).__name__}")
     n = whole_number("n", n, 1, MAX_SAMPLES)
     ensemble = Ensemble(network, as_inputs(inputs), whole_number("seed", seed, 0, MAX_SEED), by_layer)
-    size = 8 * sum(math.prod(ensemble.shape(name, n)) for name in ensemble.variables)
+    method_for(ensemble)  # which refuses a network that cannot be drawn
+    sizes = kept_sizes(ensemble)
+    size = 8 * n * sum(math.prod(each.values()) for each in sizes.values())
     require_memory("n", size, f"a sample of {n:,}", "draw fewer, or run a sweep")
     values, loss = draw_with_loss(ensemble, range(n), str(device), default_threads())
     if loss is not None and loss.wrong.any():
         raise GmdistError(str(loss))
     if np.isnan(values["output"].min()):
-        lost = np.isnan(values["output"]).any(axis=1).sum()
+        lost = np.isnan(values["output"]).reshape(n, -1).any(axis=1).sum()
         raise GmdistError(
             f"network: {lost:,} of {n:,} draws leave float64's range (activations beyond 1e±145); "
             "lower the depth, or move weight_variance towards its critical value"
@@ -50,14 +58,16 @@ def sample(
     if loss is not None:
         warnings.warn(str(loss), stacklevel=2)
     coords: dict[str, Any] = {"input": np.arange(ensemble.inputs.count)}
-    if ensemble.inputs.rows is not None:
-        coords["x"] = (("input", "feature"), ensemble.inputs.rows, {"long_name": "the inputs"})
+    if (rows := ensemble.inputs.rows) is not None:
+        coords["x"] = (("input", *_INPUT_DIMS[rows.ndim - 1]), rows, {"long_name": "the inputs"})
+    if "unit" in sizes["output"]:
+        coords["unit"] = np.arange(sizes["output"]["unit"])
     if by_layer:
-        coords["layer"] = np.arange(1, network.depth + 1)
-    own_code = {"witnesses": json.dumps(witnesses)} if (witnesses := network.nonlinearity.witnesses()) else {}
+        coords["layer"] = np.arange(sizes["preactivation"]["layer"]) + 1
+    own_code = {"witnesses": json.dumps(witnesses)} if (witnesses := network.witnesses()) else {}
     return xr.Dataset(
         {
-            name: (("sample", "input", "layer")[: array.ndim], array, {"long_name": LONG_NAMES[name]})
+            name: (("sample", *sizes[name]), array, {"long_name": OBSERVABLES[name].description})
             for name, array in values.items()
         },
         coords,

@@ -3,8 +3,7 @@
 Tuning them changes no draw of either device. It may change which of the two draws a cell.
 """
 
-from gmdist.sampling.blocks import block_size, card_block_size, units_held, work_per_network
-from gmdist.sampling.ensemble import Ensemble
+from gmdist.sampling.methods.base import Method
 
 SECONDS_PER_WORK = 1e-9
 #: A layer's input, its pre-activations and their float64 factor exist together.
@@ -22,29 +21,24 @@ _GPU_SECONDS_PER_UNIT = 1.5e-10
 _HOST_SECONDS_PER_RESULT = 5e-8
 #: The launches and waits of one layer of one block.
 _GPU_SECONDS_PER_LAYER = 5e-4
-#: The share of the work that is left where the CPU's kernel skips the weights of silent units. A GPU makes them all.
-_SHARE_WITHOUT_SILENT_UNITS = 0.35
 
 
-def seconds_per_network(ensemble: Ensemble) -> float:
+def seconds_per_network(method: Method) -> float:
     """A rough cost on one core."""
-    return work_per_network(ensemble) * SECONDS_PER_WORK
+    return method.workload().work * SECONDS_PER_WORK
 
 
-def gpu_seconds_per_network(ensemble: Ensemble) -> float:
+def gpu_seconds_per_network(method: Method) -> float:
     """A cautious estimate on one GPU, once it has started."""
-    network, inputs, on_core = ensemble.network, ensemble.inputs.count, seconds_per_network(ensemble)
-    if ensemble.norm_only:  # it is drawn on the host anyway
-        return on_core
-    if network.nonlinearity.one_sided and ensemble.fuses_whole:
-        on_core /= _SHARE_WITHOUT_SILENT_UNITS
-    cores = _GPU_CORES_BY_FACTORS if network.weight_law.rotation_invariant else _GPU_CORES_BY_WEIGHTS
-    memory = _GPU_SECONDS_PER_UNIT * inputs * sum(layer.width for layer in ensemble.layers)
-    launches = _GPU_SECONDS_PER_LAYER * len(ensemble.layers) / card_block_size(ensemble)
-    return on_core / cores + memory + launches + _HOST_SECONDS_PER_RESULT * inputs
+    load = method.workload()
+    if load.host_only:
+        return seconds_per_network(method)
+    cores = _GPU_CORES_BY_WEIGHTS if load.is_by_weights else _GPU_CORES_BY_FACTORS
+    memory = _GPU_SECONDS_PER_UNIT * load.values
+    launches = _GPU_SECONDS_PER_LAYER * load.affine_maps / method.blocks("cuda").size
+    return load.gpu_work * SECONDS_PER_WORK / cores + memory + launches + _HOST_SECONDS_PER_RESULT * load.outputs
 
 
-def bytes_per_block(ensemble: Ensemble) -> int:
+def bytes_per_block(method: Method) -> float:
     """Roughly what a block holds on the CPU, beside its results."""
-    units = 1 if ensemble.norm_only or ensemble.runs_whole("cpu") else units_held(ensemble)
-    return _BYTES_PER_UNIT * units * ensemble.inputs.count * block_size(ensemble, "cpu")
+    return _BYTES_PER_UNIT * method.workload().values_held * method.blocks("cpu").size

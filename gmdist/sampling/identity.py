@@ -1,7 +1,7 @@
 """What names a draw: the seed, the network's canonical form and the inputs.
 
-A seed keeps its draws across releases, and tests/test_golden.py holds that. So nothing here may follow the way
-that `Network` happens to be written. `blocks.py` is under the same rule.
+A seed keeps its draws across releases, and tests/sampling/test_golden.py holds that. So nothing here may follow the way
+that `Network` happens to be written. `methods/` is under the same rule.
 """
 
 import hashlib
@@ -10,6 +10,7 @@ from typing import Any
 
 from gmdist.network import Network
 from gmdist.network.inputs import Inputs
+from gmdist.network.layers.tables import as_table
 
 #: Raise this, and say so in the changelog, with any change that gives a seed other draws. Stores record it.
 #: It is no part of the key, so that the draws which a change leaves alone stay as they were.
@@ -22,20 +23,23 @@ def canonical_form(network: Network) -> dict[str, Any]:
 
     A new field may appear here only when it is set to something that could not be said before.
     """
+    if (chain := network.chain) is None:
+        return {"layers": [as_table(layer) for layer in network.layers]}
     return {
-        "widths": list(network.widths),
-        "activation": str(network.activation),
-        "weights": network.weights,
-        "biases": network.biases,
-        "weight_variance": network.weight_variance,
-        "bias_variance": network.bias_variance,
-        "bias_scaling": network.bias_scaling,
-    }
+        "widths": list(chain.widths),
+        "activation": str(chain.activation),
+        "weights": chain.weights,
+        "biases": chain.biases,
+        "weight_variance": chain.weight_variance,
+        "bias_variance": chain.bias_variance,
+        "bias_scaling": chain.bias_scaling,
+    } | ({"outputs": chain.outputs} if chain.outputs > 1 else {})
 
 
 def stream_key(network: Network, inputs: Inputs, seed: int) -> int:
     """64 bits that key every random stream of these draws."""
     digest = hashlib.blake2b(digest_size=8)
-    digest.update(json.dumps([seed, canonical_form(network), inputs.features], sort_keys=True).encode())
+    sizes = [inputs.shape.channels, *inputs.shape.positions]
+    digest.update(json.dumps([seed, canonical_form(network), *sizes], sort_keys=True).encode())
     digest.update(b"" if inputs.rows is None else inputs.rows.astype("<f8").tobytes())
     return int.from_bytes(digest.digest(), "little")

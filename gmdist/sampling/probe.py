@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gmdist.network import Activation, Network
+from gmdist.network import Activation, Architecture, Ending
 from gmdist.network.laws import law
-from gmdist.theory.mixing import SLOPE_COUNT, power_curve
+from gmdist.theory.mixing import SLOPE_COUNT, has_exact_mixing, power_curve
 
 NO_SLOPES = np.zeros(SLOPE_COUNT, np.float32)
 
@@ -42,11 +42,22 @@ def term(z: Any, h: Any, mirrored: Any, slope: Any) -> Any:
     return (h * h + mirrored * mirrored) * 0.5 - slope * z * z
 
 
-def slopes_for(network: Network) -> np.ndarray:
+def probe_units(architecture: Architecture) -> int:
+    """How many last-layer units estimate V: the network's own, and more while they cost little."""
+    ending = architecture.ending
+    assert ending is not None
+    if has_exact_mixing(ending):
+        return ending.last.width
+    weights = sum(each.fan_in * each.width for each in architecture.affines if each.fan_in * each.width < math.inf)
+    affordable = weights // (4 * ending.last.fan_in)
+    return max(ending.last.width, 8 if ending.activation.smooth else 64, min(64, affordable))
+
+
+def slopes_for(ending: Ending) -> np.ndarray:
     """The slope at each q, as `PowerCurve.slopes_by_bits` is indexed."""
-    activation = network.nonlinearity
+    activation, laws = ending.activation, ending.last.laws
     # Under a heavy law, z² would add its tail to a bounded φ².
-    heavy = max(network.weight_law.cumulant, network.bias_law.cumulant) > 0
+    heavy = max(laws.weight_law.cumulant, laws.bias_law.cumulant) > 0
     # A steep φ² would make the mean negative, and nothing is known of a user's.
     if activation.sides is not None or not activation.smooth or (heavy and not activation.growth):
         return NO_SLOPES

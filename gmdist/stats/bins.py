@@ -11,7 +11,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from gmdist.jit import kernel
+from gmdist.runtime.jit import kernel
 from gmdist.stats.jackknife import BLOCKS
 from gmdist.stats.moments import Extent
 

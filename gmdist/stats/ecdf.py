@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import ndtr
 
-from gmdist.jit import kernel
+from gmdist.runtime.jit import kernel
 from gmdist.stats.jackknife import Estimate
 from gmdist.stats.moments import Extent
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gmdist.jit import kernel
+from gmdist.runtime.jit import kernel
 
 BLOCKS = 64
 REPLICATES = BLOCKS + 1

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from gmdist.compute import default_threads
 from gmdist.errors import GmdistError
+from gmdist.runtime.threads import default_threads
 from gmdist.stats.gaussian_null import gaussian_null
 from gmdist.stats.pairs import group_count, kernel_sums, random_groups, standard_error
 from gmdist.stats.samples import Samples

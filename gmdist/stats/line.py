@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gmdist.jit import kernel
+from gmdist.runtime.jit import kernel
 from gmdist.stats.bins import CORE, INVERSE_FACTORIALS, ORDER, Bins, taylor_terms
 from gmdist.stats.jackknife import BLOCKS, REPLICATES, replicates
 

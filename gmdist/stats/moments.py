@@ -8,7 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
-from gmdist.jit import kernel
+from gmdist.runtime.jit import kernel
 from gmdist.stats.jackknife import BLOCKS, Estimate, plug_in, replicates
 
 #: An average of terms t is trusted when (Σt)² / Σt², the number of terms that matter, is at least this.

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 from scipy.spatial.distance import cdist
 
-from gmdist.compute import in_threads
+from gmdist.runtime.threads import in_threads
 from gmdist.stats.samples import Samples
 
 #: Every pair is used up to this many samples. Past it, only pairs within random groups, so the work stays level.

@@ -12,7 +12,7 @@ import numpy as np
 from scipy.spatial.distance import pdist, squareform
 from scipy.special import gammaln
 
-from gmdist.jit import kernel
+from gmdist.runtime.jit import kernel
 from gmdist.stats.samples import Samples
 
 _MOST_DISTINCT, _MOST_VALUES = 2000, 10**7

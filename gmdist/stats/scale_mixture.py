@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from gmdist.jit import inline, kernel
+from gmdist.runtime.jit import inline, kernel
 from gmdist.stats.bins import INVERSE_FACTORIALS, ORDER, add_moments
 from gmdist.stats.jackknife import BLOCKS, replicates
 from gmdist.stats.moments import Extent

@@ -5,7 +5,7 @@ from typing import Any
 
 import xarray as xr
 
-from gmdist.attributes import table_in
+from gmdist.io.attributes import table_in
 
 #: These compare the output with a Gaussian.
 _OF_THE_OUTPUT = ("mmd2", "kolmogorov", "wasserstein", "excess_kurtosis", "mmd2_joint")

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from scipy.spatial.distance import pdist
 
-from gmdist.compute import default_threads
 from gmdist.errors import GmdistError, finite_number
+from gmdist.runtime.threads import default_threads
 from gmdist.stats import pooled_null
 from gmdist.stats.bins import Bins
 from gmdist.stats.jackknife import blocks_of, jackknife, replicates

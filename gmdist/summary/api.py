@@ -70,6 +70,8 @@ def limit_mixture(draws: xr.Dataset) -> GaussianMixture:
     if ensemble is None:
         fix = why_unknown or "draw them with gmdist.sample"
         raise GmdistError(f"draws: the limit mixture needs the network's structure; {fix}")
+    if (ending := ensemble.architecture.ending) is None:
+        raise GmdistError("draws: the limit mixture needs a network that ends in dense, activation, dense")
     if ensemble.inputs.count > 1:
         raise GmdistError("draws: has several inputs; choose one with draws.isel(input=0)")
     v = draws["mixing_variance"].values[:, 0]
@@ -81,4 +83,4 @@ def limit_mixture(draws: xr.Dataset) -> GaussianMixture:
     noise = np.mean((draws["mixing_variance_se"].values / unit) ** 2) if "mixing_variance_se" in draws else 0.0
     noise = np.inf if has_constant_mixing(ensemble) else noise
     variances = without_noise(np.bincount(component, v / unit) / counts, weights, float(noise))
-    return with_bias(ensemble.network, variances * unit, weights)
+    return with_bias(ending.readout, variances * unit, weights)

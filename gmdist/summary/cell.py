@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from gmdist.network import Network
+from gmdist.network import Architecture, Ending
 from gmdist.sampling.ensemble import Ensemble
 from gmdist.stats.bins import BINS_PER_BANDWIDTH
 from gmdist.stats.ecdf import KOLMOGOROV_FLOOR, WASSERSTEIN_FLOOR
@@ -24,7 +24,6 @@ from gmdist.summary.result import CellResult
 from gmdist.summary.sections import Draws
 from gmdist.summary.sums import PAPER_BIN_WIDTH, Extents, summarise
 from gmdist.summary.variables import HISTOGRAM_EDGES, OF_OUTPUTS, OF_STRUCTURE, RESOLVED_AT
-from gmdist.theory.moments import activation_tail_index, tail_index
 
 _MISSING = Estimate(math.nan, math.nan, reliable=False)
 _SPREADS = ("cov_y2", "cov_z2", "mixing_cv2")
@@ -56,7 +55,8 @@ class _Column:
     def __init__(self, ensemble: Ensemble | None, extents: dict[str, Extent], sums: dict[str, Any]) -> None:
         self._sums, self._extent = sums, extents["output"]
         self.moments = {name: Moments(sums[name], extent) for name, extent in extents.items() if name in sums}
-        self._names = OF_OUTPUTS + (() if ensemble is None else OF_STRUCTURE)
+        ending = ensemble and ensemble.architecture.ending
+        self._names = OF_OUTPUTS + (OF_STRUCTURE if ending else ())
         self.estimates: dict[str, Any] = dict.fromkeys(self._names, _MISSING)
         self.reasons: dict[str, str] = {}
         no_histogram = np.full(len(HISTOGRAM_EDGES) - 1, np.nan)
@@ -67,17 +67,20 @@ class _Column:
             "kolmogorov_floor": KOLMOGOROV_FLOOR / math.sqrt(self._extent.count),
             "wasserstein_floor": WASSERSTEIN_FLOOR / math.sqrt(self._extent.count),
         }
-        if ensemble is not None:
+        if ending:
             self.extras["histogram_mixture"] = no_histogram
-            if ensemble.by_layer:
-                self._add_layers(ensemble.network)
+        if ensemble is not None and ensemble.by_layer:
+            self._add_layers(ensemble.architecture)
         if not self._extent.finite:
             self._drop(self._names, "some draws leave float64's range, or are NaN")
             return
         self._add_output()
         if ensemble is not None:
-            self._add_mixing(ensemble)
-            self._apply_tails(ensemble.network)
+            if ending:
+                self._add_mixing(ensemble, ending)
+            if "readout_bins" in sums and self._extent.std:
+                self.estimates["mmd2"] = Mixing(ensemble, self.moments, sums).conditional_mmd2()
+            self._apply_tails(ensemble.architecture)
 
     def _drop(self, names: Iterable[str], reason: str) -> None:
         for name in names:
@@ -115,8 +118,7 @@ class _Column:
         self.extras["p_value"] = test.p_value
         self.extras["histogram"] = bins.histogram(HISTOGRAM_EDGES * BINS_PER_BANDWIDTH) / extent.count
 
-    def _add_mixing(self, ensemble: Ensemble) -> None:
-        network = ensemble.network
+    def _add_mixing(self, ensemble: Ensemble, ending: Ending) -> None:
         if "mixing_bins" not in self._sums:
             self._drop([*_SPREADS, "mmd2_mixture", "mmd2_limit"], "the mixing variance is infinite")
             return
@@ -128,21 +130,18 @@ class _Column:
                 self._drop([name], "it lies outside float64's range")
         if not self.moments["mixing_variance"].extent.mean:
             self._drop(["mixing_cv2"], "the mixing variance is always zero")
-        if not network.weight_law.independent and network.widths[-1] < 2:
+        if ending.has_dependent_units and ending.last.width < 2:
             self._drop(_SPREADS, "with orthogonal weights it needs two units in the last hidden layer")
         if not mixing.exists or not self._extent.std:
             self._drop(["mmd2_mixture", "mmd2_limit"], "the output or the limit mixture is constant")
             return
         self.estimates |= mixing.distances()
         self.extras["histogram_mixture"] = mixing.histogram(HISTOGRAM_EDGES)
-        if network.weights == "normal":
-            self.estimates["mmd2"] = mixing.conditional_mmd2()
 
-    def _apply_tails(self, network: Network) -> None:
+    def _apply_tails(self, architecture: Architecture) -> None:
         """A statistic needs moments up to some order to exist, and up to twice that for its error bar."""
-        output = tail_index(network, network.depth)
-        before_last = activation_tail_index(network, network.depth - 1)
-        growth = network.nonlinearity.growth
+        *_, before_last, _, _, output = [math.inf] * 3 + architecture.tail_indices
+        growth = architecture.ending.activation.growth if architecture.ending else 0
         mixing = before_last / growth if growth else math.inf
         room = dict.fromkeys(["variance", "mmd2_paper", *_STANDARDISED], output / 2) | {
             "excess_kurtosis": output / 4,
@@ -151,15 +150,15 @@ class _Column:
             "mixing_cv2": mixing / 4,
             "mmd2_limit": mixing / 2,
         }
-        for name, ratio in room.items():
+        for name, ratio in ((name, ratio) for name, ratio in room.items() if name in self.estimates):
             self.estimates[name] = _within_tails(self.estimates[name], ratio)
             if ratio <= 1:
                 self.reasons[name] = "a moment that it needs is infinite under this law"
 
-    def _add_layers(self, network: Network) -> None:
+    def _add_layers(self, architecture: Architecture) -> None:
         rows = []
-        for layer in range(network.depth):
-            z, index = self.moments.get(f"layer {layer}"), tail_index(network, layer)
+        for layer, step in enumerate(architecture.hidden):
+            z, index = self.moments.get(f"layer {layer}"), architecture.tail_indices[step]
             rows.append(
                 [_MISSING] * 3
                 if z is None

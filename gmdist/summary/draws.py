@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import xarray as xr
 
-from gmdist.attributes import table_in
 from gmdist.errors import GmdistError
+from gmdist.io.attributes import table_in
+from gmdist.io.own_code.witnesses import first_that_differs
 from gmdist.network import Network
 from gmdist.network.inputs import REDRAWN, as_inputs
-from gmdist.network.template import fields_at
-from gmdist.own_code.witnesses import first_that_differs
+from gmdist.network.template import fields_at, with_own_activations
 from gmdist.sampling.ensemble import MIN_SAMPLES, Ensemble
+from gmdist.sampling.observables import kept_sizes
 
 
 class Unpacked(NamedTuple):
@@ -48,19 +49,24 @@ def unpack(draws: xr.Dataset | xr.DataTree) -> Unpacked:
         draws = draws.expand_dims("input")
     ensemble, why_unknown = None, ""
     if "network" in draws.attrs:
-        rows = np.atleast_2d(draws["x"].values) if "x" in draws.coords else REDRAWN
+        rows = _inputs_of(draws["x"]) if "x" in draws.coords else REDRAWN
         ensemble = _ensemble(table_in(draws.attrs, "network"), rows, draws)
     elif "gmdist_format" in draws.attrs and "inputs" in (spec := table_in(draws.attrs, "spec")) and "network" in spec:
         try:
             ensemble = _of_a_cell(spec, draws)
         except _Unknown as error:
             why_unknown = str(error).removeprefix("draws: ")
-    draws = draws[list(ensemble.variables if ensemble else ["output"])].transpose("sample", "input", ...)
+    draws = draws[list(kept_sizes(ensemble) if ensemble else ["output"])].transpose("sample", "input", ...)
     if ensemble and ensemble.by_layer:  # a store has room for its deepest cell
-        if draws.sizes.get("layer", 0) < ensemble.network.depth:
+        if draws.sizes.get("layer", 0) < len(ensemble.architecture.hidden):
             raise GmdistError("draws: lacks some layers; keep them all, or drop `preactivation`")
-        draws = draws.isel(layer=slice(ensemble.network.depth))
+        draws = draws.isel(layer=slice(len(ensemble.architecture.hidden)))
     return Unpacked(ensemble, draws, why_unknown)
+
+
+def _inputs_of(x: xr.DataArray) -> np.ndarray:
+    """Selecting one input takes that dimension from the coordinate."""
+    return x.transpose("input", ...).values if "input" in x.dims else x.values[None]
 
 
 def _without_padding(cell: xr.Dataset) -> xr.Dataset:
@@ -100,10 +106,10 @@ def _chosen(axis: str, values: list[Any], draws: xr.Dataset) -> Any:
 
 
 def _ensemble(fields: dict[str, Any], rows: Any, draws: xr.Dataset) -> Ensemble:
-    if ":" in fields.get("activation", ""):
-        fields = fields | {"activation": _own_function(fields["activation"], table_in(draws.attrs, "witnesses"))}
+    witnesses = table_in(draws.attrs, "witnesses")
+    fields = with_own_activations(fields, lambda name: _own_function(name, witnesses))
     ensemble = Ensemble(Network(**fields), as_inputs(rows), 0, "preactivation" in draws)
-    if missing := [name for name in ensemble.variables if name not in draws]:
+    if missing := [name for name in kept_sizes(ensemble) if name not in draws]:
         raise _Unknown(f"draws: lacks {', '.join(missing)}; keep every variable")
     return ensemble
 
@@ -114,7 +120,9 @@ def _own_function(name: str, witnesses: dict[str, Any]) -> Any:
 
     for function in (functions := known_functions(name)):
         with suppress(GmdistError):  # it may import something that only its run could find
-            if not first_that_differs(witnesses, Network(depth=1, activation=function).nonlinearity.witnesses(name)):
+            if not first_that_differs(
+                witnesses, Network(depth=1, activation=function).nonlinearities[0].witnesses(name)
+            ):
                 return function
     if functions:
         raise _Unknown(f"draws: {name} gives other values than when they were drawn; restore it, and build its Network")

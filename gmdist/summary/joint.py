@@ -11,15 +11,16 @@ from gmdist.stats.reduction import GROUP, Statistic
 from gmdist.summary.result import CellResult
 from gmdist.summary.sections import Draws
 from gmdist.summary.variables import RESOLVED_AT, JointSettings
-from gmdist.theory.nngp import kernel_tile, prepare, why_no_kernel
+from gmdist.theory.kernels.nngp import ONLY_FOR_CHAINS, kernel_tile, prepare, why_no_kernel
 
 
 def against_nngp(ensemble: Ensemble, settings: JointSettings) -> Statistic[Draws, CellResult]:
     rows = ensemble.inputs.rows
     assert rows is not None
-    reason = why_no_kernel(ensemble.network)
+    chain = ensemble.network.chain
+    reason = ONLY_FOR_CHAINS if chain is None else why_no_kernel(chain)
     try:
-        kernel = np.zeros((1, 1)) if reason else kernel_tile(prepare(ensemble.network, rows), None, "cpu")
+        kernel = np.zeros((1, 1)) if chain is None or reason else kernel_tile(prepare(chain, rows), None, "cpu")
     except GmdistError:
         kernel, reason = np.zeros((1, 1)), "the NNGP kernel leaves float64's range"
     if not kernel.any():

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gmdist.network import Network
+from gmdist.network import Chain
 from gmdist.sampling.ensemble import Ensemble
 from gmdist.stats.moments import MIN_EFFECTIVE_SAMPLES
 from gmdist.summary.variables import RESOLVED_AT
@@ -30,18 +30,17 @@ def marked(
 ) -> dict[str, np.ndarray]:
     """`estimates` holds (value, se, reliable) along each array's last axis."""
     values: dict[str, np.ndarray] = {}
-    theory = (
-        exact_moments(ensemble.network, ensemble.inputs) if ensemble and has_exact_moments(ensemble.network) else {}
-    )
+    chain = ensemble.network.chain.finite() if ensemble and ensemble.network.chain else None
+    theory = exact_moments(chain, ensemble.inputs) if ensemble and chain and has_exact_moments(chain) else {}
     values |= {f"{name}_exact": value for name, value in theory.items() if name in estimates}
-    if ensemble and has_first_order_kurtosis(ensemble.network):
-        theory["excess_kurtosis"] = values["excess_kurtosis_first_order"] = first_order_kurtosis(
-            ensemble.network, ensemble.inputs
-        )
-    trusted = _by_theory(ensemble, n, estimates) if ensemble else _by_the_sample(n, estimates)
+    if ensemble and chain and has_first_order_kurtosis(chain):
+        theory["excess_kurtosis"] = values["excess_kurtosis_first_order"] = first_order_kurtosis(chain, ensemble.inputs)
+    trusted = _by_theory(ensemble, chain, n, estimates) if ensemble and chain else _by_the_sample(n, estimates)
     for name, estimate in estimates.items():
         value, se, reliable = estimate[..., 0], estimate[..., 1], estimate[..., 2]
         reliable = (reliable > 0) & np.isfinite(se) & trusted.get(name, True)
+        if ensemble and ensemble.architecture.can_tie:
+            reliable &= se > 0  # ties can silence every network of a sample, and theory's chain knows none
         floor = extras.get(f"{name}_floor")
         size = value if name.startswith("mmd2") else np.abs(value)  # a negative squared distance is noise
         # A sample with light tails gives the kurtosis a small error too, so Gaussian samples' is the least that counts.
@@ -58,7 +57,7 @@ def marked(
                 needed = np.where(theory[name] == 0, np.inf, n * (RESOLVED_AT * noise / theory[name]) ** 2)
                 if name.endswith("_fraction"):
                     needed = (RESOLVED_AT**2 + 2) / theory[name]
-            elif name == "mmd2" and "excess_kurtosis" in theory and ensemble and ensemble.network.weights != "normal":
+            elif name == "mmd2" and "excess_kurtosis" in theory and chain and chain.weights != "normal":
                 kurtosis = np.where(
                     np.abs(theory["excess_kurtosis"]) < _NEAR_GAUSSIAN, theory["excess_kurtosis"], math.nan
                 )
@@ -70,24 +69,24 @@ def marked(
     return values
 
 
-def _by_theory(ensemble: Ensemble, n: int, estimates: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+def _by_theory(ensemble: Ensemble, chain: Chain, n: int, estimates: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     """For each estimate that a tail can spoil, over inputs: whether `n` draws see enough of it."""
-    network, rows = ensemble.network, ensemble.inputs.rows
+    rows = ensemble.inputs.rows
     each = [
-        _trusted(network, n, verdicts(network, row, n, by_layer=ensemble.by_layer))
+        _trusted(chain, n, verdicts(chain, row, n, by_layer=ensemble.by_layer))
         for row in ([None] if rows is None else rows)
     ]
     trusted = {name: np.array([one[name] for one in each]) for name in each[0]}
-    if network.can_tie and network.depth > 1:
+    if chain.can_tie and chain.depth > 1:
         # The chain knows no ties, so it cannot vouch for a spread that the sample has not seen.
         for name in ("cov_y2", "mixing_cv2", "mmd2_limit"):
-            trusted[name] &= (np.abs(estimates["mixing_cv2"][..., 0]) > RELATIVE_SPREAD_FLOOR) | (network.depth == 2)
+            trusted[name] &= (np.abs(estimates["mixing_cv2"][..., 0]) > RELATIVE_SPREAD_FLOOR) | (chain.depth == 2)
     return trusted
 
 
-def _trusted(network: Network, n: int, found: Verdicts) -> dict[str, Any]:
+def _trusted(chain: Chain, n: int, found: Verdicts) -> dict[str, Any]:
     # The covariances of squares come from V; with orthogonal weights, from U.
-    squares = found.mixing if network.weight_law.independent else found.readout
+    squares = found.mixing if chain.weight_law.independent else found.readout
     trusted: dict[str, Any] = dict.fromkeys(_NEED_THE_VARIANCE, found.output.mean) | {
         "excess_kurtosis": found.output.spread,
         "cov_y2": squares.spread,
@@ -97,12 +96,12 @@ def _trusted(network: Network, n: int, found: Verdicts) -> dict[str, Any]:
         "layer_variance": [layer.mean for layer in found.layers],
         "layer_excess_kurtosis": [layer.spread for layer in found.layers],
     }
-    if network.weights == "normal":  # these then average over U, and use no output
+    if chain.weights == "normal":  # these then average over U, and use no output
         trusted["mmd2"] = trusted["mmd2_mixture"] = found.readout.mean
     trusted["mmd2_mixture"] &= found.mixing.mean
     if n < _LEAST_FOR_A_DISTANCE:
         trusted |= dict.fromkeys(("mmd2", "mmd2_mixture"), False)
-        trusted["mmd2_limit"] &= network.depth == 1
+        trusted["mmd2_limit"] &= chain.depth == 1
     return trusted
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from gmdist.network import Network
+from gmdist.network import Affine
 from gmdist.network.quadrature import bias_rule, characteristic_function
 from gmdist.sampling.ensemble import Ensemble
 from gmdist.stats.bins import BINS_PER_BANDWIDTH
@@ -27,11 +27,11 @@ _MMD2_FLOOR = 1e-24
 
 def has_constant_mixing(ensemble: Ensemble) -> bool:
     """With one hidden layer and a fixed input nothing random precedes V, so any spread in its estimates is noise."""
-    return ensemble.network.depth == 1 and ensemble.inputs.rows is not None
+    return ensemble.architecture.last_hidden_follows_no_chance and ensemble.inputs.rows is not None
 
 
-def with_bias(network: Network, variances: np.ndarray, weights: np.ndarray) -> GaussianMixture:
-    shifts, shift_weights, extra = bias_rule(network.bias_law, network.limit_bias_variance)
+def with_bias(readout: Affine, variances: np.ndarray, weights: np.ndarray) -> GaussianMixture:
+    shifts, shift_weights, extra = bias_rule(readout.laws.bias_law, readout.laws.limit_bias_variance)
     return GaussianMixture(variances + extra, weights, shifts, shift_weights)
 
 
@@ -47,9 +47,10 @@ def without_noise(variances: np.ndarray, weights: np.ndarray, noise: float) -> n
 
 class Mixing:
     def __init__(self, ensemble: Ensemble, moments: dict[str, Moments], sums: dict[str, Any]) -> None:
-        self._ensemble, self._network, self._moments, self._sums = ensemble, ensemble.network, moments, sums
-        self._v = moments["mixing_variance"]
-        self._counts = self._v.counts
+        assert ensemble.architecture.readout is not None
+        self._ending, self._readout = ensemble.architecture.ending, ensemble.architecture.readout
+        self._moments, self._sums = moments, sums
+        self._counts = moments["output"].counts
         self._n = np.maximum(self._counts, 1)
         self._conditional = "readout_bins" in sums
         self._is_constant = has_constant_mixing(ensemble)
@@ -58,18 +59,24 @@ class Mixing:
         self._t, self._weights = np.outer(stretch, FREQUENCIES), frequency_weights(stretch)
         self._gaussian = np.exp(-(self._t**2) / 2)
 
+    @property
+    def _v(self) -> Moments:
+        return self._moments["mixing_variance"]
+
     def spreads(self) -> dict[str, Estimate]:
         """Given the layers before, Y₁² and Y₂² are independent with mean V, so their covariance is Var V."""
-        q, network = self._moments["preactivation_variance"], self._network
+        assert self._ending is not None
+        q, last = self._moments["preactivation_variance"], self._ending.last
         y, y_deficit, z_deficit = self._v, self._mean_noise, np.zeros(1)
-        if not network.weight_law.independent:
+        if self._ending.has_dependent_units:
             # Orthogonal rows share one norm, which makes their squares anticorrelated.
-            last, y = self._ensemble.layers[-2], self._moments["readout_variance"]
+            y = self._moments["readout_variance"]
             y_deficit = replicates(self._sums["pair_deficit"]) / self._n
+        if not (last.is_gaussian or last.laws.weight_law.independent):
             from_weights = (q.true_mean - last.bias_variance) / (q.extent.mean or 1.0)
             z_deficit = 2 * (_relative_variance(q) + from_weights**2) / (max(last.fan_in, last.width) + 2)
         y_spread = _relative_variance(y) - y_deficit
-        if self._is_constant and network.weight_law.independent:
+        if self._is_constant and not self._ending.has_dependent_units:
             y_spread = np.zeros_like(y_spread)
         with np.errstate(divide="ignore", invalid="ignore"):
             cv2 = y_spread / (y.true_mean / y.extent.mean) ** 2
@@ -86,7 +93,7 @@ class Mixing:
     @property
     def exists(self) -> bool:
         """False when the mixture is a point mass, which has no scale."""
-        return bool(self._v.extent.mean or self._network.limit_bias_variance)
+        return bool(self._v.extent.mean or self._readout.laws.limit_bias_variance)
 
     def distances(self) -> dict[str, Estimate]:
         mixture, doubt = self._mixture_transform()
@@ -101,14 +108,14 @@ class Mixing:
     def conditional_mmd2(self) -> Estimate:
         """With a normal readout the output is N(0, U) plus the bias, so the mean of exp(−U t²/2) has less noise."""
         u = self._moments["readout_variance"]
-        s, bias = self._scaled(u, self._ensemble.layers[-1].bias_variance)
+        s, bias = self._scaled(u, self._readout.bias_variance)
         output = self._mean("readout_bins", s * u.extent.mean) * bias
         return self._distance(output - self._gaussian, u.mean_is_reliable())
 
     def histogram(self, edges: np.ndarray) -> np.ndarray:
         variances, weights = components(self._sums["mixing_bins"])
         variances = without_noise(variances, weights, math.inf if self._is_constant else float(self._mean_noise[0]))
-        mixture = with_bias(self._network, variances * self._v.extent.mean, weights)
+        mixture = with_bias(self._readout, variances * self._v.extent.mean, weights)
         lower = mixture.cdf(edges[edges < 0] * mixture.std())  # it is symmetric, and the left tail keeps its digits
         return np.r_[np.diff(lower), 1 - 2 * lower[-1], np.diff(lower)[::-1]]
 
@@ -123,7 +130,7 @@ class Mixing:
         """t²/2 at the true scale, and the bias's characteristic function there."""
         total = np.maximum(variances.true_mean + bias_variance, 1e-9 * variances.extent.mean + 1e-300)[:, None]
         bias = (
-            characteristic_function(self._network.bias_law, self._t * np.sqrt(bias_variance / total))
+            characteristic_function(self._readout.laws.bias_law, self._t * np.sqrt(bias_variance / total))
             if bias_variance
             else 1
         )
@@ -134,7 +141,7 @@ class Mixing:
 
     def _mixture_transform(self) -> tuple[np.ndarray, np.ndarray | None]:
         """The characteristic function; and, where V is estimated, a bound on the bias that is left in it."""
-        s, bias = self._scaled(self._v, self._network.limit_bias_variance)
+        s, bias = self._scaled(self._v, self._readout.laws.limit_bias_variance)
         if self._is_constant:
             return np.exp(-s * self._v.true_mean[:, None]) * bias, None
         s = s * self._v.extent.mean
@@ -152,7 +159,7 @@ class Mixing:
         if self._conditional:
             # E[U | V] = V, so the term in U − V has mean zero, and it cancels the first order of the noise.
             u = self._moments["readout_variance"]
-            s, bias = self._scaled(self._v, self._ensemble.layers[-1].bias_variance)
+            s, bias = self._scaled(self._v, self._readout.bias_variance)
             in_v = s * self._v.extent.mean
             transform = self._mean("readout_bins", s * u.extent.mean) + in_v * self._mean("excess_bins", in_v)
             return transform * bias, u.mean_is_reliable()

@@ -12,6 +12,7 @@ import numpy as np
 from gmdist.errors import GmdistError
 from gmdist.network.inputs import MAX_INPUTS, Inputs
 from gmdist.sampling.ensemble import Ensemble
+from gmdist.sampling.observables import kept_sizes
 from gmdist.stats.covariance import covariance_rows
 from gmdist.stats.jackknife import BLOCKS
 from gmdist.stats.reduction import Statistic, combined
@@ -21,7 +22,6 @@ from gmdist.summary.result import CellResult
 from gmdist.summary.sections import Draws, Pass, Section, whole_pass
 from gmdist.summary.sums import EXTENTS, Extents
 from gmdist.summary.variables import JointSettings
-from gmdist.theory.moments import tail_index
 
 MAX_COLUMNS = 2048
 _INPUTS_PER_SECTION, _COVARIANCE_ROWS_PER_SECTION = 16, 64
@@ -30,7 +30,7 @@ _SUMMARY_BYTES = 2.5e6
 
 
 def network_extents(ensemble: Ensemble) -> Pass[Extents]:
-    return whole_pass(ensemble.variables, EXTENTS)
+    return whole_pass(kept_sizes(ensemble), EXTENTS)
 
 
 def network_statistics(
@@ -81,7 +81,7 @@ def module_statistics(shape: tuple[int, ...], extents: list[Extents]) -> Pass[Ce
 
 def _of_outputs(ensemble: Ensemble | None, extents: Extents, unit: tuple[int, ...]) -> list[Section]:
     """Sections for a few inputs each, then for a few rows each of their covariance."""
-    names, count = ensemble.variables if ensemble else ("output",), len(extents)
+    names, count = tuple(kept_sizes(ensemble)) if ensemble else ("output",), len(extents)
     sections = []
     for some in _slices(count, _INPUTS_PER_SECTION):
         statistic = partial(statistics, _at_inputs(ensemble, some), extents[some])
@@ -104,7 +104,7 @@ def _at_inputs(ensemble: Ensemble | None, some: slice) -> Ensemble | None:
 
 def _covariance(ensemble: Ensemble | None, extents: Extents, rows: slice) -> Statistic[Draws, CellResult]:
     outputs = [each["output"] for each in extents]
-    infinite = ensemble is not None and tail_index(ensemble.network, ensemble.network.depth) <= 2
+    infinite = ensemble is not None and ensemble.architecture.tail_indices[-1] <= 2
     if infinite or not all(each.finite for each in outputs):
         nothing = np.full((len(outputs[rows]), len(outputs)), np.nan)
         return Statistic(lambda draws, start: 0, lambda _: _named_covariance(nothing, nothing))

@@ -58,7 +58,12 @@ def _one_input(ensemble: Ensemble | None, extents: dict[str, Extent], columns: D
     if ensemble is None:
         return sums
     if ensemble.by_layer:
-        sums["dead"] = np.array([_dead(ensemble, columns[f"layer {layer}"]) for layer in range(ensemble.network.depth)])
+        layers = range(len(ensemble.architecture.hidden))
+        sums["dead"] = np.array([_dead(ensemble, layer, columns[f"layer {layer}"]) for layer in layers])
+    if ensemble.architecture.has_gaussian_readout and extents["readout_variance"].finite:
+        sums["readout_bins"] = scale_sums(columns["readout_variance"], extents["readout_variance"], blocks)
+    if ensemble.architecture.ending is None:
+        return sums
     mixing, mixing_extent = columns["mixing_variance"], extents["mixing_variance"]
     unit = mixing_extent.mean or math.inf
     if mixing_extent.finite:
@@ -67,15 +72,15 @@ def _one_input(ensemble: Ensemble | None, extents: dict[str, Extent], columns: D
             noise = (columns["mixing_variance_se"] / unit) ** 2
             sums["noise_bins"] = scale_sums(mixing, mixing_extent, blocks, noise)
             sums["noise_cubes"] = noise @ np.sqrt(noise)
-        if ensemble.network.weights == "normal":
-            readout = columns["readout_variance"]
-            sums["readout_bins"] = scale_sums(readout, extents["readout_variance"], blocks)
-            sums["excess_bins"] = scale_sums(mixing, mixing_extent, blocks, (readout - mixing) / unit)
+        if "readout_bins" in sums:
+            excess = (columns["readout_variance"] - mixing) / unit
+            sums["excess_bins"] = scale_sums(mixing, mixing_extent, blocks, excess)
     if "readout_pair" in columns:
         squares = (columns["readout_variance"] / (extents["readout_variance"].mean or math.inf)) ** 2
         sums["pair_deficit"] = np.bincount(blocks, squares * (1 - columns["readout_pair"]), len(sums["output"]))
     return sums
 
 
-def _dead(ensemble: Ensemble, z: np.ndarray) -> int:
-    return int(np.count_nonzero(ensemble.network.nonlinearity.is_zero(z)))
+def _dead(ensemble: Ensemble, layer: int, z: np.ndarray) -> float:
+    activation = ensemble.architecture.activation_after(ensemble.architecture.hidden[layer])
+    return math.nan if activation is None else int(np.count_nonzero(activation.is_zero(z)))

@@ -15,16 +15,16 @@ import xarray as xr
 from gmdist.report.folder import check_folder
 from gmdist.report.page import Report, write_report
 from gmdist.sweep import stages, tasks
-from gmdist.sweep.clusters import connect
+from gmdist.sweep.cluster.connect import connect
+from gmdist.sweep.cluster.options import Options
+from gmdist.sweep.cluster.runner import Runner
 from gmdist.sweep.forecast import announce_always, announce_if_long
-from gmdist.sweep.options import Options
 from gmdist.sweep.plan import Plan
 from gmdist.sweep.planner import plan_for
 from gmdist.sweep.precision import next_counts
 from gmdist.sweep.request import Request, make_request, report_folder
 from gmdist.sweep.routing import NoGpuError
-from gmdist.sweep.runner import Runner
-from gmdist.sweep.spec import SpecSource
+from gmdist.sweep.spec.schema import SpecSource
 from gmdist.sweep.store.store import Store
 
 if TYPE_CHECKING:

@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 import numpy as np
 
-from gmdist.sweep.experiment import Needs
+from gmdist.sweep.experiments.base import Needs
 from gmdist.sweep.store.geometry import MAX_CHUNK_VALUES
 
 _CHUNK_SECONDS = 2.0

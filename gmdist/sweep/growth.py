@@ -10,11 +10,11 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 
 from gmdist.errors import GmdistError
-from gmdist.network.template import fields_at, spelt_out
-from gmdist.own_code.witnesses import first_that_differs
-from gmdist.sweep.experiment import ArraySpec, Needs
-from gmdist.sweep.grid import Axes, check_size, describe, kind_of, points
+from gmdist.io.own_code.witnesses import first_that_differs
+from gmdist.network.template import own_activations, spelt_out
+from gmdist.sweep.experiments.base import ArraySpec, Needs
 from gmdist.sweep.request import Request
+from gmdist.sweep.spec.grid import Axes, check_size, describe, kind_of
 from gmdist.sweep.store import format_1
 from gmdist.sweep.store.geometry import Geometry
 from gmdist.sweep.store.inventory import Inventory
@@ -73,7 +73,7 @@ def grown(old: Layout | None, request: Request) -> Growth:
         identity = experiment.cell_identity(geometry.point(cell))
         stored[cell], digests[cell] = sum(bits[name] for name in each.arrays), digest(identity)
         if "network" in identity:
-            forms.append(identity["network"] | {"widths": None})  # which can be long, and is never left out
+            forms.append(identity["network"] | {"widths": None, "layers": None})  # long, and never left out
     layout = Layout(
         store_id=old.store_id if old else uuid.uuid4().hex,
         identity=experiment.identity,
@@ -106,19 +106,12 @@ def _check_axes(stored: Axes, asked: Axes) -> None:
 
 def _check_activations_are_named(old: Layout, request: Request) -> None:
     """A run uses every cell of the store, but only the spec may choose what is imported."""
-
-    def activations(table: dict[str, Any], axes: Axes) -> set[str]:
-        own = {"activation": table.get("activation", "")}
-        used = {name: values for name, values in axes.items() if name == own["activation"]}
-        return {fields_at(own, point)["activation"] for point in points(used)}
-
-    named = activations(request.experiment.network_table, request.experiment.axes)
-    for name in activations(old.network, old.geometry.axes) - named:
-        if ":" in name:
-            raise GmdistError(
-                f"network.activation: the store was drawn with {name!r:.80}, which the spec does not name; "
-                "name it too, or choose another --store"
-            )
+    named = own_activations(request.experiment.network_table, request.experiment.axes)
+    for name in (name for name in own_activations(old.network, old.geometry.axes) if name not in named):
+        raise GmdistError(
+            f"network.activation: the store was drawn with {name!r:.80}, which the spec does not name; "
+            "name it too, or choose another --store"
+        )
 
 
 def _with_room(stored: dict[str, ArraySpec], needs: dict[int, Needs]) -> dict[str, ArraySpec]:

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from gmdist.attributes import table_in
 from gmdist.errors import GmdistError, suggest
 from gmdist.inference import scores
-from gmdist.sweep.inference_results import NO_ROWS, ONE_REPEAT
+from gmdist.io.attributes import table_in
+from gmdist.sweep.experiments.inference.results import NO_ROWS, ONE_REPEAT
 from gmdist.sweep.request import locate
 from gmdist.sweep.store.store import Store
 

@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from gmdist.sweep.experiment import Needs
+from gmdist.sweep.experiments.base import Needs
 from gmdist.sweep.request import Request
 from gmdist.sweep.routing import Routing, choose_routing
 from gmdist.sweep.store.inventory import Inventory

@@ -4,7 +4,7 @@ import numpy as np
 import xarray as xr
 
 from gmdist.sweep.plan import Plan
-from gmdist.sweep.spec import Precision
+from gmdist.sweep.spec.schema import Precision
 
 # An error bar from few draws is itself uncertain, so a cell grows in steps and is then looked at again.
 _LEAST_GROWTH, _MOST_GROWTH, _MARGIN = 1.25, 8.0, 1.1

@@ -1,16 +1,16 @@
 """A checked request for a sweep: everything that can be refused before a store or a cluster is touched."""
 
 import re
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from gmdist.errors import GmdistError, suggest
-from gmdist.own_code.snapshot import Snapshot
-from gmdist.sweep.experiment import Experiment, Needs
-from gmdist.sweep.grid import points
-from gmdist.sweep.prior import PriorExperiment
-from gmdist.sweep.spec import Spec, SpecSource, load_spec
+from gmdist.io.own_code.snapshot import Snapshot
+from gmdist.network.template import own_activations
+from gmdist.sweep.experiments.base import Experiment, Needs
+from gmdist.sweep.experiments.prior import PriorExperiment
+from gmdist.sweep.spec.grid import points
+from gmdist.sweep.spec.schema import Spec, SpecSource, load_spec
 from gmdist.sweep.store.layout import Layout
 
 _DIMENSIONS = ("samples", "sample", "input", "input2", "layer", "unit", "bin", "bin_width")
@@ -47,21 +47,18 @@ def locate(store: str | Path) -> str:
 
 def _own_functions(spec: Spec) -> list[str]:
     """Each "module:function" that the spec names."""
-    activation = spec.network.get("activation", "activation")
-    on_axis = spec.grid.get(activation) if isinstance(activation, str) else None
-    activations = on_axis if isinstance(on_axis, Iterable) else [activation]
-    names = [str(name) for name in activations if isinstance(name, str) and ":" in name]
+    names = own_activations(spec.network, spec.grid)
     return [spec.model, *names] if isinstance(spec.model, str) else names
 
 
 def _experiment(spec: Spec, code: Snapshot) -> Experiment:
     folder = code.folder
     if spec.inference is not None:
-        from gmdist.sweep.inference import InferenceExperiment
+        from gmdist.sweep.experiments.inference.experiment import InferenceExperiment
 
         return InferenceExperiment(spec, spec.inference, code)
     if spec.model is not None:
-        from gmdist.sweep.modules import ModuleExperiment
+        from gmdist.sweep.experiments.modules import ModuleExperiment
 
         return ModuleExperiment(spec, folder)
     return PriorExperiment(spec, folder)

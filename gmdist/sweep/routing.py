@@ -8,8 +8,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from gmdist.errors import GmdistError
-from gmdist.sweep.experiment import Needs
-from gmdist.sweep.spec import Spec
+from gmdist.sweep.experiments.base import Needs
+from gmdist.sweep.spec.schema import Spec
 
 _NODE_GPUS, _NODE_CORES = 8, 128
 #: A GPU must be worth twice its share of that node's cores, since its speed is only an estimate.

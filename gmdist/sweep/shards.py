@@ -3,12 +3,13 @@
 import itertools
 import re
 
-from gmdist.compute import default_threads, resolve_device
 from gmdist.errors import GmdistError
+from gmdist.runtime.devices import resolve_device
+from gmdist.runtime.threads import default_threads
 from gmdist.sweep import stages, tasks
+from gmdist.sweep.cluster.machine import Machine
+from gmdist.sweep.cluster.options import Options
 from gmdist.sweep.forecast import duration, gpu_line
-from gmdist.sweep.machine import Machine
-from gmdist.sweep.options import Options
 from gmdist.sweep.plan import Plan
 from gmdist.sweep.planner import plan_for
 from gmdist.sweep.request import Request

@@ -27,7 +27,7 @@ from gmdist.sweep.store.store import Store
 from gmdist.sweep.store.zarr_tree import own_coordinates
 
 if TYPE_CHECKING:
-    from gmdist.sweep.runner import Runner
+    from gmdist.sweep.cluster.runner import Runner
 
 #: `Runner.map`, or the same on some of the workers.
 _Map = Callable[..., Generator[tuple[Any, Any], None, None]]

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gmdist.sweep.grid import describe
+from gmdist.sweep.spec.grid import describe
 from gmdist.sweep.store.chunks import Chunks
 from gmdist.sweep.store.inventory import take_inventory
 from gmdist.sweep.store.layout import Layout

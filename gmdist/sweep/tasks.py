@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gmdist.errors import GmdistError
-from gmdist.own_code.snapshot import Snapshot
-from gmdist.own_code.witnesses import first_that_differs
+from gmdist.io.own_code.snapshot import Snapshot
+from gmdist.io.own_code.witnesses import first_that_differs
 from gmdist.summary.result import CellResult
-from gmdist.sweep.experiment import Cell, Experiment
-from gmdist.sweep.grid import describe
+from gmdist.sweep.experiments.base import Cell, Experiment
 from gmdist.sweep.plan import Run
 from gmdist.sweep.routing import Routing
+from gmdist.sweep.spec.grid import describe
 from gmdist.sweep.store.chunks import Chunks, Drawn
 from gmdist.sweep.store.layout import digest
 from gmdist.sweep.store.provenance import Span, origin_here, within

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gmdist.jit import inline, kernel
+from gmdist.runtime.jit import inline, kernel
 
 #: The logarithm that stands for an exact zero. Unlike −inf, it survives arithmetic.
 LOG_ZERO = -1e9

@@ -8,7 +8,7 @@ from functools import lru_cache, partial
 
 import numpy as np
 
-from gmdist.network import Activation, Law, Layer, Network
+from gmdist.network import Activation, Affine, Chain, Law
 from gmdist.network.inputs import Inputs
 from gmdist.network.quadrature import characteristic_function, law_rule, unit_mean
 
@@ -20,16 +20,16 @@ _KNOT_STEP = 1 / 32
 _LAST_KNOT = 3200
 
 
-def has_first_order_kurtosis(network: Network) -> bool:
-    return network.weight_law.independent and not network.nonlinearity.homogeneous
+def has_first_order_kurtosis(chain: Chain) -> bool:
+    return chain.weight_law.independent and not chain.nonlinearity.homogeneous
 
 
-def first_order_kurtosis(network: Network, inputs: Inputs) -> np.ndarray:
+def first_order_kurtosis(chain: Chain, inputs: Inputs) -> np.ndarray:
     """One value for each input. NaN for a redrawn input, or ties on a jump: the recursion leaves out their spread."""
-    if inputs.rows is None or (network.can_tie and _jumps_at_zero(network.nonlinearity)):
+    if inputs.rows is None or (chain.can_tie and _jumps_at_zero(chain.nonlinearity)):
         return np.full(inputs.count, np.nan)
     with np.errstate(all="ignore"):
-        return np.array([_at_one_input(network, row) for row in inputs.rows])
+        return np.array([_at_one_input(chain, row) for row in inputs.rows])
 
 
 def _jumps_at_zero(activation: Activation) -> bool:
@@ -47,9 +47,9 @@ def _log_powers(activation: Activation, bias: Law, bias_variance: float, knot: f
     return np.log(np.r_[mean(2), mean(4)])
 
 
-def _powers(network: Network, layer: Layer, spread: float) -> tuple[float, float, float]:
+def _powers(chain: Chain, layer: Affine, spread: float) -> tuple[float, float, float]:
     """E φ², E φ⁴ over its square, and the first's logarithmic slope, when w·h has variance `spread`."""
-    at_knot = partial(_log_powers, network.nonlinearity, network.bias_law, layer.bias_variance)  # shared by all layers
+    at_knot = partial(_log_powers, chain.nonlinearity, chain.bias_law, layer.bias_variance)  # shared by all layers
     if not spread < math.inf:
         return math.nan, math.nan, math.nan
     if not spread:
@@ -64,30 +64,30 @@ def _powers(network: Network, layer: Layer, spread: float) -> tuple[float, float
     return np.exp(logs[0]), np.exp(logs[1] - 2 * logs[0]), slope[0] / _KNOT_STEP
 
 
-def _at_one_input(network: Network, row: np.ndarray) -> float:
+def _at_one_input(chain: Chain, row: np.ndarray) -> float:
     """In ratios, since a deep network's powers leave float64's range."""
-    first, *middle, readout = network.layers(len(row))
-    if network.weight_law.rotation_invariant:
-        second, flatness, _ = _powers(network, first, first.weight_variance * row @ row)
+    first, *middle, readout = chain.affines(len(row))
+    if chain.weight_law.rotation_invariant:
+        second, flatness, _ = _powers(chain, first, first.weight_variance * row @ row)
     else:
-        second, flatness = _first_layer_powers(network, first, row)
+        second, flatness = _first_layer_powers(chain, first, row)
     # The relative variance of the mean of φ² over a layer's units.
     fluctuation = (flatness - 1) / first.width
     for layer in middle:
-        second, flatness, slope = _powers(network, layer, network.weight_variance * second)
+        second, flatness, slope = _powers(chain, layer, chain.weight_variance * second)
         fluctuation = (flatness - 1) / layer.width + (slope**2 * fluctuation if slope else 0)
-    share = network.weight_variance * second / (network.weight_variance * second + readout.bias_variance)
-    from_weights = 3 * fluctuation + network.weight_law.cumulant * flatness / readout.fan_in
-    return float(share**2 * from_weights + network.bias_law.cumulant * (1 - share) ** 2)
+    share = chain.weight_variance * second / (chain.weight_variance * second + readout.bias_variance)
+    from_weights = 3 * fluctuation + chain.weight_law.cumulant * flatness / readout.fan_in
+    return float(share**2 * from_weights + chain.bias_law.cumulant * (1 - share) ** 2)
 
 
-def _first_layer_powers(network: Network, layer: Layer, row: np.ndarray) -> tuple[float, float]:
+def _first_layer_powers(chain: Chain, layer: Affine, row: np.ndarray) -> tuple[float, float]:
     """The first two of `_powers` in the first layer, which is far from Gaussian when the input has few features."""
     import torch
 
     sizes = np.sort(np.abs(row[row != 0]))[::-1] * math.sqrt(layer.weight_variance)
-    terms = [(network.weight_law, size) for size in sizes[:_EXACT_TERMS]]
-    terms += [(network.bias_law, math.sqrt(layer.bias_variance))] * bool(layer.bias_variance)
+    terms = [(chain.weight_law, size) for size in sizes[:_EXACT_TERMS]]
+    terms += [(chain.bias_law, math.sqrt(layer.bias_variance))] * bool(layer.bias_variance)
     if len(terms) <= 2 or (all(law.lattice for law, _ in terms) and len(sizes) <= _EXACT_TERMS):
         z, weights = np.zeros(1), np.ones(1)
         for law, size in terms:
@@ -104,6 +104,6 @@ def _first_layer_powers(network: Network, layer: Layer, row: np.ndarray) -> tupl
             transform *= characteristic_function(law, size * t)
         # Half a step off zero, where an activation may jump.
         z, weights = (np.fft.fftfreq(_GRID) * _GRID + 0.5) * step, np.fft.irfft(transform * np.exp(0.5j * step * t))
-    squares = network.nonlinearity.function(torch.from_numpy(z)).numpy() ** 2
+    squares = chain.nonlinearity.function(torch.from_numpy(z)).numpy() ** 2
     second = weights @ squares
     return second, weights @ (squares / second) ** 2

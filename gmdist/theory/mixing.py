@@ -8,7 +8,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from gmdist.network import Activation, Law, Layer, Network
+from gmdist.network import Activation, Ending, Law
 from gmdist.network.quadrature import bias_rule, unit_mean
 
 _LOG_LOW, _LOG_HIGH = -28.0, 24.0
@@ -17,27 +17,31 @@ SLOPE_SHIFT = 21
 SLOPE_COUNT = 255 << 23 - SLOPE_SHIFT
 
 
-def has_exact_mixing(network: Network) -> bool:
+def _is_as_if_gaussian(ending: Ending) -> bool:
+    """Whether w·h is Gaussian given h, once the last hidden layer is infinitely wide."""
+    return ending.last.is_gaussian or ending.last.laws.weight_law.rotation_invariant
+
+
+def has_exact_mixing(ending: Ending) -> bool:
     """Whether V is known from h. Otherwise the sampler estimates it from the last hidden layer's units."""
-    activation = network.nonlinearity
-    by_sides = activation.sides is not None and not (activation.growth == 0 and network.can_tie)
-    return by_sides or network.weight_law.rotation_invariant
+    activation = ending.activation
+    by_sides = activation.sides is not None and not (activation.growth == 0 and ending.last.laws.can_tie)
+    return by_sides or _is_as_if_gaussian(ending)
 
 
-def needs_fourth_powers(network: Network) -> bool:
-    activation = network.nonlinearity
-    return activation.sides is not None and activation.growth == 2 and not network.weight_law.rotation_invariant
+def needs_fourth_powers(ending: Ending) -> bool:
+    return ending.activation.sides is not None and ending.activation.growth == 2 and not _is_as_if_gaussian(ending)
 
 
-def unit_power(network: Network, layer: Layer, spread: np.ndarray, fourth: np.ndarray | None) -> np.ndarray:
+def unit_power(ending: Ending, spread: np.ndarray, fourth: np.ndarray | None) -> np.ndarray:
     """E[φ(z)² | h], from the variance of w·h and, if `needs_fourth_powers`, from Σh⁴."""
-    activation, bias = network.nonlinearity, network.bias_law
+    layer, activation, bias = ending.last, ending.activation, ending.last.laws.bias_law
     if activation.sides is None:
         return power_curve(activation, bias, layer.bias_variance)(spread)
     q = spread + layer.bias_variance if layer.bias_variance else spread
     if activation.growth < 2:
         return activation.side_moment(2) * (q if activation.growth else q > 0)
-    weights_part = 0 if fourth is None else network.weight_law.cumulant * layer.weight_variance**2 * fourth
+    weights_part = 0 if fourth is None else layer.laws.weight_law.cumulant * layer.weight_variance**2 * fourth
     return activation.side_moment(2) * (3 * q * q + weights_part + bias.cumulant * layer.bias_variance**2)
 
 
@@ -74,7 +78,7 @@ class PowerCurve:
     def __call__(self, spread: np.ndarray) -> np.ndarray:
         import torch  # its float64 log and exp are vectorised where NumPy's are not
 
-        from gmdist.theory.kernel_loops import spline_values
+        from gmdist.theory.kernels.cpu_loops import spline_values
 
         logs = torch.from_numpy(np.fmax(spread, math.ulp(0))).log_()
         spline_values(logs.numpy().reshape(-1), self._pieces, _LOG_LOW, self._step, self._ends)

@@ -1,32 +1,31 @@
 """Moments that are known at every width, and the orders up to which moments exist."""
 
-import math
 from decimal import Context, Decimal, localcontext
 
 import numpy as np
 
-from gmdist.network import Network
+from gmdist.network import Chain
 from gmdist.network.inputs import Inputs
 
 # Wide networks cancel many digits, and deep ones leave float64's range on the way.
 _ROOMY = Context(prec=60, Emin=-(10**9), Emax=10**9, traps=[])
 
 
-def has_exact_moments(network: Network) -> bool:
-    return network.nonlinearity.homogeneous and network.weight_law.independent
+def has_exact_moments(chain: Chain) -> bool:
+    return chain.nonlinearity.homogeneous and chain.weight_law.independent
 
 
-def exact_moments(network: Network, inputs: Inputs) -> dict[str, np.ndarray]:
+def exact_moments(chain: Chain, inputs: Inputs) -> dict[str, np.ndarray]:
     """Each known statistic, over inputs. Names that start with `layer_` are over (input, layer)."""
     rows = [None] if inputs.rows is None else list(inputs.rows)
     with localcontext(_ROOMY):
-        each = [_at_one_input(network, row) for row in rows]
+        each = [_at_one_input(chain, row) for row in rows]
     return {name: np.array([values[name] for values in each], dtype=float) for name in each[0]}
 
 
-def _at_one_input(network: Network, row: np.ndarray | None) -> dict[str, object]:
+def _at_one_input(chain: Chain, row: np.ndarray | None) -> dict[str, object]:
     """With A = Σh² and B = Σh⁴, the three numbers E A, Var A and E B close under a layer."""
-    activation = network.nonlinearity
+    activation = chain.nonlinearity
     second, fourth = (Decimal(activation.side_moment(order)) for order in (2, 4))
     if row is None:
         mean_a, var_a, mean_b = Decimal(1), Decimal(2), Decimal(3)
@@ -34,15 +33,15 @@ def _at_one_input(network: Network, row: np.ndarray | None) -> dict[str, object]
         peak = float(np.abs(row).max()) or 1.0
         mean_a, mean_b = (Decimal(float(np.sum((row / peak) ** k))) * Decimal(peak) ** k for k in (2, 4))
         var_a = Decimal(0)
-    layers = network.layers(1 if row is None else len(row))
+    layers = chain.affines(1 if row is None else len(row))
     variances, kurtoses, spreads, zeros = [], [], [], []
     zero = Decimal(mean_a == 0)
     for layer in layers:
         w, b = Decimal(layer.weight_variance), Decimal(layer.bias_variance)
         mean_q, var_q = w * mean_a + b, w * w * var_a
-        cumulant = Decimal(network.bias_law.cumulant) * b * b
+        cumulant = Decimal(chain.bias_law.cumulant) * b * b
         if mean_b:
-            cumulant += Decimal(network.weight_law.cumulant) * w * w * mean_b
+            cumulant += Decimal(chain.weight_law.cumulant) * w * w * mean_b
         zero = Decimal(0) if b else zero
         variances.append(mean_q)
         kurtoses.append((3 * var_q + cumulant) / mean_q**2)
@@ -54,28 +53,16 @@ def _at_one_input(network: Network, row: np.ndarray | None) -> dict[str, object]
         var_a = mean_b - layer.width * second**2 * square_q + (layer.width * second) ** 2 * var_q
         if activation.one_sided:
             zero += (1 - zero) / Decimal(2) ** min(layer.width, 10_000)
-    if network.can_tie:
+    if chain.can_tie:
         zeros = [Decimal("NaN")] * len(zeros)
     return {
         "variance": variances[-1],
         "excess_kurtosis": kurtoses[-1],
         "zero_fraction": zeros[-1],
         "cov_z2": spreads[-2],
-        "cov_y2": (Decimal(network.weight_variance) * second) ** 2 * spreads[-2],
+        "cov_y2": (Decimal(chain.weight_variance) * second) ** 2 * spreads[-2],
         "mixing_cv2": spreads[-2] / variances[-2] ** 2,
         "layer_variance": variances[:-1],
         "layer_excess_kurtosis": kurtoses[:-1],
         "layer_dead_fraction": [(1 + p) / 2 if activation.one_sided else p for p in zeros[:-1]],
     }
-
-
-def tail_index(network: Network, affine_map: int) -> float:
-    """Pre-activations of this map (0 is the first, `depth` the output) have moments below this order."""
-    own = min(network.weight_law.tail_index, network.bias_law.tail_index)
-    return own / max(network.nonlinearity.growth, 1) ** min(affine_map, 1000)
-
-
-def activation_tail_index(network: Network, hidden_layer: int) -> float:
-    """The same for the activations of a hidden layer, counted from 1. Layer 0 is the input."""
-    growth = network.nonlinearity.growth
-    return tail_index(network, hidden_layer - 1) / growth if growth and hidden_layer else math.inf

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gmdist.network import Activation, Law, Layer, Network
+from gmdist.network import Activation, Affine, Chain, Law
 from gmdist.network.laws import law
 from gmdist.network.quadrature import law_rule
 from gmdist.theory.atoms import LOG_ZERO, Atoms
@@ -55,26 +55,26 @@ def _unit_squares(unit: UnitLaw) -> Atoms:
     return Atoms.of(nodes**2, masses).compressed(2 * _STEP_BINS)
 
 
-def scales(network: Network, features: int, log_norm: float | None, concentration: float) -> Iterator[Scale]:
+def scales(chain: Chain, features: int, log_norm: float | None, concentration: float) -> Iterator[Scale]:
     """For each affine map, from an input's log Σx² (None if it is redrawn) and its Σx⁴ / (Σx²)²."""
     norm = _unit_squares(UnitLaw(_NORMAL, 0.0)) if log_norm is None else Atoms(np.array([log_norm]), np.ones(1))
-    activation, layers = network.nonlinearity, network.layers(features)
+    activation, layers = chain.nonlinearity, chain.affines(features)
     for index, layer in enumerate(layers):
         log_bias = math.log(layer.bias_variance) if layer.bias_variance else LOG_ZERO
         q = Atoms(np.logaddexp(norm.logs + math.log(layer.weight_variance), log_bias), norm.masses)
         bias_share = math.exp(min(log_bias - q.log_mean, 0)) if layer.bias_variance else 0.0
-        scale = Scale(q, _unit_law(network, concentration * (1 - bias_share) ** 2, bias_share**2))
+        scale = Scale(q, _unit_law(chain, concentration * (1 - bias_share) ** 2, bias_share**2))
         yield scale
-        if index < network.depth:
-            orthogonal_share = 0.0 if network.weight_law.independent else 1 - bias_share
+        if index < chain.depth:
+            orthogonal_share = 0.0 if chain.weight_law.independent else 1 - bias_share
             norm = _squared_norm(activation, scale, layer, orthogonal_share)
             # The least flatness is 1. It is the cautious guess for a law that is lighter than the normal.
-            concentration = min((_FLATNESS if network.weight_law.cumulant > 0 else 1.0) / layer.width, 1.0)
+            concentration = min((_FLATNESS if chain.weight_law.cumulant > 0 else 1.0) / layer.width, 1.0)
 
 
-def _unit_law(network: Network, of_weights: float, of_biases: float) -> UnitLaw:
+def _unit_law(chain: Chain, of_weights: float, of_biases: float) -> UnitLaw:
     """The heavier of the two laws, or else the one that counts more, with its share rounded to a power of two."""
-    choices = (network.weight_law, of_weights), (network.bias_law, of_biases)
+    choices = (chain.weight_law, of_weights), (chain.bias_law, of_biases)
     other, share = max(choices, key=lambda each: (min(max(each[0].cumulant, 0), 1e6) * each[1], each[1]))
     if other.rotation_invariant or share < 1e-4:
         return UnitLaw(_NORMAL, 0.0)
@@ -93,7 +93,7 @@ def log_mean_square(activation: Activation, log_q: np.ndarray) -> np.ndarray:
     return Atoms.of(np.minimum(powers, 1e300), log_q).logs
 
 
-def _squared_norm(activation: Activation, scale: Scale, layer: Layer, orthogonal_share: float) -> Atoms:
+def _squared_norm(activation: Activation, scale: Scale, layer: Affine, orthogonal_share: float) -> Atoms:
     """The law of Σ φ(z)² over a layer's units."""
     log_q, masses = scale.q
     means = log_mean_square(activation, log_q) + math.log(layer.width)

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gmdist.jit import kernel
-from gmdist.network import Activation, Network
+from gmdist.network import Activation, Chain
+from gmdist.runtime.jit import kernel
 from gmdist.theory.atoms import LOG_ZERO, Atoms
 from gmdist.theory.scale_chain import Scale, log_mean_square, scales
 
@@ -41,21 +41,21 @@ class Verdicts(NamedTuple):
     layers: list[Trust]
 
 
-def verdicts(network: Network, row: np.ndarray | None, n: int, *, by_layer: bool) -> Verdicts:
+def verdicts(chain: Chain, row: np.ndarray | None, n: int, *, by_layer: bool) -> Verdicts:
     """At one input, which is None if it is redrawn."""
     if row is None:
-        return _verdicts(network, network.nonlinearity, 1, None, 1.0, n, by_layer)
+        return _verdicts(chain, chain.nonlinearity, 1, None, 1.0, n, by_layer)
     peak = float(np.abs(row).max())
     squares = (row / (peak or 1.0)) ** 2
     # Rounded, so that many inputs share a few chains.
     log_norm = round(8 * (2 * math.log(peak) + math.log(squares.sum()))) / 8 if peak else LOG_ZERO
     concentration = 2.0 ** round(math.log2(squares @ squares / squares.sum() ** 2)) if peak else 1.0
-    return _verdicts(network, network.nonlinearity, len(row), log_norm, concentration, n, by_layer)
+    return _verdicts(chain, chain.nonlinearity, len(row), log_norm, concentration, n, by_layer)
 
 
 @lru_cache(maxsize=1024)
 def _verdicts(
-    network: Network,
+    chain: Chain,
     activation: Activation,  # a name can come to mean another function
     features: int,
     log_norm: float | None,
@@ -63,7 +63,7 @@ def _verdicts(
     n: int,
     by_layer: bool,
 ) -> Verdicts:
-    *hidden, readout = scales(network, features, log_norm, concentration)
+    *hidden, readout = scales(chain, features, log_norm, concentration)
     q = hidden[-1].q
     return Verdicts(
         _of_a_unit(readout, n),

@@ -20,7 +20,7 @@ from gmdist.sweep.store.provenance import Span
 from gmdist.sweep.store.rounds import Round
 
 if TYPE_CHECKING:
-    from gmdist.sweep.experiment import Experiment
+    from gmdist.sweep.experiments.base import Experiment
 
 #: What a field that was left out meant to those releases.
 _DEFAULTS = {"activation": "relu"}

@@ -1,0 +1,20 @@
+from . import layers as layers
+from .errors import GmdistError as GmdistError
+from .inference.estimators import NNGPClassifier as NNGPClassifier
+from .inference.estimators import NNGPRegressor as NNGPRegressor
+from .inference.training import train_network as train_network
+from .io.datasets import load_dataset as load_dataset
+from .network import Network as Network
+from .sampling.api import sample as sample
+from .sampling.modules.sampler import sample_module as sample_module
+from .stats.mmd import mmd_to_gaussian as mmd_to_gaussian
+from .stats.rates import fit_rate as fit_rate
+from .stats.rates import width_needed as width_needed
+from .stats.two_sample import mmd as mmd
+from .summary.api import limit_mixture as limit_mixture
+from .summary.api import summarize as summarize
+from .sweep.api import run as run
+from .sweep.paired import paired_difference as paired_difference
+from .theory.kernels.nngp import nngp_kernel as nngp_kernel
+
+__version__: str

@@ -1,0 +1,47 @@
+"""Layers one after another: the shape that enters and leaves each."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+from gmdist.network.layers.base import Layer, Mismatch, Shape
+from gmdist.network.parameters import Affine
+
+#: With every repeat counted.
+MAX_LAYERS = 100_000
+
+
+class Step(NamedTuple):
+    """A layer in its place. A repeated block is one step each time."""
+
+    layer: Layer
+    #: Its index among the layers as they were written.
+    place: int
+    shape: Shape
+    output_shape: Shape
+    affines: list[Affine]
+
+
+class _Placed(Mismatch):
+    """A mismatch whose message starts with the layer's place."""
+
+
+def steps_through(layers: Sequence[Layer], shape: Shape, field: str = "layers") -> list[Step]:
+    """Raises Mismatch, with the place of the first layer that does not fit, such as `layers[2].branch[0]`."""
+    steps = []
+    for place, written in enumerate(layers):
+        for layer in written.unrolled():
+            try:
+                output_shape, affines = _fitted(layer, shape)
+            except _Placed as error:
+                raise _Placed(f"{field}[{place}].{error}") from None
+            except Mismatch as error:
+                raise _Placed(f"{field}[{place}]: {layer.kind} {error}") from None
+            steps.append(Step(layer, place, shape, output_shape, affines))
+            shape = output_shape
+    return steps
+
+
+@lru_cache(maxsize=1024)  # a repeated block, and each block of networks, asks the same again
+def _fitted(layer: Layer, shape: Shape) -> tuple[Shape, list[Affine]]:
+    return layer.output_shape(shape), layer.affines(shape)

@@ -1,0 +1,1 @@
+"""What the machine offers: devices, threads, memory, Numba, and SIMD lanes."""

@@ -1,0 +1,22 @@
+"""Refusing work that would not fit, before it starts."""
+
+import psutil
+
+from gmdist.errors import GmdistError
+
+
+def require_memory(field: str, size: float, what: str, way_out: str, free: float | None = None) -> None:
+    if free is None and size > 2**28:
+        free = psutil.virtual_memory().available
+    if free is not None and size > free:
+        raise GmdistError(
+            f"{field}: {what} needs {size / 1e9:,.2f} GB of memory, and {free / 1e9:,.2f} GB is free; {way_out}"
+        )
+
+
+def free_card_memory(device: str) -> int:
+    """The bytes that new tensors can take. The driver counts torch's cache as used, but torch uses it again."""
+    import torch
+
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached

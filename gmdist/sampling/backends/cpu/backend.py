@@ -1,0 +1,77 @@
+"""The CPU's kernels, as a Backend."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gmdist.network import Activation, Law
+from gmdist.sampling.backends.base import FAR, Address, Backend, Nearest
+from gmdist.sampling.backends.cpu import pairs, products, reflections, sums
+from gmdist.sampling.backends.cpu.activations import compiled_activation, compiled_probe, run
+from gmdist.sampling.backends.cpu.generator import compiled_law
+from gmdist.sampling.probe import Probe
+
+
+class FusedCpu(Backend):
+    def __init__(self) -> None:
+        super().__init__(torch.device("cpu"))
+
+    def multiply(self, law: Law, h: Tensor, scale: float, out: Tensor, address: Address, *, add: bool) -> None:
+        kernel = products.one_input if h.shape[1] == 1 else products.many_inputs
+        kernel(compiled_law(law), _array(h), scale, out.numpy(), tuple(address), add)
+
+    def rotate(self, g: Tensor, h: Tensor, scale: float, width: int) -> Tensor:
+        out = h.new_empty(width, *h.shape[1:])
+        reflections.rotate(_array(g), _array(h), scale, out.numpy())
+        return out
+
+    def triangular_factor(self, h: Tensor) -> Tensor:
+        out = torch.zeros(min(h.shape[:2]), *h.shape[1:], dtype=torch.float64)
+        reflections.triangular_factor(_array(h), out.numpy())
+        return out
+
+    def activate(self, activation: Activation, z: Tensor) -> Tensor:
+        if not activation.compiles:
+            return super().activate(activation, z)
+        h, values = z.new_empty(z.shape), _array(z)
+        run(compiled_activation(activation, values.dtype).address, (values.ravel(), h.numpy().ravel(), values.size))
+        return h
+
+    def probe(self, activation: Activation, z: Tensor, h: Tensor, q: Tensor, slopes: np.ndarray) -> Probe:
+        if not activation.compiles:
+            return super().probe(activation, z, h, q, slopes)
+        out, values = np.empty((2, *q.shape)), _array(z)
+        out[0] = q.numpy()
+        run(compiled_probe(activation, values.dtype).address, (values, _array(h), len(z), q.numel(), slopes, out))
+        return Probe(len(z), *out)
+
+    def drop_ties(self, z: Tensor, least_square: Tensor) -> Tensor:
+        sums.drop_ties(z.numpy(), least_square.numpy())
+        return z
+
+    def squared_norms(self, h: Tensor) -> Tensor:
+        out = torch.empty(h.shape[1:], dtype=torch.float64)
+        sums.squared_norms(_array(h), out.numpy())
+        return out
+
+    def root_fourths(self, h: Tensor, norms: Tensor) -> Tensor:
+        out = torch.empty_like(norms)
+        sums.root_fourths(_array(h), norms.numpy(), out.numpy())
+        return out
+
+    def nearest(self, h: Tensor, norms: Tensor, offset: float, *, signed: bool, tie: float = 0.0) -> Nearest:
+        out = h.new_empty(3, *norms.shape)
+        least_gap, has_twins = pairs.nearest(_array(h), _array(norms), offset, signed, tie, FAR, out.numpy())
+        return Nearest(out[0], out[1], out[2], least_gap, has_twins)
+
+    def copy_twins(self, values: Tensor, twins: Nearest) -> Tensor:
+        values = values.contiguous()
+        pairs.copy_twins(values.numpy(), *(_array(each.to(values.dtype)) for each in (twins.partners, twins.factors)))
+        return values
+
+    def any_outside(self, values: Tensor, low: float, high: float) -> bool:
+        return bool(sums.any_outside(values.numpy(), low, high))
+
+
+def _array(values: Tensor) -> np.ndarray:
+    return values.contiguous().numpy()

@@ -1,0 +1,67 @@
+"""What the CPU reads off a layer: its norms, whether they are in range, and its exact ties."""
+
+from typing import Any
+
+import numpy as np
+from numpy import float64
+
+from gmdist.runtime.elementary import at_least, at_most
+from gmdist.runtime.floats import LEAST_NORM
+from gmdist.runtime.jit import inline, kernel
+from gmdist.runtime.lanes import LANES, absolute, any_above, convert, full, if_less, load, sqrt, store
+
+
+@inline
+def squared_norm(h: np.ndarray, at: int, stride: int, rows: int) -> Any:
+    """Σh² in float64. One that underflows stays above zero, so that it does not pass for a dead layer."""
+    total = peak = full(0.0, float64)
+    for row in range(rows):
+        value = convert(load(h, at + row * stride), float64)
+        total = total + value * value
+        if h.itemsize == 8:
+            peak = at_least(peak, absolute(value))
+    return at_least(total, at_most(peak, LEAST_NORM))
+
+
+@inline
+def root_fourth(h: np.ndarray, at: int, stride: int, rows: int, norm: Any) -> Any:
+    """√Σh⁴, from shares of the norm, which stay in range."""
+    total, inverse = full(0.0, float64), 1.0 / at_least(norm, LEAST_NORM)
+    for row in range(rows):
+        value = convert(load(h, at + row * stride), float64)
+        share = value * value * inverse
+        total = total + share * share
+    return sqrt(total) * norm
+
+
+@kernel
+def squared_norms(h: np.ndarray, out: np.ndarray) -> None:
+    for column in range(0, out.size, LANES):
+        store(out, column, squared_norm(h, column, out.size, len(h)))
+
+
+@kernel
+def root_fourths(h: np.ndarray, norms: np.ndarray, out: np.ndarray) -> None:
+    for column in range(0, out.size, LANES):
+        store(out, column, root_fourth(h, column, out.size, len(h), load(norms, column)))
+
+
+@inline
+def without_tie(z: Any, least_square: Any) -> Any:
+    return if_less(z * z, least_square, 0.0, z)
+
+
+@kernel
+def drop_ties(z: np.ndarray, least_square: np.ndarray) -> None:
+    for row in range(0, z.size, least_square.size):
+        for column in range(0, least_square.size, LANES):
+            store(z, row + column, without_tie(load(z, row + column), load(least_square, column)))
+
+
+@kernel
+def any_outside(values: np.ndarray, low: float, high: float) -> bool:
+    outside = full(0.0, float64)
+    for start in range(0, values.size, LANES):
+        value = load(values, start)
+        outside = outside + if_less(value, high, if_less(value, low, value, 0.0), 1.0)
+    return bool(any_above(outside, 0.0))

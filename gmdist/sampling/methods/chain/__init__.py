@@ -1,0 +1,1 @@
+"""Fast paths for a chain of like dense layers, at any width."""

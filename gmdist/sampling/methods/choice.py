@@ -1,0 +1,19 @@
+"""The one place where a method is chosen. The choice decides a network's random numbers, as `identity.py` does."""
+
+from functools import lru_cache
+
+from gmdist.errors import GmdistError
+from gmdist.sampling.ensemble import Ensemble
+from gmdist.sampling.methods.base import Method
+from gmdist.sampling.methods.chain.method import ChainMethod
+from gmdist.sampling.methods.general.method import GeneralMethod
+
+
+@lru_cache(maxsize=64)
+def method_for(ensemble: Ensemble) -> Method:
+    """Raises GmdistError if the ensemble cannot be drawn, or not in bounded memory."""
+    if not ensemble.network.has_infinite_layers:
+        return ChainMethod(ensemble) if ensemble.network.chain else GeneralMethod(ensemble)
+    if not ensemble.architecture.has_a_finite_hidden_layer:
+        raise GmdistError("width: an infinite network cannot be sampled; give a finite width or widths")
+    return GeneralMethod(ensemble)

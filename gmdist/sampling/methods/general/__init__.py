@@ -1,0 +1,1 @@
+"""Any layers, each through its own forward pass."""

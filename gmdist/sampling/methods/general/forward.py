@@ -1,0 +1,72 @@
+"""One block of any networks, and what is kept of each."""
+
+import math
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gmdist.network import Ending
+from gmdist.network.layers.sequence import Step, steps_through
+from gmdist.sampling.backends.base import Backend
+from gmdist.sampling.ensemble import Ensemble
+from gmdist.sampling.gaps import NeedsFloat64
+from gmdist.sampling.methods.general.layout import as_units
+from gmdist.sampling.methods.general.precision import Precision
+from gmdist.sampling.methods.general.run import SampledRun
+from gmdist.sampling.probe import Probe, probe_units, slopes_for
+from gmdist.sampling.trace import Sums, Trace
+from gmdist.theory.mixing import has_exact_mixing, needs_fourth_powers
+
+
+@torch.inference_mode()
+def forward(ensemble: Ensemble, backend: Backend, networks: range) -> Trace:
+    needs_float64 = backend.by_index or ensemble.network.has_infinite_layers or ensemble.architecture.can_tie
+    if ensemble.is_moderate and not needs_float64:
+        with suppress(NeedsFloat64):
+            return _forward(ensemble, backend, networks, torch.float32)
+    return _forward(ensemble, backend, networks, torch.float64)
+
+
+def _forward(ensemble: Ensemble, backend: Backend, networks: range, dtype: torch.dtype) -> Trace:
+    architecture, precision, trace = ensemble.architecture, Precision(ensemble, backend), Trace(ensemble)
+    run, steps, ending = SampledRun(ensemble, backend, networks, precision), architecture.steps, architecture.ending
+    recorded = set(architecture.hidden if ensemble.by_layer else ())
+    h = run.inputs(dtype)
+    for index, step in enumerate(steps):
+        if ending and index == len(steps) - 3:
+            trace.before_last = _sums(backend, h, fourth_powers=needs_fourth_powers(ending))
+        if architecture.readout and index == len(steps) - 1:
+            trace.before_readout = _sums(backend, h, fourth_powers=bool(ending and ending.has_dependent_units))
+        if ending and index == len(steps) - 3 and not has_exact_mixing(ending):
+            h, trace.probe = _probed(run, step, h, ending, probe_units(architecture))
+        else:
+            h = run.step(step, h)
+        if index in recorded:
+            trace.preactivations.append(_on_host(run.one_unit(h, step.output_shape)))
+    trace.output = _on_host(as_units(h))
+    trace.out_of_range, trace.loss = precision.out_of_range(h), precision.lost_gaps.loss()
+    return trace
+
+
+def _sums(backend: Backend, h: Tensor, *, fourth_powers: bool) -> Sums:
+    units = as_units(h)
+    norms = backend.squared_norms(units)
+    return Sums(_on_host(norms), _on_host(backend.root_fourths(units, norms)) if fourth_powers else None)
+
+
+def _probed(run: SampledRun, step: Step, h: Tensor, ending: Ending, units: int) -> tuple[Tensor, Probe]:
+    """The last hidden layer, and the estimate of V from its units and from some more that exist only for this."""
+    assert ending.last.width != math.inf
+    (widened,) = steps_through([replace(step.layer, width=units)], step.shape)  # type: ignore[call-arg]
+    backend, z = run.backend, run.step(widened, h)
+    q = ending.last.weight_variance * backend.squared_norms(as_units(h)) + ending.last.bias_variance
+    before = as_units(z)
+    probe = backend.probe(ending.activation, before, backend.activate(ending.activation, before), q, slopes_for(ending))
+    return z[:, :, : ending.last.width], Probe(probe.units, _on_host(probe.mean), _on_host(probe.scatter))
+
+
+def _on_host(values: Tensor | np.ndarray) -> np.ndarray:
+    return values.cpu().numpy() if isinstance(values, Tensor) else values

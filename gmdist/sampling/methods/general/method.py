@@ -1,0 +1,132 @@
+"""The general method: what it can draw, in which blocks, and by which way for each affine map. No torch here."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from enum import Enum, auto
+from functools import partial
+from typing import TYPE_CHECKING
+
+from gmdist.errors import GmdistError
+from gmdist.network import Affine
+from gmdist.network.layers.sequence import Step
+from gmdist.sampling.ensemble import Ensemble
+from gmdist.sampling.methods import work
+from gmdist.sampling.methods.base import Blocks, Workload
+
+if TYPE_CHECKING:
+    import numpy as np
+
+    from gmdist.sampling.trace import Trace
+
+#: A layer is held whole, for all inputs. Sixteen networks of this many float64 values are 512 MB.
+MAX_VALUES_HELD = 2**22
+#: Up to this many columns, weights are quickest made in registers. A larger matrix than this is never built.
+_FEW_COLUMNS, _LARGEST_MATRIX = 16, 2**20
+#: Work for each value of each step: its activation, its copies and the checks on it.
+_WORK_PER_VALUE = 1.0
+_WORK_PER_MATRIX_PRODUCT = 0.02
+_WORK_PER_STEP = 3e5
+
+
+class Way(Enum):
+    """How one affine map is applied to its columns, which are its positions at every input."""
+
+    #: Each weight is made in a register and used at once.
+    REGISTERS = auto()
+    #: A law that rotations leave alone needs only a thin factor of the columns.
+    FACTOR = auto()
+    #: Many columns share each weight, so the matrix is built and a library multiplies by it.
+    MATRIX = auto()
+
+
+def way_for(affine: Affine, inputs: int) -> Way:
+    columns, law = inputs * affine.uses, affine.laws.weight_law
+    if math.inf in (affine.fan_in, affine.width):
+        return Way.FACTOR
+    if not law.independent:
+        if columns > affine.fan_in:
+            return Way.MATRIX
+        return Way.FACTOR if 2 * columns < min(affine.fan_in, affine.width) else Way.REGISTERS
+    if law.rotation_invariant and work.factor_pays(affine, columns):
+        return Way.FACTOR
+    return Way.MATRIX if columns > _FEW_COLUMNS and affine.fan_in * affine.width <= _LARGEST_MATRIX else Way.REGISTERS
+
+
+class GeneralMethod:
+    def __init__(self, ensemble: Ensemble) -> None:
+        self.ensemble, self._inputs = ensemble, ensemble.inputs.count
+        steps = ensemble.architecture.steps
+        for before, step in zip([None, *steps], steps, strict=False):
+            _check_limit(before, step)
+            if (held := self._values_held(step)) > MAX_VALUES_HELD:
+                raise GmdistError(
+                    f"layers[{step.place}]: {step.layer.kind} holds {held:,.0f} values for each network, past the "
+                    f"limit of {MAX_VALUES_HELD:,}; narrow it, or use fewer inputs"
+                )
+        if steps[-1].output_shape.channels == math.inf:
+            raise GmdistError("layers: the output is infinitely wide; end with a dense layer")
+
+    def _values_held(self, step: Step) -> float:
+        """An infinite layer is held as a square root of its covariance between the inputs."""
+        held = step.layer.values_held(step.shape)
+        return self._inputs * (self._inputs if held == math.inf else held)
+
+    def _work(self, affine: Affine) -> float:
+        columns, way = self._inputs * affine.uses, way_for(affine, self._inputs)
+        fan_in, width = (columns if size == math.inf else size for size in (affine.fan_in, affine.width))
+        rows = min(fan_in, columns) if way is Way.FACTOR else fan_in
+        per_product = _WORK_PER_MATRIX_PRODUCT if way is Way.MATRIX else work.PER_PRODUCT
+        total = rows * width * (work.per_weight(affine.laws.weight_law) + per_product * columns)
+        total += work.of_factor(fan_in, columns) if way is Way.FACTOR else 0
+        if not affine.laws.weight_law.independent:
+            total += 2 * work.of_factor(max(fan_in, width), min(rows, columns))
+        return total + _WORK_PER_VALUE * (fan_in + 4 * width) * columns
+
+    def workload(self) -> Workload:
+        steps, affines = self.ensemble.architecture.steps, self.ensemble.architecture.affines
+        values = [self._values_held(step) for step in steps]
+        matrices = [each.fan_in * each.width for each in affines if way_for(each, self._inputs) is Way.MATRIX]
+        total = sum(map(self._work, affines)) + _WORK_PER_VALUE * sum(values)
+        by_weights = sum(self._work(each) for each in affines if way_for(each, self._inputs) is Way.REGISTERS)
+        held = max(*values, *matrices, self._inputs * self.ensemble.architecture.input_shape.size)
+        outputs = self._inputs * self.ensemble.architecture.outputs
+        return Workload(total, total, 2 * by_weights > total, sum(values), held, len(affines), outputs)
+
+    def blocks(self, device: str) -> Blocks:
+        """On the CPU a block's largest array stays near the cache, and its work outweighs torch's own for each call."""
+        load = self.workload()
+        most_values, most_work = (2**20, 1e7 + _WORK_PER_STEP * load.affine_maps) if device == "cpu" else (2**26, 2e9)
+        size = work.block_size_within(min(10_000, most_values / load.values_held, most_work / load.work))
+        return Blocks(size, size)
+
+    def forward_on(self, device: str) -> Callable[[range], Trace]:
+        from gmdist.sampling.backends import backend_for
+        from gmdist.sampling.methods.general.forward import forward
+
+        return partial(forward, self.ensemble, backend_for(device))
+
+    def finish(self, draws: dict[str, np.ndarray]) -> None:
+        pass
+
+
+def _check_limit(before: Step | None, step: Step) -> None:
+    """An infinite layer is known by its covariance, so it must be Gaussian wherever an activation reads it."""
+    place, kind = f"layers[{step.place}]", step.layer.kind
+    sizes = [step.shape.channels, *(size for each in step.affines for size in (each.fan_in, each.width))]
+    if math.inf not in sizes:
+        return
+    if not step.layer.has_a_limit or step.shape.positions:
+        raise GmdistError(
+            f"{place}: {kind} cannot be sampled at infinite width; give every layer in it, and the one before, a width"
+        )
+    if not step.affines and before is not None and not before.affines:
+        raise GmdistError(f"{place}: an infinite layer can be sampled through one activation only; give it a width")
+    for affine in (each for each in step.affines if each.width == math.inf):
+        gaussian_sum = affine.fan_in == math.inf or affine.laws.weight_law.rotation_invariant
+        if not gaussian_sum or (affine.bias_variance and not affine.laws.bias_law.rotation_invariant):
+            raise GmdistError(
+                f"{place}: an infinite layer is Gaussian only with normal biases, and after a finite layer only with "
+                "normal or orthogonal weights; use those, or give it a width"
+            )

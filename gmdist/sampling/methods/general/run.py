@@ -1,0 +1,119 @@
+"""A pass of a block of networks, with fresh parameters for every affine map."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gmdist.network import Activation, Affine, Shape
+from gmdist.network.layers.sequence import Step
+from gmdist.network.run import Margins, Run, grouped_convolution
+from gmdist.runtime.floats import TIE
+from gmdist.sampling.backends.base import Backend
+from gmdist.sampling.ensemble import Ensemble
+from gmdist.sampling.methods.general.layout import as_columns, from_columns, is_shared
+from gmdist.sampling.methods.general.method import MAX_VALUES_HELD, Way, way_for
+from gmdist.sampling.methods.general.precision import Precision
+from gmdist.sampling.methods.random_map import Purpose, RandomMap, thin_factor
+
+
+class SampledRun(Run):
+    """An infinite layer is held as a few channels F, such that FᵀF is the mean of h hᵀ over all of its units."""
+
+    def __init__(self, ensemble: Ensemble, backend: Backend, networks: range, precision: Precision) -> None:
+        self.backend, self._ensemble, self._networks, self._precision = backend, ensemble, networks, precision
+        self._can_tie = ensemble.architecture.can_tie
+        self._maps_drawn = 0
+
+    def inputs(self, dtype: torch.dtype) -> Tensor:
+        if (rows := self._ensemble.inputs.rows) is None:
+            first = self._random_map(self._ensemble.architecture.affines[0], dtype)
+            return first.normals(1, Purpose.INPUT).permute(1, 2, 0)
+        x = torch.tensor(rows).to(self.backend.device, dtype)
+        return x[:, None].expand(-1, len(self._networks), *x.shape[1:])
+
+    def step(self, step: Step, h: Tensor) -> Tensor:
+        return self._precision.guarded(step, h, super().step)
+
+    def affine(self, affine: Affine, h: Tensor) -> Tensor:
+        draw, way = self._next_map(affine, h), way_for(affine, len(h))
+        if affine.width == math.inf:
+            return from_columns(self._infinite_layer(affine, h), h)
+        if way is Way.MATRIX:
+            columns = h.movedim((1, 2), (0, -1))  # over (network, input, *positions, channel)
+            z = columns.flatten(1, -2) @ draw.matrices().mT
+            if (biases := draw.biases()) is not None:
+                z += biases[:, None]
+            z = z.unflatten(1, columns.shape[1:-1]).movedim((0, -1), (1, 2))
+        else:
+            x = self._factor(h) if way is Way.FACTOR else as_columns(h)
+            (units,) = draw.independent([x]) if draw.weight_law.independent else draw.held_orthogonal(x)
+            z = from_columns(units, h)
+        if self._can_tie:
+            variance = affine.weight_variance * h.square().sum(2, keepdim=True) + affine.bias_variance
+            z = z.masked_fill(z.square() < TIE * variance, 0)
+        return z
+
+    def convolve(self, affine: Affine, h: Tensor, size: int, stride: int, margins: Margins) -> Tensor:
+        # In float64 torch would convolve one network at a time. The windows get the same weights.
+        if h.dtype != torch.float32 or way_for(affine, len(h)) is not Way.MATRIX:
+            return super().convolve(affine, h, size, stride, margins)
+        draw = self._next_map(affine, h)
+        filters = draw.matrices().unflatten(2, (*[size] * len(margins), -1))
+        return grouped_convolution(h, filters, draw.biases(), stride, margins)
+
+    def activate(self, activation: Activation, z: Tensor, shape: Shape) -> Tensor:
+        if shape.channels == math.inf:
+            return _infinite_activation(activation, z)
+        if self._can_tie:  # a sum that is not an affine map's, such as a skip and its branch, can cancel too
+            squares = z.square()
+            z = z.masked_fill(squares < TIE * squares.amax(tuple(range(2, z.ndim)), keepdim=True), 0)
+        # The backend's kernels read the numbers in the order that they lie in memory.
+        order = sorted(range(z.ndim), key=z.stride().__getitem__, reverse=True)
+        h = self.backend.activate(activation, z.permute(order).contiguous())
+        return h.movedim(tuple(range(z.ndim)), order)
+
+    def one_unit(self, h: Tensor, shape: Shape) -> Tensor:
+        """The first channel at the central position, over (input, network). It changes no other draw."""
+        if shape.channels != math.inf:
+            centre: Any = (..., 0, *(length // 2 for length in shape.positions))
+            return h[centre].clone()
+        draw = self._random_map(self._ensemble.architecture.affines[self._maps_drawn], h.dtype)
+        return (as_columns(h) * draw.normals(h.shape[2], Purpose.INPUT)).sum(0)
+
+    def _random_map(self, affine: Affine, dtype: torch.dtype) -> RandomMap:
+        if affine.fan_in == math.inf:  # the central limit theorem
+            affine = replace(affine, laws=replace(affine.laws, weights="normal"))
+        key, index = self._ensemble.key_words, self._maps_drawn
+        return RandomMap(key, self.backend, self._networks, index, affine, dtype, tile=MAX_VALUES_HELD)
+
+    def _next_map(self, affine: Affine, h: Tensor) -> RandomMap:
+        draw = self._random_map(affine, h.dtype)
+        self._maps_drawn += 1
+        return draw
+
+    def _factor(self, h: Tensor) -> Tensor:
+        """R, over (rank, column, network), with RᵀR = HᵀH. Equal columns stay equal, and opposite ones opposite."""
+        backend, networks = self.backend, h.shape[1]
+        x = as_columns(h[:, : min(networks, 16)] if is_shared(h) else h)  # the backends work on 16 at once
+        factor = thin_factor([x], backend)
+        if x.dtype == torch.float64 and x.shape[1] > 1:  # rounding to float32 would hide the difference
+            twins = backend.nearest(x, backend.squared_norms(x), 0.0, signed=True)
+            factor = backend.copy_twins(factor, twins) if twins.has_twins else factor
+        return factor[..., :1].expand(-1, -1, networks) if is_shared(h) else factor
+
+    def _infinite_layer(self, affine: Affine, h: Tensor) -> Tensor:
+        """Its covariance is Var w · HᵀH + Var b, so the bias is one more row of F."""
+        from_weights = self._factor(h) * math.sqrt(affine.weight_variance)
+        return torch.cat([from_weights, torch.full_like(from_weights[:1], math.sqrt(affine.bias_variance))])
+
+
+def _infinite_activation(activation: Activation, root: Tensor) -> Tensor:
+    from gmdist.theory.kernels.roots import root_after
+
+    rows = root.transpose(0, 1).cpu()  # over (network, input, channel)
+    is_constant = bool((rows == rows[0]).all())  # nothing random has come before
+    after = root_after(activation, rows[:1] if is_constant else rows)
+    return after.to(root.device).transpose(0, 1).expand(-1, len(rows), -1)

@@ -1,0 +1,155 @@
+"""One random affine map for a block of networks, as a rule without a weight matrix. Each method is exact in law.
+
+A layer is a sequence of tiles of shape (unit, input, network), so that no width needs much memory.
+"""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from enum import IntEnum
+
+import torch
+from torch import Tensor
+
+from gmdist.network import Affine, Law
+from gmdist.network.laws import law
+from gmdist.sampling.backends.base import Address, Backend
+
+
+class Purpose(IntEnum):
+    WEIGHTS = 0
+    BIASES = 1
+    INPUT = 2
+
+
+@dataclass(frozen=True)
+class RandomMap:
+    key_words: tuple[int, int]
+    backend: Backend
+    networks: range
+    #: Which of the network's maps it is.
+    index: int
+    layer: Affine
+    dtype: torch.dtype
+    #: The most units that exist at once.
+    tile: int
+
+    @property
+    def weight_law(self) -> Law:
+        return self.layer.laws.weight_law
+
+    def independent(self, tiles: Iterable[Tensor]) -> Iterable[Tensor]:
+        """I.i.d. weights, made as they are used. The input is held only if the output needs tiles too."""
+        if self.layer.width <= self.tile:
+            return [self._units(tiles, 0)]
+        held = list(tiles)
+        return (self._units(held, first) for first in range(0, self.layer.width, self.tile))
+
+    def gaussian(self, factor: Tensor) -> Iterable[Tensor]:
+        """Given H, units are N(0, HᵀH · Var w). Any R with RᵀR = HᵀH stands for H."""
+        return self.independent([factor])
+
+    def orthogonal(self, factor: Tensor) -> Iterator[Tensor]:
+        """With H = QR, W Q is part of a uniform frame, which is the Q factor of a Gaussian matrix."""
+        tile, width = self.tile, self.layer.width
+        span, rank = max(self.layer.fan_in, width), len(factor)
+
+        def gaussian_rows(first: int) -> Tensor:
+            count = min(tile, span - first)
+            return self.normals(count * rank, Purpose.WEIGHTS, first // tile).view(count, rank, -1)
+
+        top = gaussian_rows(0)
+        rows = (gaussian_rows(first) if first else top for first in range(0, span, tile))
+        own_factor = thin_factor(rows, self.backend)
+        mixer = factor / own_factor if rank == 1 else self.backend.solve_upper(own_factor, factor)
+        mixer = mixer * math.sqrt(self.layer.weight_variance * span)
+        for first in range(0, width, tile):
+            g = (gaussian_rows(first) if first else top)[: width - first]
+            z = g * mixer.to(self.dtype) if rank == 1 else self.backend.product(g, mixer).to(self.dtype).contiguous()
+            yield self._add_biases(z, first)
+
+    def held_orthogonal(self, factor: Tensor) -> Iterator[Tensor]:
+        """The same for a layer that can be held, where the frame can be had directly, on whichever side is narrower."""
+        z, width = self._rotated(factor), self.layer.width
+        return (self._add_biases(z[first : first + self.tile], first) for first in range(0, width, self.tile))
+
+    def _rotated(self, factor: Tensor) -> Tensor:
+        width, span = self.layer.width, max(self.layer.fan_in, self.layer.width)
+        columns = min(width, len(factor))
+        g = self.normals(span * columns, Purpose.WEIGHTS).view(span, columns, -1)
+        return self.backend.rotate(g, factor.to(self.dtype), math.sqrt(self.layer.weight_variance * span), width)
+
+    def matrices(self) -> Tensor:
+        """W itself, over (network, unit, fan_in), for a layer with so many columns that building it pays."""
+        width, fan_in = self.layer.width, self.layer.fan_in
+        if self.weight_law.independent:
+            return self._parameters(self.weight_law, self.layer.weight_variance, Purpose.WEIGHTS, width, fan_in)
+        identity = torch.eye(fan_in, dtype=self.dtype, device=self.backend.device)[..., None]
+        return self._rotated(identity.expand(-1, -1, len(self.networks))).permute(2, 0, 1).contiguous()
+
+    def biases(self) -> Tensor | None:
+        """The b that goes with `matrices`, over (network, unit)."""
+        variance, biases = self.layer.bias_variance, self.layer.laws.bias_law
+        return self._parameters(biases, variance, Purpose.BIASES, self.layer.width) if variance else None
+
+    def _parameters(self, law: Law, variance: float, purpose: Purpose, *shape: int) -> Tensor:
+        """They are i.i.d., so the block's streams fill the array in any order. The CPU is quickest with 16."""
+        streams = 16 if self.backend.device.type == "cpu" else len(self.networks)
+        ones = torch.ones(1, 1, streams, dtype=self.dtype, device=self.backend.device)
+        out = ones.new_empty(math.prod(shape) * len(self.networks) // streams, 1, streams)
+        self._multiply(law, ones, math.sqrt(variance), out, purpose, 0, 0, add=False)
+        return out.view(len(self.networks), *shape)
+
+    def normals(self, count: int, purpose: Purpose, tile: int = 0) -> Tensor:
+        out = self._empty(count, 1)
+        self._multiply(law("normal"), self._ones(1), 1.0, out, purpose, 0, tile, add=False)
+        return out
+
+    def _units(self, tiles: Iterable[Tensor], first: int) -> Tensor:
+        for number, h in enumerate(tiles):
+            if number == 0:
+                z = self._empty(min(self.tile, self.layer.width - first), h.shape[1])
+            scale = math.sqrt(self.layer.weight_variance)
+            self._multiply(self.weight_law, h, scale, z, Purpose.WEIGHTS, first, number, add=number > 0)
+        return self._add_biases(z, first)
+
+    def _add_biases(self, z: Tensor, first: int) -> Tensor:
+        if self.layer.bias_variance:
+            biases, scale = self.layer.laws.bias_law, math.sqrt(self.layer.bias_variance)
+            self._multiply(biases, self._ones(z.shape[1]), scale, z, Purpose.BIASES, first, 0, add=True)
+        return z
+
+    def _multiply(
+        self,
+        law: Law,
+        h: Tensor,
+        scale: float,
+        out: Tensor,
+        purpose: Purpose,
+        first: int,
+        tile: int,
+        *,
+        add: bool,
+    ) -> None:
+        address = Address(*self.key_words, self.networks.start, first, tile, self.index * len(Purpose) + purpose)
+        # One pair of types a kernel keeps compiling short.
+        self.backend.multiply(law, h.to(out.dtype), scale, out, address, add=add)
+
+    def _empty(self, units: int, inputs: int) -> Tensor:
+        return torch.empty(units, inputs, len(self.networks), dtype=self.dtype, device=self.backend.device)
+
+    def _ones(self, inputs: int) -> Tensor:
+        return self._empty(1, inputs).fill_(1)
+
+
+def thin_factor(tiles: Iterable[Tensor], backend: Backend) -> Tensor:
+    """The triangular factor of a layer in tiles, as (rank, input, network)."""
+    factor: Tensor | None = None
+    for h in tiles:
+        if h.shape[1] == 1:
+            squares = backend.squared_norms(h)[None]
+            factor = (squares if factor is None else squares + factor**2).sqrt()
+        else:
+            factor = backend.triangular_factor(h if factor is None else torch.cat([factor, h.double()]))
+    assert factor is not None
+    return factor

@@ -1,0 +1,1 @@
+"""Draws of users' own torch modules."""

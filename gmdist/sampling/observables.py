@@ -1,0 +1,82 @@
+"""What is kept of each network. The sampler, the store and the statistics all read these records."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from gmdist.network import Architecture
+from gmdist.sampling.ensemble import Ensemble
+from gmdist.theory.mixing import has_exact_mixing
+
+
+class Observable(NamedTuple):
+    name: str
+    #: Those after `sample`. A network with one output has no `unit`.
+    dims: tuple[str, ...]
+    description: str
+    is_kept: Callable[[Ensemble], bool]
+    #: If every layer is multiplied by c, it is multiplied by c to this power.
+    degree: int = 2
+
+
+def _estimates_mixing(architecture: Architecture) -> bool:
+    return architecture.ending is not None and not has_exact_mixing(architecture.ending)
+
+
+def _has_dependent_units(architecture: Architecture) -> bool:
+    return architecture.ending is not None and architecture.ending.has_dependent_units
+
+
+OBSERVABLES = {
+    each.name: each
+    for each in (
+        Observable("output", ("input", "unit"), "output of the network", lambda _: True, degree=1),
+        Observable(
+            "mixing_variance",
+            ("input",),
+            "V: variance of the output, less its bias, if the last hidden layer were infinitely wide",
+            lambda ensemble: ensemble.architecture.ending is not None,
+        ),
+        Observable(
+            "mixing_variance_se",
+            ("input",),
+            "standard error of V, where it is estimated",
+            lambda ensemble: _estimates_mixing(ensemble.architecture),
+        ),
+        Observable(
+            "preactivation_variance",
+            ("input",),
+            "q: variance of a last-hidden-layer pre-activation, given the layers before it",
+            lambda ensemble: ensemble.architecture.ending is not None,
+        ),
+        Observable(
+            "readout_variance",
+            ("input",),
+            "U: variance of the output, less its bias, given the last hidden layer",
+            lambda ensemble: ensemble.architecture.has_gaussian_readout or _has_dependent_units(ensemble.architecture),
+        ),
+        Observable(
+            "readout_pair",
+            ("input",),
+            "mean of Y₁² Y₂² given the last hidden layer, over U²",
+            lambda ensemble: _has_dependent_units(ensemble.architecture),
+            degree=0,
+        ),
+        Observable(
+            "preactivation",
+            ("input", "layer"),
+            "pre-activation of one unit of each hidden layer",
+            lambda ensemble: ensemble.by_layer,
+            degree=1,
+        ),
+    )
+}
+
+
+def kept_sizes(ensemble: Ensemble) -> dict[str, dict[str, int]]:
+    """For each observable that these draws keep, the length of each of its dimensions after `sample`."""
+    architecture = ensemble.architecture
+    sizes = {"input": ensemble.inputs.count, "layer": len(architecture.hidden)}
+    if architecture.outputs > 1:
+        sizes["unit"] = architecture.outputs
+    kept = (each for each in OBSERVABLES.values() if each.is_kept(ensemble))
+    return {each.name: {dim: sizes[dim] for dim in each.dims if dim in sizes} for each in kept}

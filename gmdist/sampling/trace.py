@@ -1,0 +1,100 @@
+"""From the few sums that a forward pass leaves, to the variables that are stored of each network."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gmdist.network import Affine, Ending
+from gmdist.runtime.floats import LEAST_NORM
+from gmdist.sampling.ensemble import Ensemble
+from gmdist.sampling.probe import Probe
+from gmdist.theory.mixing import unit_power
+
+
+class Sums(NamedTuple):
+    """Of the units that enter an affine map, over (input, network)."""
+
+    #: Σh².
+    norm: Any
+    #: √Σh⁴, where it is needed.
+    root_fourth: Any = None
+
+
+class Loss(NamedTuple):
+    """Distinct inputs that came closer, in some layer, than float64 resolves."""
+
+    #: Their indices.
+    pairs: list[tuple[int, int]]
+    #: Over (input, network): where later layers amplified the rounding that replaced their difference.
+    wrong: np.ndarray
+
+    def __str__(self) -> str:
+        named = ", ".join(map(str, self.pairs[:3]))
+        more = f" and {len(self.pairs) - 3} more pairs" if len(self.pairs) > 3 else ""
+        cause = f"inputs: {named}{more} come closer in some layer than float64 resolves"
+        if self.wrong.any():
+            return (
+                f"{cause}, and later layers amplify the rounding into wrong outputs; "
+                "move them apart, make them equal, or lower the depth or weight_variance"
+            )
+        return f"{cause}, so each output is right but their difference is only rounding"
+
+
+class Trace:
+    """What one block of networks leaves behind. Arrays are (input, network).
+
+    While a block is on a card they are tensors there, so that all can be downloaded at once.
+    """
+
+    def __init__(self, ensemble: Ensemble) -> None:
+        self.ensemble = ensemble
+        #: Over (unit, input, network).
+        self.output: np.ndarray
+        self.preactivations: list[np.ndarray] = []
+        self.before_last: Sums | None = None
+        self.before_readout: Sums | None = None
+        self.probe: Probe | None = None
+        self.loss: Loss | None = None
+        #: The networks that left float64's range, if any may have.
+        self.out_of_range: Any = None
+
+    def observed(self) -> dict[str, np.ndarray]:
+        """The observables, each over (network, input, ...). An output that cannot be trusted is NaN."""
+        architecture, output = self.ensemble.architecture, self.output
+        for spoilt in (self.out_of_range, self.loss.wrong if self.loss else None):
+            if spoilt is not None:
+                output = np.where(spoilt, np.nan, output)
+        values = {"output": output[0] if len(output) == 1 else output}
+        if architecture.readout and self.before_readout:
+            values |= _of_the_readout(architecture.readout, self.before_readout)
+        if architecture.ending and self.before_last:
+            values |= self._of_the_mixture(architecture.ending, self.before_last)
+            if architecture.ending.last.width == np.inf:  # the network is its own limit
+                values["mixing_variance"] = values["readout_variance"]
+        if self.preactivations:
+            values["preactivation"] = np.stack(self.preactivations)
+        return {name: array.T for name, array in values.items()}
+
+    def _of_the_mixture(self, ending: Ending, sums: Sums) -> dict[str, np.ndarray]:
+        last, gain = ending.last, ending.readout.laws.weight_variance
+        spread = last.weight_variance * sums.norm
+        values = {"preactivation_variance": spread + last.bias_variance if last.bias_variance else spread}
+        if self.probe is None:
+            fourth = None if sums.root_fourth is None else sums.root_fourth**2
+            values["mixing_variance"] = gain * unit_power(ending, spread, fourth)
+        else:
+            values["mixing_variance"], values["mixing_variance_se"] = self.probe.estimate(gain)
+        return values
+
+
+def _of_the_readout(readout: Affine, sums: Sums) -> dict[str, np.ndarray]:
+    law, values = readout.laws.weight_law, {}
+    if law.rotation_invariant or readout.is_gaussian or sums.root_fourth is not None:
+        values["readout_variance"] = readout.weight_variance * sums.norm
+    if sums.root_fourth is not None:
+        d, span = np.float64(readout.fan_in), np.float64(max(readout.fan_in, readout.width))
+        distinct_pairs = 1 - (sums.root_fourth / np.maximum(sums.norm, LEAST_NORM)) ** 2
+        pairs = distinct_pairs * d / max(d - 1, 1)
+        # Two entries of one row of an orthogonal matrix have E[w₁² w₂²] = Var(w)² · span / (span + 2).
+        values["readout_pair"] = pairs if law.independent else pairs * span / (span + 2)
+    return values

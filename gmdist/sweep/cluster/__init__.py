@@ -1,0 +1,1 @@
+"""Where a sweep runs: starting or joining a Dask cluster, and giving it tasks."""

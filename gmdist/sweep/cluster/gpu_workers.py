@@ -1,0 +1,99 @@
+"""Which of a cluster's workers have a GPU. Each is asked once, since workers differ, and come and go."""
+
+import asyncio
+import os
+import time
+from collections.abc import Collection
+
+from distributed import Client, Future, Scheduler, get_worker
+
+from gmdist.errors import GmdistError
+from gmdist.runtime.devices import resolve_device
+from gmdist.sweep.routing import NoGpuError
+
+#: A worker with a GPU gives itself this Dask resource, which tasks then ask for. It is a label, and limits nothing.
+GPU_RESOURCE = "gmdist-gpu"
+_PLENTY = 10**6
+_BEFORE_ANY_TASK = 10**9
+_ANSWER_SECONDS = 2
+
+
+def _offer_gpu() -> tuple[bool, str]:
+    """On a worker: whether it has a GPU, and the error if it has tried one in vain."""
+    if os.environ.get("CUDA_VISIBLE_DEVICES") == "":  # this answer needs no torch
+        return False, ""
+    try:
+        resolve_device("cuda")
+    except GmdistError as error:
+        return False, str(error)
+    worker = get_worker()
+    if GPU_RESOURCE not in worker.state.total_resources:
+        labelling = worker.set_resources(**{GPU_RESOURCE: _PLENTY})
+        asyncio.run_coroutine_threadsafe(labelling, worker.loop.asyncio_loop).result()  # type: ignore[attr-defined]
+    return True, ""
+
+
+def _give_waiting_tasks(address: str, dask_scheduler: Scheduler) -> None:
+    """Tasks whose GPU has left wait for another, but Dask offers them only as a worker arrives, before its label."""
+    if worker := dask_scheduler.workers.get(address):
+        waiting = dask_scheduler.bulk_schedule_unrunnable_after_adding_worker(worker)
+        dask_scheduler.transitions(waiting, f"{GPU_RESOURCE}-{time.time()}")
+
+
+class GpuWorkers:
+    def __init__(self, client: Client, patience: float) -> None:
+        """If the last worker with a GPU leaves while others stay, another has `patience` seconds to arrive."""
+        self._client, self._patience = client, patience
+        self._asking: dict[str, Future] = {}
+        self._has_gpu: dict[str, bool] = {}
+        self._error = "device: 'cuda' cannot be used here (no worker sees a GPU); start one that does, or use 'cpu'"
+        self._is_empty, self._has_had_gpu = True, False
+        self._waiting_since: float | None = None
+
+    @property
+    def count(self) -> int:
+        return sum(self._has_gpu.values())
+
+    @property
+    def unanswered(self) -> int:
+        return len(self._asking)
+
+    def update(self, workers: Collection[str]) -> None:
+        """Ask the new ones among these workers, and take any answers. It never waits, since torch loads slowly."""
+        self._has_gpu = {worker: answer for worker, answer in self._has_gpu.items() if worker in workers}
+        for worker, future in list(self._asking.items()):
+            if worker in workers:
+                if not future.done():
+                    continue
+                try:
+                    self._has_gpu[worker], error = future.result(timeout=_ANSWER_SECONDS)
+                except TimeoutError:  # it has died since it answered, as the next list will show
+                    continue
+                self._error = error or self._error
+                if self._has_gpu[worker] and self._has_had_gpu:
+                    self._client.run_on_scheduler(_give_waiting_tasks, worker)
+            self._asking.pop(worker).release()
+        for worker in workers:
+            if worker not in self._has_gpu and worker not in self._asking:
+                self._asking[worker] = self._client.submit(
+                    _offer_gpu, workers=[worker], priority=_BEFORE_ANY_TASK, pure=False
+                )
+        self._is_empty, self._has_had_gpu = not workers, self._has_had_gpu or self.count > 0
+        if self.count or self._is_empty:  # with no worker at all, as in a queue, the runner's own patience holds
+            self._waiting_since = None
+
+    def require_hope(self) -> None:
+        """For a run with only GPUs' work left. Raises NoGpuError unless a worker has one, or may soon."""
+        if self.count or self._is_empty:
+            return
+        if not (self._has_had_gpu or self._asking):
+            raise NoGpuError(self._error)
+        self._waiting_since = self._waiting_since or time.monotonic()
+        if time.monotonic() - self._waiting_since > self._patience:
+            raise self.gone()
+
+    def gone(self) -> NoGpuError:
+        return NoGpuError(
+            f"cluster: it has had no worker with a GPU for {self._patience:g} s; start one, then rerun. "
+            "Finished chunks are kept"
+        )

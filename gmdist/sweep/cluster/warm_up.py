@@ -1,0 +1,20 @@
+"""Importing this loads what every worker needs. The fork server does so once, for all of them."""
+
+import gc
+from importlib import import_module
+
+gc.disable()
+for _module in (
+    "gmdist.sweep.cluster.runner",
+    "gmdist.sweep.tasks",
+    "gmdist.summary.passes",
+    "gmdist.sampling.methods.chain.whole",
+    "gmdist.report.paper",
+    "dask.array",  # xarray asks for it on first use
+    "matplotlib.backends.backend_agg",
+    "matplotlib.backends.backend_pdf",
+):
+    import_module(_module)
+import_module("gmdist.stats.jackknife").blocks_of(0, 1)  # Numba's first call sets Numba itself up
+gc.freeze()
+gc.enable()

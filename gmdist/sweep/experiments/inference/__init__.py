@@ -1,0 +1,1 @@
+"""Sweeps of Bayesian inference, and of trained networks."""

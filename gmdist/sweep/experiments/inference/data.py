@@ -1,0 +1,97 @@
+"""The data of an inference sweep: how they are read and cut, and what in them would mislead."""
+
+import hashlib
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gmdist.errors import GmdistError
+from gmdist.inference.copies import chance_of_a_tie, originals
+from gmdist.inference.likelihood import Prior
+from gmdist.inference.trials import Design
+from gmdist.io.datasets import IMAGES, Dataset, load_dataset
+from gmdist.sweep.spec.schema import Inference
+
+_MOST_CLASSES = 1000
+#: With nothing fitted, a noise past the targets' variance can be meant as a ridge penalty, up to about this much.
+_MOST_RIDGE = 100.0
+
+
+class Source(NamedTuple):
+    name: str
+    folder: Path | None
+    target: str | None
+    drop: tuple[str, ...]
+
+
+@lru_cache(maxsize=1)
+def read_data(source: Source, expected: str | None) -> tuple[Dataset, str]:
+    columns: dict[str, Any] = {"target": source.target} | ({"drop": list(source.drop)} if source.drop else {})
+    data, digest = load_dataset(source.name, source.folder, **columns), hashlib.sha256()
+    for array in vars(data).values():
+        digest.update(array.tobytes())
+    if expected not in (None, found := digest.hexdigest()[:16]):
+        raise GmdistError(
+            f"data: a worker reads other contents from {source.folder or source.name}; put it on a shared filesystem"
+        )
+    return data, found
+
+
+def design_for(table: Inference, seed: int, data: Dataset) -> Design:
+    labels, rows = data.y_train, len(data.x_train)
+    numeric = labels.dtype.kind in "iuf"
+    task = table.task or ("classification" if table.data.lower() in IMAGES or not numeric else None)
+    if task is None and (labels % 1 == 0).all() and len(np.unique(labels)) > 2:
+        raise GmdistError("inference.task: the targets are whole numbers; say 'classification' or 'regression'")
+    classes = len(np.unique(labels))
+    classify = task == "classification" or (task is None and classes == 2)
+    if not (2 <= classes <= _MOST_CLASSES if classify else numeric):
+        raise GmdistError(
+            f"inference.target: {classes:,} distinct values of type {labels.dtype} do not suit {task}; check the column"
+        )
+    test_size = table.test_size or len(data.x_test) or max(rows // 5, 1)
+    if len(data.x_test) and test_size > len(data.x_test):
+        raise GmdistError(f"inference.test_size: must be at most {len(data.x_test):,}, the size of the test set")
+    preprocess = table.preprocess or ("rows" if table.data.lower() in IMAGES else "columns")
+    return Design(
+        seed,
+        classify,
+        preprocess,
+        table.subset == "random",
+        table.validation_size or min(max(rows // 6, 1), 10_000),
+        test_size,
+    )
+
+
+def check_noise_units(prior: Prior, variance: float) -> None:
+    """A regression's noise is a share of the targets' `variance`, and an estimator's is in their units."""
+    noise = prior.noise or 0.0
+    if noise > 1 if prior.n_fitted else _MOST_RIDGE < noise <= variance:
+        fix = f"for {noise:g} in the targets' units, write {noise / variance:.3g}"
+        raise GmdistError(
+            f"inference.noise: is a share of the targets' variance ({variance:.3g}), so {noise:g} is more than all "
+            f"of it; {fix if noise <= variance else 'write at most 1, or leave it out'}"
+        )
+
+
+def note_on_copies(data: Dataset, design: Design) -> str:
+    """A test row that was trained on is no test. Empty unless more of them are than chance explains."""
+    pool, test = design.pool_and_held_out(data)
+    x, y = data.x_train, data.y_train
+    if len(data.x_test):
+        test = len(x) + np.arange(design.test_size)
+        x, y = np.r_[x, data.x_test[: design.test_size]], np.r_[y, data.y_test[: design.test_size]]
+    y = (np.unique(y, return_inverse=True)[1] if design.classify else y)[:, None]
+    first = originals(x, y)
+    share = np.isin(first[test], first[pool]).mean()
+    if not share:
+        return ""
+    chance = 1 - (1 - chance_of_a_tie(np.c_[x, y][np.unique(first)])) ** len(np.unique(first[pool]))
+    if share <= 3 * chance:
+        return ""
+    return (
+        f"data: {100 * share:.3g}% of the test rows also occur among the training rows, "
+        "so the scores are too good; remove the copies"
+    )

@@ -1,0 +1,109 @@
+"""A sweep over random networks' outputs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from gmdist.errors import whole_number
+from gmdist.io.arrays import read_numbers
+from gmdist.network import Network
+from gmdist.network.inputs import REDRAWN, Inputs, as_inputs
+from gmdist.network.template import NetworkTemplate, fields_at
+from gmdist.sampling.cost import bytes_per_block, gpu_seconds_per_network, seconds_per_network
+from gmdist.sampling.ensemble import MAX_SAMPLES, MIN_SAMPLES, Ensemble
+from gmdist.sampling.identity import canonical_form
+from gmdist.sampling.methods.choice import method_for
+from gmdist.sampling.observables import OBSERVABLES, kept_sizes
+from gmdist.summary.result import CellResult
+from gmdist.summary.variables import ALL_NAMES, OF_OUTPUTS, OF_STRUCTURE, JointSettings, assemble, result_bytes
+from gmdist.sweep.experiments.base import ArraySpec, Needs
+from gmdist.sweep.spec.grid import Point, checked_axes, distinct
+from gmdist.sweep.spec.schema import Spec
+
+if TYPE_CHECKING:
+    import xarray as xr
+
+    from gmdist.summary.sections import Pass
+    from gmdist.sweep.store.layout import Layout
+
+
+@dataclass(frozen=True)
+class PriorCell:
+    ensemble: Ensemble
+    joint: JointSettings
+
+    @cached_property
+    def needs(self) -> Needs:
+        ensemble, method = self.ensemble, method_for(self.ensemble)
+        architecture = ensemble.architecture
+        arrays = {
+            name: ArraySpec(tuple(sizes), tuple(sizes.values()), OBSERVABLES[name].description)
+            for name, sizes in kept_sizes(ensemble).items()
+        }
+        layers = len(architecture.hidden) if ensemble.by_layer else 0
+        return Needs(
+            arrays,
+            seconds_per_network(method),
+            method.blocks("cpu").size,
+            bytes_per_block(method),
+            architecture.outputs * result_bytes(ensemble.inputs.count, layers),
+            ensemble.network.witnesses(),
+            gpu_seconds_per_network(method),
+            host_only=method.workload().host_only,
+        )
+
+    def draw(self, samples: range, device: str, threads: int) -> dict[str, np.ndarray]:
+        from gmdist.sampling.draw import draw
+
+        return draw(self.ensemble, samples, device, threads)
+
+    def first_pass(self) -> Pass[Any]:
+        from gmdist.summary.passes import network_extents
+
+        return network_extents(self.ensemble)
+
+    def second_pass(self, first: Any) -> Pass[CellResult]:
+        from gmdist.sampling.draw import separation_note
+        from gmdist.summary.passes import network_statistics
+
+        return network_statistics(self.ensemble, first, self.joint, partial(separation_note, self.ensemble))
+
+
+class PriorExperiment:
+    reserved = frozenset([*ALL_NAMES, *OBSERVABLES])
+
+    def __init__(self, spec: Spec, folder: Path) -> None:
+        spec.refuse("a sweep with no `model`", "model_arguments", "record")
+        whole_number("samples", spec.samples, MIN_SAMPLES, MAX_SAMPLES)
+        self._template = NetworkTemplate(spec.network, checked_axes(spec.grid))
+        self._inputs, self._seed, self._by_layer = _inputs_of(spec, folder), spec.seed, spec.by_layer
+        self._joint = JointSettings(spec.joint.bandwidth, spec.joint.noise)
+        self.axes, self.network_table = distinct(self._template.axes), self._template.fields
+        self.estimates = OF_OUTPUTS + OF_STRUCTURE + ("mmd2_joint",) * (self._inputs.count > 1)
+        self.identity = {"seed": spec.seed, "inputs": self._inputs.plain(), "by_layer": spec.by_layer}
+        self.description = self.identity | {"joint": spec.joint.model_dump(exclude_none=True)}
+
+    def continuing(self, old: Layout) -> Self:
+        return self
+
+    def cell(self, point: Point) -> PriorCell:
+        return PriorCell(Ensemble(self._template.at(point), self._inputs, self._seed, self._by_layer), self._joint)
+
+    def cell_identity(self, point: Point, network_table: Mapping[str, Any] | None = None) -> dict[str, Any]:
+        return {"network": canonical_form(Network(**fields_at(network_table or self.network_table, point)))}
+
+    def assemble(self, results: Sequence[CellResult], coords: dict[str, Any]) -> xr.Dataset:
+        return assemble(results, coords)
+
+
+def _inputs_of(spec: Spec, folder: Path) -> Inputs:
+    if not isinstance(spec.inputs, str | Path) or spec.inputs == REDRAWN:
+        return as_inputs(spec.inputs)
+    rows = read_numbers(folder / Path(spec.inputs).expanduser())
+    return as_inputs(rows[:, None] if rows.ndim == 1 else rows)

@@ -1,0 +1,117 @@
+"""The spec of a sweep: its schema, and reading it from TOML. Nothing heavy is imported to refuse one."""
+
+import os
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictBool, ValidationError
+
+from gmdist.errors import GmdistError, finite_number, suggest, whole_number
+from gmdist.io.files import read_text
+from gmdist.presets import presets
+from gmdist.sampling.ensemble import MAX_SAMPLES, MAX_SEED
+
+
+def _count(field: str, least: int = 1, most: int = MAX_SAMPLES) -> BeforeValidator:
+    return BeforeValidator(lambda value: value if value is None else whole_number(field, value, least, most))
+
+
+def _positive(field: str, *, allow_zero: bool = False) -> BeforeValidator:
+    return BeforeValidator(lambda value: finite_number(field, value, allow_zero=allow_zero))
+
+
+class _Table(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+class Precision(_Table):
+    """Add draws to each cell until a statistic is this precise, or the cell's budget is spent."""
+
+    statistic: str = "mmd2"
+    relative_error: Annotated[float, _positive("precision.relative_error")]
+    max_samples: Annotated[int, _count("precision.max_samples")]
+    #: The most draws that one run adds to a cell.
+    step: Annotated[int, _count("precision.step")] = MAX_SAMPLES
+
+
+class Joint(_Table):
+    bandwidth: Annotated[float | None, _positive("joint.bandwidth")] = None
+    noise: Annotated[float, _positive("joint.noise", allow_zero=True)] = 0.0
+
+
+class Inference(_Table):
+    data: str
+    folder: str | None = None
+    target: str | None = None
+    drop: list[str] = Field(default_factory=list)
+    task: Literal["classification", "regression"] | None = None
+    preprocess: Literal["rows", "columns", "none"] | None = None
+    subset: Literal["random", "first"] = "random"
+    train_size: Annotated[int | None, _count("inference.train_size", 2)] = None
+    validation_size: Annotated[int | None, _count("inference.validation_size")] = None
+    test_size: Annotated[int | None, _count("inference.test_size")] = None
+    noise: Annotated[float | None, _positive("inference.noise", allow_zero=True)] = None
+    max_epochs: Annotated[int, _count("inference.max_epochs", 1, 10**6)] = 100
+
+
+class Spec(_Table):
+    samples: Annotated[int, _count("samples")]
+    seed: Annotated[int, _count("seed", 0, MAX_SEED)] = 0
+    inputs: Any = [[1.0]]
+    by_layer: StrictBool = False
+    network: dict[str, Any] = Field(default_factory=dict)
+    grid: dict[str, Any] = Field(default_factory=dict)
+    precision: Precision | None = None
+    joint: Joint = Joint()
+    inference: Inference | None = None
+    model: Any = None
+    model_arguments: dict[str, Any] = Field(default_factory=dict)
+    record: list[str] = Field(default_factory=list)
+
+    def refuse(self, kind: str, *keys: str) -> None:
+        """Keys that this kind of sweep would ignore."""
+        for key in self.model_fields_set.intersection(keys):
+            raise GmdistError(f"{key}: has no meaning in {kind}; remove it")
+
+
+_TABLES: dict[tuple[Any, ...], type[_Table]] = {
+    (): Spec,
+    ("precision",): Precision,
+    ("joint",): Joint,
+    ("inference",): Inference,
+}
+SpecSource = str | os.PathLike[str] | Mapping[str, Any]
+
+
+def load_spec(source: SpecSource) -> tuple[Spec, Path]:
+    """The spec, and the path that names it and that its own paths start from."""
+    if isinstance(source, Mapping):
+        return _validated(source), Path.cwd() / "sweep.toml"
+    path = Path(source).expanduser()
+    if not path.is_file() and str(source) in presets():
+        return load_spec(presets()[str(source)])[0], Path.cwd() / f"{source}.toml"
+    if not path.exists():
+        raise GmdistError(f"spec: {str(source)!r} is neither a file nor a preset; {suggest(str(source), presets())}")
+    try:
+        return _validated(tomllib.loads(read_text(path))), path.absolute()
+    except tomllib.TOMLDecodeError as error:
+        raise GmdistError(f"{path}: is not valid TOML: {error}") from None
+
+
+def _validated(table: Mapping[str, Any]) -> Spec:
+    try:
+        return Spec.model_validate(table)
+    except ValidationError as failure:
+        # A misspelt key is also a missing one, and the misspelling is the cause.
+        error = min(failure.errors(), key=lambda error: error["type"] != "extra_forbidden")
+    field = ".".join(map(str, error["loc"]))
+    if isinstance(cause := error.get("ctx", {}).get("error"), GmdistError):
+        raise cause
+    if error["type"] == "extra_forbidden":
+        known = _TABLES[error["loc"][:-1]].model_fields
+        raise GmdistError(f"{field}: unknown key; {suggest(str(error['loc'][-1]), known)}")
+    if error["type"] == "missing":
+        raise GmdistError(f"{field}: missing; add it" + " above the first [table]" * (len(error["loc"]) == 1))
+    raise GmdistError(f"{field}: {error['msg'].replace('Input should be', 'must be')}, not {error['input']!r:.60}")

@@ -1,0 +1,227 @@
+"""The NNGP kernel of arXiv:1711.00165: K⁰ = σb² + σw² x·x′/d, and Kˡ = σb² + σw² E[φ(u)φ(v)] under Kˡ⁻¹."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from gmdist.errors import GmdistError
+from gmdist.io.numbers import as_rows
+from gmdist.network import Chain, Network
+from gmdist.runtime.devices import resolve_device
+from gmdist.runtime.memory import require_memory
+from gmdist.runtime.threads import default_threads, in_threads
+from gmdist.theory.kernels import cpu_loops, torch_loops
+from gmdist.theory.kernels.correlation import Scales, mean_square, propagate
+
+_ROWS_AT_ONCE = 256
+#: The side of the tiles in which a card makes a whole kernel.
+_CARD_TILE = 2048
+#: Inputs of equal norm need the layers only at a table of angles, which pays from this many entries.
+_TABLE_FROM = 200_000
+_TABLE_ERROR = 1e-11
+ONLY_FOR_CHAINS = "the NNGP kernel is known only for dense layers that share their laws and their activation"
+
+
+def why_no_kernel(chain: Chain) -> str | None:
+    """The formula takes every pre-activation to be Gaussian. No width makes the first layer's so, nor a bias."""
+    gaussian = chain.weight_law.rotation_invariant and chain.bias_law.rotation_invariant
+    return (
+        None
+        if gaussian
+        else "the NNGP kernel is the wide limit only for normal or orthogonal weights and normal biases"
+    )
+
+
+def require_kernel(network: Network) -> Chain:
+    """The network as a chain, once it is known to have a kernel."""
+    if not isinstance(network, Network):
+        raise GmdistError(f"network: must be a gmdist.Network, not {type(network).__name__}")
+    if network.chain is None:
+        raise GmdistError(f"layers: {ONLY_FOR_CHAINS}; give every layer a width to sample or train this network")
+    if reason := why_no_kernel(network.chain):
+        raise GmdistError(f"weights: {reason}; set weights='normal' and biases='normal' for that of the same variances")
+    return network.chain
+
+
+@dataclass(frozen=True)
+class Points:
+    """Inputs as the kernel reads them: directions, and what depends on each one's norm."""
+
+    chain: Chain
+    directions: np.ndarray
+    scales: Scales
+    #: The output correlation by the angle, if every input has the same norm.
+    table: np.ndarray | None = None
+
+    def __len__(self) -> int:
+        return len(self.directions)
+
+    def __getitem__(self, rows: slice) -> Points:
+        return Points(self.chain, self.directions[rows], self.scales[rows], self.table)
+
+    @property
+    def variance(self) -> np.ndarray:
+        return self.scales.variances[-1]
+
+    def directions_on(self, device: str) -> torch.Tensor:
+        """They are uploaded once, and stay for as long as these points do."""
+        uploaded = vars(self).setdefault("_uploaded", {})
+        if device not in uploaded:
+            uploaded[device] = torch.tensor(self.directions, device=device)
+        return uploaded[device]
+
+    def __getstate__(self) -> dict[str, Any]:
+        """What is on a card is not sent to another process."""
+        return {name: value for name, value in vars(self).items() if name != "_uploaded"}
+
+    def has_one_norm_with(self, other: Points) -> bool:
+        first = np.r_[self.scales.variances[0], other.scales.variances[0]]
+        return bool(np.ptp(first) <= 1e-13 * first[0] and first[0] > 0)
+
+
+def prepare(chain: Chain, x: np.ndarray, partners: int = 0) -> Points:
+    """`partners` is how many other inputs each will be paired with."""
+    peak = np.maximum(np.maximum(x.max(axis=1), -x.min(axis=1)), 1e-300)
+    directions = x / peak[:, None]
+    norm = np.sqrt(np.einsum("ij,ij->i", directions, directions))
+    directions /= np.maximum(norm, 1e-300)[:, None]
+    with np.errstate(over="ignore", invalid="ignore"):
+        scales = _scales(chain, (norm * peak) ** 2 / x.shape[1], norm > 0, x.shape[1])
+    points = Points(chain, directions, scales)
+    if len(x) * partners >= _TABLE_FROM and points.has_one_norm_with(points):
+        return Points(chain, directions, scales, _angle_table(points))
+    return points
+
+
+def _scales(chain: Chain, power: np.ndarray, nonzero: np.ndarray, features: int) -> Scales:
+    variances, powers, shares = [], [], []
+    for layer in range(chain.depth + 1):
+        bias = chain.bias_variance_after(np.inf if layer else features)
+        variance = chain.weight_variance * power + bias
+        if not np.isfinite(variance).all() or (nonzero & (variance < 1e-300) & chain.nonlinearity.smooth).any():
+            raise GmdistError(
+                f"network: the variance leaves float64's range at layer {layer + 1}; "
+                "rescale the inputs, lower the depth, or move weight_variance towards its critical value"
+            )
+        shares.append(
+            np.sqrt(np.stack([chain.weight_variance * power, np.full_like(power, bias)]) / np.maximum(variance, 1e-300))
+        )
+        variances.append(variance)
+        if layer < chain.depth:
+            powers.append(power := mean_square(chain.nonlinearity, variance))
+    return Scales(np.array(variances), np.array(powers), np.array(shares))
+
+
+def _at_cosines(points: Points, cosines: np.ndarray) -> np.ndarray:
+    """The output correlation between the first point and others of its norm."""
+    values = np.array_split(cosines.ravel().copy(), 1 + cosines.size // 4096)
+    for part in values:
+        scales = points.scales[np.zeros(len(part), int)]
+        propagate(points.chain.nonlinearity, torch.from_numpy(part[None]), scales[:1], scales)
+    return np.concatenate(values).reshape(cosines.shape)
+
+
+def _angle_table(points: Points) -> np.ndarray:
+    """A cubic through four points of each interval. One that misses a fifth is NaN, and is not used."""
+    x, intervals = np.array([0, 0.25, 0.75, 1, 0.5]), cpu_loops.TABLE_INTERVALS
+    sizes = 1 - ((np.arange(intervals)[:, None] + x) / intervals) ** 2
+    values = _at_cosines(points, np.r_[sizes, -sizes])
+    powers = np.vander(x, 4, increasing=True)
+    table = np.ascontiguousarray(np.linalg.solve(powers[:4], values[:, :4].T).T)
+    table[np.abs(table @ powers[4] - values[:, 4]) > _TABLE_ERROR] = np.nan
+    return table
+
+
+def _table_for(rows: Points, columns: Points) -> np.ndarray | None:
+    table = next((each.table for each in (rows, columns) if each.table is not None), None)
+    return table if table is not None and rows.has_one_norm_with(columns) else None
+
+
+def kernel_tile(rows: Points, columns: Points | None, device: str, threads: int = 1) -> Any:
+    """A NumPy array on the CPU, a tensor elsewhere. With no `columns`: of `rows` with themselves."""
+    symmetric, columns = columns is None, columns or rows
+    if device != "cpu":
+        return _tile_on_card(rows, columns, device, symmetric=symmetric)
+    out, std, others_std = np.empty((len(rows), len(columns))), np.sqrt(rows.variance), np.sqrt(columns.variance)
+    table = _table_for(rows, columns)
+
+    def fill(start: int) -> None:
+        stop = min(start + _ROWS_AT_ONCE, len(rows))
+        end = stop if symmetric else len(columns)
+        c = rows.directions[start:stop] @ columns.directions[:end].T
+        if table is None:
+            propagate(rows.chain.nonlinearity, torch.from_numpy(c), rows.scales[start:stop], columns.scales[:end])
+        elif cpu_loops.look_up(c, table):
+            c[c > 2] = _at_cosines(rows, c[c > 2] - 4)
+        cpu_loops.place(c, std, others_std, out, start, symmetric)
+
+    in_threads(fill, range(0, len(rows), _ROWS_AT_ONCE)[::-1], threads)
+    if symmetric:
+        np.fill_diagonal(out, rows.variance)
+    return out
+
+
+def _tile_on_card(rows: Points, columns: Points, device: str, *, symmetric: bool) -> torch.Tensor:
+    c = rows.directions_on(device) @ columns.directions_on(device).T
+    if symmetric:
+        c.fill_diagonal_(0)  # it is known, and at 1 the table or the series may need a slower method
+    table = _table_for(rows, columns)
+    if table is None or (looked_up := torch_loops.look_up(c, table)) is None:
+        # The layers cost as many launches for one entry that the table misses as for the whole tile.
+        propagate(rows.chain.nonlinearity, c, rows.scales, columns.scales)
+    else:
+        c = looked_up
+    variances = torch.from_numpy(np.r_[rows.variance, columns.variance]).to(device)
+    std, others_std = variances.sqrt().split([len(rows), len(columns)])
+    c.mul_(std[:, None]).mul_(others_std)
+    if symmetric:
+        lower = c.tril_(-1)
+        c = lower + lower.T
+        c.diagonal().copy_(variances[: len(rows)])
+    return c
+
+
+def _kernel_by_card(rows: Points, columns: Points | None, device: str) -> np.ndarray:
+    """Tile by tile, so that the card holds little. With no `columns`, only those up to the diagonal are made."""
+    symmetric, columns = columns is None, columns or rows
+    out = np.empty((len(rows), len(columns)))
+    for top in range(0, len(rows), _CARD_TILE):
+        down = slice(top, top + _CARD_TILE)
+        some_rows = rows[down]
+        for left in range(0, top if symmetric else len(columns), _CARD_TILE):
+            across = slice(left, left + _CARD_TILE)
+            out[down, across] = kernel_tile(some_rows, columns[across], device).cpu().numpy()
+            if symmetric:
+                out[across, down] = out[down, across].T
+        if symmetric:
+            out[down, down] = kernel_tile(some_rows, None, device).cpu().numpy()
+    return out
+
+
+def nngp_kernel(
+    network: Network, x1: Any, x2: Any = None, *, diagonal: bool = False, device: object = "cpu"
+) -> np.ndarray:
+    """The covariance of the outputs at rows `x1` and `x2` as every hidden layer grows, in float64.
+
+    The network's own widths are not used. `diagonal=True` gives only the variance at each row of `x1`.
+    """
+    chain = require_kernel(network)
+    x1, x2, device = as_rows("x1", x1), None if x2 is None else as_rows("x2", x2), resolve_device(device)
+    if diagonal:
+        if x2 is not None:
+            raise GmdistError("x2: cannot be given with diagonal=True; leave it out")
+        return prepare(chain, x1).variance
+    if x2 is not None and x2.shape[1] != x1.shape[1]:
+        raise GmdistError(f"x2: has {x2.shape[1]} features, but x1 has {x1.shape[1]}; they must agree")
+    partners = len(x1 if x2 is None else x2)
+    require_memory(
+        "x1", 8 * len(x1) * partners, "the kernel", "use fewer rows, or NNGPRegressor, which keeps half of it"
+    )
+    rows, columns = prepare(chain, x1, partners), None if x2 is None else prepare(chain, x2)
+    if device == "cpu":
+        return np.asarray(kernel_tile(rows, columns, device, default_threads()))
+    return _kernel_by_card(rows, columns, device)
