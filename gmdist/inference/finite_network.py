@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from gmdist.errors import GmdistError
 from gmdist.network import Affine, Architecture, Law, Network, Shape
 from gmdist.network.layers.base import Weighted
-from gmdist.network.run import Margins, Run, grouped_convolution
+from gmdist.network.parameters import Window
+from gmdist.network.run import Run, grouped_convolution
 from gmdist.runtime.memory import require_memory
 
 #: The most rows that are evaluated at once, and the most values in one of their layers.
@@ -76,7 +77,6 @@ class _RunWithParameters(Run):
     def affine(self, affine: Affine, h: Tensor) -> Tensor:
         return nn.functional.linear(h.movedim(2, -1), *next(self._parameters)).movedim(-1, 2)
 
-    def convolve(self, affine: Affine, h: Tensor, size: int, stride: int, margins: Margins) -> Tensor:
+    def convolve(self, affine: Affine, h: Tensor, window: Window) -> Tensor:
         weights, biases = next(self._parameters)
-        filters = weights.unflatten(1, (*[size] * len(margins), -1))
-        return grouped_convolution(h, filters[None], biases[None], stride, margins)
+        return grouped_convolution(h, weights[None], biases[None], window)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from gmdist.errors import GmdistError, finite_number, whole_number
 from gmdist.network.laws import Law, law
@@ -71,6 +71,17 @@ class Affine:
     def is_gaussian(self) -> bool:
         """Whether W h is Gaussian given h: by its law, or by the central limit theorem."""
         return self.laws.weights == "normal" or math.inf in (self.fan_in, self.width)
+
+
+class Window(NamedTuple):
+    """Which positions a convolution reads for each of its own."""
+
+    size: int
+    stride: int
+    #: For each axis, how many positions are added before it and after it.
+    margins: tuple[tuple[int, int], ...]
+    #: Whether those come from the other end, or are zero.
+    wraps: bool
 
 
 def checked_law_field(field: str, value: Any) -> Any:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 
@@ -12,10 +13,7 @@ if TYPE_CHECKING:
     from gmdist.network.activations import Activation
     from gmdist.network.layers.base import Shape
     from gmdist.network.layers.sequence import Step
-    from gmdist.network.parameters import Affine
-
-#: For each axis of positions, how many zeros are added before it and after it.
-Margins = Sequence[tuple[int, int]]
+    from gmdist.network.parameters import Affine, Window
 
 
 class Run:
@@ -36,34 +34,49 @@ class Run:
         """W h + b over the channels, at each position."""
         raise NotImplementedError
 
-    def convolve(self, affine: Affine, h: Tensor, size: int, stride: int, margins: Margins) -> Tensor:
+    def convolve(self, affine: Affine, h: Tensor, window: Window) -> Tensor:
         """W h + b over each window of positions."""
-        return self.affine(affine, windows(h, size, stride, margins))
+        return self.affine(affine, windows(h, window))
 
     def activate(self, activation: Activation, z: Tensor, shape: Shape) -> Tensor:
         return activation.function(z)
 
-
-def padded(h: Tensor, margins: Margins) -> Tensor:
-    last_axis_first = [count for pair in reversed(margins) for count in pair]
-    return functional.pad(h, last_axis_first) if any(last_axis_first) else h
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+        return attention(queries, keys, values, scale=scale)
 
 
-def windows(h: Tensor, size: int, stride: int, margins: Margins) -> Tensor:
+def attention(queries: Tensor, keys: Tensor, values: Tensor, *, scale: float) -> Tensor:
+    """The values, averaged by softmax(scale · query·key). All are over (input, network, head, channel, position)."""
+    q, k, v = (each.mT.flatten(0, 1).contiguous() for each in (queries, keys, values))
+    return functional.scaled_dot_product_attention(q, k, v, scale=scale).unflatten(0, values.shape[:2]).mT
+
+
+def _padded(h: Tensor, window: Window) -> Tensor:
+    """Along its last axes."""
+    if not window.wraps:
+        return functional.pad(h, [count for pair in reversed(window.margins) for count in pair])
+    for axis, (before, after) in enumerate(window.margins, start=-len(window.margins)):
+        length = h.shape[axis]  # which may be less than a margin
+        h = h.index_select(axis, torch.arange(-before, length + after, device=h.device) % length)
+    return h
+
+
+def windows(h: Tensor, window: Window) -> Tensor:
     """Each window as one position, whose channels run over (*taps, channel)."""
-    axes, h = len(margins), padded(h, margins)
+    axes, h = len(window.margins), _padded(h, window)
     for axis in range(3, 3 + axes):
-        h = h.unfold(axis, size, stride)  # which puts the taps last
+        h = h.unfold(axis, window.size, window.stride)  # which puts the taps last
     return h.movedim(2, -1).flatten(2 + axes).movedim(-1, 2)
 
 
-def grouped_convolution(h: Tensor, weights: Tensor, biases: Tensor | None, stride: int, margins: Margins) -> Tensor:
-    """Each network's filters on its own channels. `weights` is over (network, unit, *taps, channel)."""
-    networks, is_shared = len(weights), h.stride(1) == 0  # as the inputs are, which need no copy for each network
-    images, groups = (h[:, 0], 1) if is_shared else (h.flatten(1, 2), networks)
-    if any(before != after for before, after in margins):  # torch pads both ends alike
-        images, margins = padded(images, margins), [(0, 0)] * len(margins)
-    convolve = functional.conv1d if len(margins) == 1 else functional.conv2d
-    filters, padding = weights.flatten(0, 1).movedim(-1, 1), [before for before, _ in margins]
-    z = convolve(images, filters, None if biases is None else biases.flatten(), stride, padding, groups=groups)
+def grouped_convolution(h: Tensor, weights: Tensor, biases: Tensor | None, window: Window) -> Tensor:
+    """Each network's filters on its own channels. `weights` is over (network, unit, fan_in), in the windows' order."""
+    networks, axes, is_shared = len(weights), len(window.margins), h.stride(1) == 0
+    images, groups = (h[:, 0], 1) if is_shared else (h.flatten(1, 2), networks)  # the inputs need no copies
+    padding = [before for before, _ in window.margins]
+    if window.wraps or any(before != after for before, after in window.margins):  # torch adds zeros, at both ends alike
+        images, padding = _padded(images, window), [0] * axes
+    filters = weights.flatten(0, 1).unflatten(1, (*[window.size] * axes, -1)).movedim(-1, 1)
+    convolve = functional.conv1d if axes == 1 else functional.conv2d
+    z = convolve(images, filters, None if biases is None else biases.flatten(), window.stride, padding, groups=groups)
     return z.unflatten(1, (networks, -1))

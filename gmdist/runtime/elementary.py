@@ -96,7 +96,7 @@ def exp2m1(x: Any) -> Any:
 
 
 @inline
-def _decay(x: Any) -> Any:
+def decay(x: Any) -> Any:
     """exp(−x) for x ≥ 0. It stops short of float32's denormals, which are slow."""
     power, rest = _exp2_parts(at_most(x, -TAIL) * -_LOG2_E)
     return power + rest
@@ -153,13 +153,13 @@ def _tanh(z: Any) -> Any:
 
 @_method
 def _sigmoid(z: Any) -> Any:
-    small = _decay(absolute(z))
+    small = decay(absolute(z))
     return if_less(z, 0.0, small, 1.0) / (small + 1.0)
 
 
 @_method
 def _logaddexp(z: Any, other: Any) -> Any:
-    small = _decay(absolute(z - other))
+    small = decay(absolute(z - other))
     return at_least(z, other) + small * polynomial(small, _LOG1P)
 
 
@@ -173,7 +173,7 @@ def _erf(z: Any) -> Any:
 def _erfc(z: Any) -> Any:
     x = at_most(absolute(z), _ERFC_REACH)
     t = 2.0 / (x + 2.0)
-    tail = _decay(x * x) * t * polynomial(1.0 - t, _ERFC)
+    tail = decay(x * x) * t * polynomial(1.0 - t, _ERFC)
     return if_less(z, 0.0, 2.0 - tail, tail)
 
 

@@ -90,6 +90,5 @@ class Attention(Weighted):
         queries, keys, values = parts[0], parts[-2], parts[-1]
         d = queries.shape[3]
         scale = self.score_scale / (d if self.scaling == "1/d" else math.sqrt(d))
-        shares = (queries.mT @ keys).mul_(scale).softmax(-1)
-        averaged = (values @ shares.mT).flatten(2, 3)
+        averaged = run.attend(queries, keys, values, scale).flatten(2, 3)
         return run.affine(mixer, averaged.unflatten(3, shape.positions))

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from gmdist.errors import whole_number
 from gmdist.network.layers.base import Mismatch, Shape, Weighted, require_positions
 from gmdist.network.names import parse_name
-from gmdist.network.parameters import Affine
+from gmdist.network.parameters import Affine, Window
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -82,12 +82,6 @@ class Conv(Weighted):
         return max(affine.fan_in, affine.width) * affine.uses  # every window may be copied out
 
     def forward(self, h: Tensor, shape: Shape, run: Run) -> Tensor:
-        import torch
-
         (affine,) = self.affines(shape)
-        margins = [self.margins(length) for length in shape.positions]
-        if self.padding == "circular":
-            for axis, (length, (before, after)) in enumerate(zip(shape.positions, margins, strict=True), start=3):
-                h = h.index_select(axis, torch.arange(-before, length + after, device=h.device) % length)
-            margins = [(0, 0)] * len(margins)
-        return run.convolve(affine, h, self.size, self.stride, margins)
+        margins = tuple(self.margins(length) for length in shape.positions)
+        return run.convolve(affine, h, Window(self.size, self.stride, margins, self.padding == "circular"))

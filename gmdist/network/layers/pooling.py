@@ -47,10 +47,11 @@ class AvgPool(Layer):
         return Shape(shape.channels, tuple(length // self.size for length in shape.positions))
 
     def forward(self, h: Tensor, shape: Shape, run: Run) -> Tensor:
-        from torch.nn import functional
-
-        pool = functional.avg_pool1d if len(shape.positions) == 1 else functional.avg_pool2d
-        return pool(h.flatten(1, 2), self.size).unflatten(1, h.shape[1:3])
+        # Sums of slices keep the order of `h` in memory, which torch's own pools would change.
+        for axis, length in enumerate(self.output_shape(shape).positions, start=3):
+            first, *rest = h.narrow(axis, 0, length * self.size).unflatten(axis, (length, self.size)).unbind(axis + 1)
+            h = sum(rest, first)
+        return h / self.size ** len(shape.positions)
 
 
 @dataclass(frozen=True)

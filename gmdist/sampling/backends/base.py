@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from gmdist.network import Activation, Law
+from gmdist.network.run import attention
 from gmdist.runtime.floats import LEAST_NORM
 from gmdist.sampling.probe import Probe, term, term_sizes
 from gmdist.theory.mixing import SLOPE_SHIFT
@@ -71,6 +72,19 @@ class Backend:
             shape = (2, len(patch), fan_in, networks)
             u, v = 1 - torch.rand(shape, generator=generator, dtype=torch.float64, device=self.device)
             patch += scale * torch.einsum("ujn,jmn->umn", law.from_uniforms(u, v).to(out.dtype), h.to(out.dtype))
+
+    def convolve(self, law: Law, h: Tensor, taps: Tensor, scale: float, out: Tensor, address: Address) -> None:
+        """`multiply`, where each column of `out` reads the columns of `h` that `taps`, over (column, tap), names.
+
+        The column after the last is zero. `taps` is on the host.
+        """
+        with_zeros = torch.cat([h, torch.zeros_like(h[:, :1])], 1)
+        self.multiply(law, with_zeros[:, taps.T.to(self.device)].flatten(0, 1), scale, out, address, add=False)
+
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+        """`Run.attend`, for tensors over (head, channel, position, input, network)."""
+        parts = (each.movedim((3, 4), (0, 1)) for each in (queries, keys, values))
+        return attention(*parts, scale=scale).movedim((0, 1), (3, 4))
 
     def reflect(self, v: Tensor, x: Tensor, *, inverse: bool = False) -> None:
         """Apply to `x`, in place, the orthogonal map that takes `v`, over (unit, network), to its length on axis 0.

@@ -45,6 +45,12 @@ class RandomMap:
         held = list(tiles)
         return (self._units(held, first) for first in range(0, self.layer.width, self.tile))
 
+    def convolved(self, h: Tensor, taps: Tensor) -> Tensor:
+        """I.i.d. weights on the windows that `taps` names, as in `Backend.convolve`. It is one tile."""
+        z, scale = self._empty(self.layer.width, len(taps)), math.sqrt(self.layer.weight_variance)
+        self.backend.convolve(self.weight_law, h, taps, scale, z, self._address(Purpose.WEIGHTS, 0, 0))
+        return self._add_biases(z, 0)
+
     def gaussian(self, factor: Tensor) -> Iterable[Tensor]:
         """Given H, units are N(0, HᵀH · Var w). Any R with RᵀR = HᵀH stands for H."""
         return self.independent([factor])
@@ -131,9 +137,11 @@ class RandomMap:
         *,
         add: bool,
     ) -> None:
-        address = Address(*self.key_words, self.networks.start, first, tile, self.index * len(Purpose) + purpose)
         # One pair of types a kernel keeps compiling short.
-        self.backend.multiply(law, h.to(out.dtype), scale, out, address, add=add)
+        self.backend.multiply(law, h.to(out.dtype), scale, out, self._address(purpose, first, tile), add=add)
+
+    def _address(self, purpose: Purpose, first: int, tile: int) -> Address:
+        return Address(*self.key_words, self.networks.start, first, tile, self.index * len(Purpose) + purpose)
 
     def _empty(self, units: int, inputs: int) -> Tensor:
         return torch.empty(units, inputs, len(self.networks), dtype=self.dtype, device=self.backend.device)

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from gmdist.network import Activation, Law
 from gmdist.sampling.backends.base import FAR, Address, Backend, Nearest
-from gmdist.sampling.backends.cpu import pairs, products, reflections, sums
+from gmdist.sampling.backends.cpu import attention, pairs, products, reflections, sums, windows
 from gmdist.sampling.backends.cpu.activations import compiled_activation, compiled_probe, run
 from gmdist.sampling.backends.cpu.generator import compiled_law
 from gmdist.sampling.probe import Probe
@@ -19,6 +19,14 @@ class FusedCpu(Backend):
     def multiply(self, law: Law, h: Tensor, scale: float, out: Tensor, address: Address, *, add: bool) -> None:
         kernel = products.one_input if h.shape[1] == 1 else products.many_inputs
         kernel(compiled_law(law), _array(h), scale, out.numpy(), tuple(address), add)
+
+    def convolve(self, law: Law, h: Tensor, taps: Tensor, scale: float, out: Tensor, address: Address) -> None:
+        windows.convolve(compiled_law(law), _array(h), taps.numpy(), scale, out.numpy(), tuple(address))
+
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+        out = values.new_empty(values.shape)
+        attention.attend(*(_array(each.flatten(3)) for each in (queries, keys, values)), scale, out.flatten(3).numpy())
+        return out
 
     def rotate(self, g: Tensor, h: Tensor, scale: float, width: int) -> Tensor:
         out = h.new_empty(width, *h.shape[1:])

@@ -22,11 +22,13 @@ if TYPE_CHECKING:
 
 #: A layer is held whole, for all inputs. Sixteen networks of this many float64 values are 512 MB.
 MAX_VALUES_HELD = 2**22
-#: Up to this many columns, weights are quickest made in registers. A larger matrix than this is never built.
-_FEW_COLUMNS, _LARGEST_MATRIX = 16, 2**20
+#: A library's product beats the backends' own from about this many weights and this many columns.
+_MATRIX_FROM_WEIGHTS, _MATRIX_FROM_COLUMNS = 2**14, 64
+#: A larger matrix than this is never built.
+_LARGEST_MATRIX = 2**20
 #: Work for each value of each step: its activation, its copies and the checks on it.
-_WORK_PER_VALUE = 1.0
-_WORK_PER_MATRIX_PRODUCT = 0.02
+_WORK_PER_VALUE = 0.3
+_WORK_PER_PRODUCT = 0.015
 _WORK_PER_STEP = 3e5
 
 
@@ -49,9 +51,15 @@ def way_for(affine: Affine, inputs: int) -> Way:
         if columns > affine.fan_in:
             return Way.MATRIX
         return Way.FACTOR if 2 * columns < min(affine.fan_in, affine.width) else Way.REGISTERS
-    if law.rotation_invariant and work.factor_pays(affine, columns):
+    # At many positions a factor needs its windows copied out, so it must save much more.
+    if (
+        law.rotation_invariant
+        and work.factor_pays(affine, columns)
+        and (affine.uses == 1 or 8 * columns < affine.width)
+    ):
         return Way.FACTOR
-    return Way.MATRIX if columns > _FEW_COLUMNS and affine.fan_in * affine.width <= _LARGEST_MATRIX else Way.REGISTERS
+    is_large = _MATRIX_FROM_WEIGHTS <= affine.fan_in * affine.width <= _LARGEST_MATRIX
+    return Way.MATRIX if is_large and columns >= _MATRIX_FROM_COLUMNS else Way.REGISTERS
 
 
 class GeneralMethod:
@@ -77,28 +85,33 @@ class GeneralMethod:
         columns, way = self._inputs * affine.uses, way_for(affine, self._inputs)
         fan_in, width = (columns if size == math.inf else size for size in (affine.fan_in, affine.width))
         rows = min(fan_in, columns) if way is Way.FACTOR else fan_in
-        per_product = _WORK_PER_MATRIX_PRODUCT if way is Way.MATRIX else work.PER_PRODUCT
-        total = rows * width * (work.per_weight(affine.laws.weight_law) + per_product * columns)
+        total = rows * width * (work.per_weight(affine.laws.weight_law) + _WORK_PER_PRODUCT * columns)
         total += work.of_factor(fan_in, columns) if way is Way.FACTOR else 0
         if not affine.laws.weight_law.independent:
             total += 2 * work.of_factor(max(fan_in, width), min(rows, columns))
-        return total + _WORK_PER_VALUE * (fan_in + 4 * width) * columns
+        return total + _WORK_PER_VALUE * 4 * width * columns
 
     def workload(self) -> Workload:
         steps, affines = self.ensemble.architecture.steps, self.ensemble.architecture.affines
-        values = [self._values_held(step) for step in steps]
+        values = [self._inputs * min(step.output_shape.size, self._values_held(step)) for step in steps]
         matrices = [each.fan_in * each.width for each in affines if way_for(each, self._inputs) is Way.MATRIX]
         total = sum(map(self._work, affines)) + _WORK_PER_VALUE * sum(values)
         by_weights = sum(self._work(each) for each in affines if way_for(each, self._inputs) is Way.REGISTERS)
-        held = max(*values, *matrices, self._inputs * self.ensemble.architecture.input_shape.size)
+        held = max(
+            *map(self._values_held, steps), *matrices, self._inputs * self.ensemble.architecture.input_shape.size
+        )
         outputs = self._inputs * self.ensemble.architecture.outputs
         return Workload(total, total, 2 * by_weights > total, sum(values), held, len(affines), outputs)
 
     def blocks(self, device: str) -> Blocks:
-        """On the CPU a block's largest array stays near the cache, and its work outweighs torch's own for each call."""
-        load = self.workload()
-        most_values, most_work = (2**20, 1e7 + _WORK_PER_STEP * load.affine_maps) if device == "cpu" else (2**26, 2e9)
-        size = work.block_size_within(min(10_000, most_values / load.values_held, most_work / load.work))
+        """On the CPU a block's widest layer stays near the cache, and its work outweighs torch's own for each call."""
+        load, steps = self.workload(), self.ensemble.architecture.steps
+        if device == "cpu":
+            widest = self._inputs * max(min(step.output_shape.size, self._values_held(step)) for step in steps)
+            fitting = 2**19 / widest, 2**22 / load.values_held, (1e7 + _WORK_PER_STEP * load.affine_maps) / load.work
+        else:
+            fitting = math.inf, 2**26 / load.values_held, 2e9 / load.work
+        size = work.block_size_within(min(10_000, *fitting))
         return Blocks(size, size)
 
     def forward_on(self, device: str) -> Callable[[range], Trace]:

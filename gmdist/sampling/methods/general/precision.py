@@ -7,7 +7,6 @@ two inputs come close. `gaps.py` explains gaps and twins.
 import math
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
 import torch
@@ -19,7 +18,7 @@ from gmdist.runtime.floats import FLOAT64_NORMS
 from gmdist.sampling.backends.base import FAR, Backend, Nearest
 from gmdist.sampling.ensemble import Ensemble
 from gmdist.sampling.gaps import EPSILON, RUINED_IN_FLOAT32, LostGaps, NeedsFloat64, least_gap
-from gmdist.sampling.methods.general.layout import as_units, from_units
+from gmdist.sampling.methods.general.layout import as_units, like, networks_last
 
 #: Squared norms from which float32 survives a few more layers, even ones that square their input.
 _FLOAT32_NORMS = 1e-16, 1e16
@@ -54,7 +53,7 @@ class Precision:
         self._blocks_entered -= 1
         if self._faded is not None and any(each.bias_variance for each in step.affines):
             self._faded = None  # a bias makes up for a layer that has faded
-        return from_units(self._backend.copy_twins(as_units(result), twins), result) if twins else result
+        return like(result, self._backend.copy_twins(as_units(result), twins)) if twins else result
 
     def out_of_range(self, output: Tensor) -> np.ndarray | None:
         """The networks that left float64's range. Raises NeedsFloat64 if some left float32's unseen."""
@@ -68,8 +67,7 @@ class Precision:
 
     def _suits_float32(self, step: Step, h: Tensor) -> bool:
         if step.shape.positions and step.shape.size > 2 * _GLANCE:
-            some: Any = (..., *_some_units(step.shape))
-            units = h[some].permute(2, 0, 1).contiguous()
+            units = networks_last(h)[_some_units(step.shape)].contiguous()
             if self._is_well_in_float32(step, units, is_glance=True):
                 return True
         return self._is_well_in_float32(step, as_units(h), is_glance=False)
@@ -104,7 +102,7 @@ class Precision:
             self._gaps_that_must_stay = nearest.gaps if _keeps_inputs_apart(step) and not self._tie else None
             if (merged := self.lost_gaps.merged(nearest)) is not None:
                 # They are parted by a few roundings, which shows whether later layers would amplify a difference.
-                h = from_units(units * (1 + 4 * EPSILON * merged.double()), h)
+                h = like(h, units * (1 + 4 * EPSILON * merged.double()))
                 nearest = nearest._replace(factors=nearest.factors.masked_fill(merged, 0))
         return h, nearest if nearest.has_twins else None
 

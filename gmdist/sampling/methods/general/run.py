@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -9,11 +10,12 @@ from torch import Tensor
 
 from gmdist.network import Activation, Affine, Shape
 from gmdist.network.layers.sequence import Step
-from gmdist.network.run import Margins, Run, grouped_convolution
+from gmdist.network.parameters import Window
+from gmdist.network.run import Run, grouped_convolution, windows
 from gmdist.runtime.floats import TIE
 from gmdist.sampling.backends.base import Backend
 from gmdist.sampling.ensemble import Ensemble
-from gmdist.sampling.methods.general.layout import as_columns, from_columns, is_shared
+from gmdist.sampling.methods.general.layout import as_columns, as_layer, is_shared, like, networks_last
 from gmdist.sampling.methods.general.method import MAX_VALUES_HELD, Way, way_for
 from gmdist.sampling.methods.general.precision import Precision
 from gmdist.sampling.methods.random_map import Purpose, RandomMap, thin_factor
@@ -40,7 +42,7 @@ class SampledRun(Run):
     def affine(self, affine: Affine, h: Tensor) -> Tensor:
         draw, way = self._next_map(affine, h), way_for(affine, len(h))
         if affine.width == math.inf:
-            return from_columns(self._infinite_layer(affine, h), h)
+            return like(h, self._infinite_layer(affine, h))
         if way is Way.MATRIX:
             columns = h.movedim((1, 2), (0, -1))  # over (network, input, *positions, channel)
             z = columns.flatten(1, -2) @ draw.matrices().mT
@@ -50,19 +52,26 @@ class SampledRun(Run):
         else:
             x = self._factor(h) if way is Way.FACTOR else as_columns(h)
             (units,) = draw.independent([x]) if draw.weight_law.independent else draw.held_orthogonal(x)
-            z = from_columns(units, h)
+            z = like(h, units)
         if self._can_tie:
             variance = affine.weight_variance * h.square().sum(2, keepdim=True) + affine.bias_variance
             z = z.masked_fill(z.square() < TIE * variance, 0)
         return z
 
-    def convolve(self, affine: Affine, h: Tensor, size: int, stride: int, margins: Margins) -> Tensor:
+    def convolve(self, affine: Affine, h: Tensor, window: Window) -> Tensor:
+        way = way_for(affine, len(h))
         # In float64 torch would convolve one network at a time. The windows get the same weights.
-        if h.dtype != torch.float32 or way_for(affine, len(h)) is not Way.MATRIX:
-            return super().convolve(affine, h, size, stride, margins)
-        draw = self._next_map(affine, h)
-        filters = draw.matrices().unflatten(2, (*[size] * len(margins), -1))
-        return grouped_convolution(h, filters, draw.biases(), stride, margins)
+        if way is Way.MATRIX and h.dtype == torch.float32:
+            draw = self._next_map(affine, h)
+            return grouped_convolution(h, draw.matrices(), draw.biases(), window)
+        if way is Way.REGISTERS and affine.laws.weight_law.independent and not self._can_tie:
+            taps, positions = _taps(window, len(h), h.shape[3:])
+            return as_layer(self._next_map(affine, h).convolved(as_columns(h), taps), len(h), positions)
+        return super().convolve(affine, h, window)
+
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+        averaged = self.backend.attend(networks_last(queries), networks_last(keys), networks_last(values), scale)
+        return averaged.movedim((-2, -1), (0, 1))
 
     def activate(self, activation: Activation, z: Tensor, shape: Shape) -> Tensor:
         if shape.channels == math.inf:
@@ -108,6 +117,15 @@ class SampledRun(Run):
         """Its covariance is Var w · HᵀH + Var b, so the bias is one more row of F."""
         from_weights = self._factor(h) * math.sqrt(affine.weight_variance)
         return torch.cat([from_weights, torch.full_like(from_weights[:1], math.sqrt(affine.bias_variance))])
+
+
+@lru_cache(maxsize=64)
+def _taps(window: Window, inputs: int, positions: tuple[int, ...]) -> tuple[Tensor, tuple[int, ...]]:
+    """`Backend.convolve`'s table, and the output's positions. They are the windows of the columns' own numbers."""
+    count = inputs * math.prod(positions)
+    numbers = as_layer(torch.arange(1, count + 1)[:, None], inputs, positions)  # from 1, since the padding is 0
+    seen = windows(numbers, window)
+    return ((as_columns(seen)[..., 0].T - 1) % (count + 1)).contiguous(), seen.shape[3:]
 
 
 def _infinite_activation(activation: Activation, root: Tensor) -> Tensor:
