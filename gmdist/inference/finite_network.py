@@ -12,7 +12,7 @@ from gmdist.errors import GmdistError
 from gmdist.network import Affine, Architecture, Law, Network, Shape
 from gmdist.network.layers.base import Weighted
 from gmdist.network.parameters import Window
-from gmdist.network.run import Run, grouped_convolution
+from gmdist.network.run import Run, padded
 from gmdist.runtime.memory import require_memory
 
 #: The most rows that are evaluated at once, and the most values in one of their layers.
@@ -79,4 +79,7 @@ class _RunWithParameters(Run):
 
     def convolve(self, affine: Affine, h: Tensor, window: Window) -> Tensor:
         weights, biases = next(self._parameters)
-        return grouped_convolution(h, weights[None], biases[None], window)
+        axes = len(window.margins)
+        filters = weights.unflatten(1, (*[window.size] * axes, -1)).movedim(-1, 1)
+        convolve = nn.functional.conv1d if axes == 1 else nn.functional.conv2d
+        return convolve(padded(h[:, 0], window), filters, biases, window.stride)[:, None]

@@ -51,7 +51,7 @@ def attention(queries: Tensor, keys: Tensor, values: Tensor, *, scale: float) ->
     return functional.scaled_dot_product_attention(q, k, v, scale=scale).unflatten(0, values.shape[:2]).mT
 
 
-def _padded(h: Tensor, window: Window) -> Tensor:
+def padded(h: Tensor, window: Window) -> Tensor:
     """Along its last axes."""
     if not window.wraps:
         return functional.pad(h, [count for pair in reversed(window.margins) for count in pair])
@@ -63,20 +63,7 @@ def _padded(h: Tensor, window: Window) -> Tensor:
 
 def windows(h: Tensor, window: Window) -> Tensor:
     """Each window as one position, whose channels run over (*taps, channel)."""
-    axes, h = len(window.margins), _padded(h, window)
+    axes, h = len(window.margins), padded(h, window)
     for axis in range(3, 3 + axes):
         h = h.unfold(axis, window.size, window.stride)  # which puts the taps last
     return h.movedim(2, -1).flatten(2 + axes).movedim(-1, 2)
-
-
-def grouped_convolution(h: Tensor, weights: Tensor, biases: Tensor | None, window: Window) -> Tensor:
-    """Each network's filters on its own channels. `weights` is over (network, unit, fan_in), in the windows' order."""
-    networks, axes, is_shared = len(weights), len(window.margins), h.stride(1) == 0
-    images, groups = (h[:, 0], 1) if is_shared else (h.flatten(1, 2), networks)  # the inputs need no copies
-    padding = [before for before, _ in window.margins]
-    if window.wraps or any(before != after for before, after in window.margins):  # torch adds zeros, at both ends alike
-        images, padding = _padded(images, window), [0] * axes
-    filters = weights.flatten(0, 1).unflatten(1, (*[window.size] * axes, -1)).movedim(-1, 1)
-    convolve = functional.conv1d if axes == 1 else functional.conv2d
-    z = convolve(images, filters, None if biases is None else biases.flatten(), window.stride, padding, groups=groups)
-    return z.unflatten(1, (networks, -1))

@@ -1,5 +1,6 @@
 """Refusing work that would not fit, before it starts."""
 
+import numpy as np
 import psutil
 
 from gmdist.errors import GmdistError
@@ -20,3 +21,12 @@ def free_card_memory(device: str) -> int:
 
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return torch.cuda.mem_get_info(device)[0] + cached
+
+
+def reuse_freed_arrays() -> None:
+    """Ask glibc to keep freed arrays of a few MB, so that the next block does not fault their pages in again.
+
+    It raises its thresholds for mapping and for trimming to the largest mapping that has been freed, up to 32 MiB
+    (see mallopt(3)). This one is never touched, so it costs nothing.
+    """
+    np.empty(31 * 2**20, np.uint8)

@@ -1,4 +1,4 @@
-"""One random affine map for a block of networks, as a rule without a weight matrix. Each method is exact in law.
+"""One random affine map for a block of networks, without a weight matrix. Each method is exact in law.
 
 A layer is a sequence of tiles of shape (unit, input, network), so that no width needs much memory.
 """
@@ -76,35 +76,11 @@ class RandomMap:
 
     def held_orthogonal(self, factor: Tensor) -> Iterator[Tensor]:
         """The same for a layer that can be held, where the frame can be had directly, on whichever side is narrower."""
-        z, width = self._rotated(factor), self.layer.width
-        return (self._add_biases(z[first : first + self.tile], first) for first in range(0, width, self.tile))
-
-    def _rotated(self, factor: Tensor) -> Tensor:
         width, span = self.layer.width, max(self.layer.fan_in, self.layer.width)
         columns = min(width, len(factor))
         g = self.normals(span * columns, Purpose.WEIGHTS).view(span, columns, -1)
-        return self.backend.rotate(g, factor.to(self.dtype), math.sqrt(self.layer.weight_variance * span), width)
-
-    def matrices(self) -> Tensor:
-        """W itself, over (network, unit, fan_in), for a layer with so many columns that building it pays."""
-        width, fan_in = self.layer.width, self.layer.fan_in
-        if self.weight_law.independent:
-            return self._parameters(self.weight_law, self.layer.weight_variance, Purpose.WEIGHTS, width, fan_in)
-        identity = torch.eye(fan_in, dtype=self.dtype, device=self.backend.device)[..., None]
-        return self._rotated(identity.expand(-1, -1, len(self.networks))).permute(2, 0, 1).contiguous()
-
-    def biases(self) -> Tensor | None:
-        """The b that goes with `matrices`, over (network, unit)."""
-        variance, biases = self.layer.bias_variance, self.layer.laws.bias_law
-        return self._parameters(biases, variance, Purpose.BIASES, self.layer.width) if variance else None
-
-    def _parameters(self, law: Law, variance: float, purpose: Purpose, *shape: int) -> Tensor:
-        """They are i.i.d., so the block's streams fill the array in any order. The CPU is quickest with 16."""
-        streams = 16 if self.backend.device.type == "cpu" else len(self.networks)
-        ones = torch.ones(1, 1, streams, dtype=self.dtype, device=self.backend.device)
-        out = ones.new_empty(math.prod(shape) * len(self.networks) // streams, 1, streams)
-        self._multiply(law, ones, math.sqrt(variance), out, purpose, 0, 0, add=False)
-        return out.view(len(self.networks), *shape)
+        z = self.backend.rotate(g, factor.to(self.dtype), math.sqrt(self.layer.weight_variance * span), width)
+        return (self._add_biases(z[first : first + self.tile], first) for first in range(0, width, self.tile))
 
     def normals(self, count: int, purpose: Purpose, tile: int = 0) -> Tensor:
         out = self._empty(count, 1)

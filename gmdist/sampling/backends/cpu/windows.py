@@ -62,9 +62,9 @@ def convolve(law: Any, h: np.ndarray, taps: np.ndarray, scale: float, out: np.nd
     packed, weights = aligned((sources + 1) * channels * LANES, out.dtype), aligned(count * LANES, float32)
     scale *= law.unit
     for network in range(0, networks, LANES):
-        for channel in range(channels):
-            at = channel * sources * networks + network
-            copy_lanes(h, at, networks, packed, channel * LANES, channels * LANES, sources)
+        for source in range(sources):
+            at = source * networks + network
+            copy_lanes(h, at, sources * networks, packed, source * channels * LANES, LANES, channels)
         for group in range(0, width, UNITS_PER_STREAM):
             state = start_stream(address, network, group)
             for unit in range(group, min(group + UNITS_PER_STREAM, width), _UNITS):

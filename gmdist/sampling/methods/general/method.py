@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from enum import Enum, auto
 from functools import partial
 from typing import TYPE_CHECKING
 
 from gmdist.errors import GmdistError
 from gmdist.network import Affine
 from gmdist.network.layers.sequence import Step
+from gmdist.runtime.memory import reuse_freed_arrays
 from gmdist.sampling.ensemble import Ensemble
 from gmdist.sampling.methods import work
 from gmdist.sampling.methods.base import Blocks, Workload
@@ -22,44 +22,25 @@ if TYPE_CHECKING:
 
 #: A layer is held whole, for all inputs. Sixteen networks of this many float64 values are 512 MB.
 MAX_VALUES_HELD = 2**22
-#: A library's product beats the backends' own from about this many weights and this many columns.
-_MATRIX_FROM_WEIGHTS, _MATRIX_FROM_COLUMNS = 2**14, 64
-#: A larger matrix than this is never built.
-_LARGEST_MATRIX = 2**20
 #: Work for each value of each step: its activation, its copies and the checks on it.
 _WORK_PER_VALUE = 0.3
 _WORK_PER_PRODUCT = 0.015
 _WORK_PER_STEP = 3e5
 
 
-class Way(Enum):
-    """How one affine map is applied to its columns, which are its positions at every input."""
+def goes_by_factor(affine: Affine, inputs: int) -> bool:
+    """Whether a map is applied to a thin factor of its columns, which are its positions at every input.
 
-    #: Each weight is made in a register and used at once.
-    REGISTERS = auto()
-    #: A law that rotations leave alone needs only a thin factor of the columns.
-    FACTOR = auto()
-    #: Many columns share each weight, so the matrix is built and a library multiplies by it.
-    MATRIX = auto()
-
-
-def way_for(affine: Affine, inputs: int) -> Way:
+    That is exact for a law that rotations leave alone. Otherwise each weight is made in a register and used at once.
+    """
     columns, law = inputs * affine.uses, affine.laws.weight_law
     if math.inf in (affine.fan_in, affine.width):
-        return Way.FACTOR
+        return True
     if not law.independent:
-        if columns > affine.fan_in:
-            return Way.MATRIX
-        return Way.FACTOR if 2 * columns < min(affine.fan_in, affine.width) else Way.REGISTERS
-    # At many positions a factor needs its windows copied out, so it must save much more.
-    if (
-        law.rotation_invariant
-        and work.factor_pays(affine, columns)
-        and (affine.uses == 1 or 8 * columns < affine.width)
-    ):
-        return Way.FACTOR
-    is_large = _MATRIX_FROM_WEIGHTS <= affine.fan_in * affine.width <= _LARGEST_MATRIX
-    return Way.MATRIX if is_large and columns >= _MATRIX_FROM_COLUMNS else Way.REGISTERS
+        return 2 * columns < min(affine.fan_in, affine.width)
+    # At several positions the windows must be copied out for the factor, so it has to save much more.
+    is_worth_copying = affine.uses == 1 or 8 * columns < affine.width
+    return law.rotation_invariant and is_worth_copying and work.factor_pays(affine, columns)
 
 
 class GeneralMethod:
@@ -82,24 +63,21 @@ class GeneralMethod:
         return self._inputs * (self._inputs if held == math.inf else held)
 
     def _work(self, affine: Affine) -> float:
-        columns, way = self._inputs * affine.uses, way_for(affine, self._inputs)
+        columns, by_factor = self._inputs * affine.uses, goes_by_factor(affine, self._inputs)
         fan_in, width = (columns if size == math.inf else size for size in (affine.fan_in, affine.width))
-        rows = min(fan_in, columns) if way is Way.FACTOR else fan_in
+        rows = min(fan_in, columns) if by_factor else fan_in
         total = rows * width * (work.per_weight(affine.laws.weight_law) + _WORK_PER_PRODUCT * columns)
-        total += work.of_factor(fan_in, columns) if way is Way.FACTOR else 0
+        total += work.of_factor(fan_in, columns) if by_factor else 0
         if not affine.laws.weight_law.independent:
-            total += 2 * work.of_factor(max(fan_in, width), min(rows, columns))
+            total += 0.2 * max(fan_in, width) * min(rows, width) * columns
         return total + _WORK_PER_VALUE * 4 * width * columns
 
     def workload(self) -> Workload:
         steps, affines = self.ensemble.architecture.steps, self.ensemble.architecture.affines
         values = [self._inputs * min(step.output_shape.size, self._values_held(step)) for step in steps]
-        matrices = [each.fan_in * each.width for each in affines if way_for(each, self._inputs) is Way.MATRIX]
         total = sum(map(self._work, affines)) + _WORK_PER_VALUE * sum(values)
-        by_weights = sum(self._work(each) for each in affines if way_for(each, self._inputs) is Way.REGISTERS)
-        held = max(
-            *map(self._values_held, steps), *matrices, self._inputs * self.ensemble.architecture.input_shape.size
-        )
+        by_weights = sum(self._work(each) for each in affines if not goes_by_factor(each, self._inputs))
+        held = max(*map(self._values_held, steps), self._inputs * self.ensemble.architecture.input_shape.size)
         outputs = self._inputs * self.ensemble.architecture.outputs
         return Workload(total, total, 2 * by_weights > total, sum(values), held, len(affines), outputs)
 
@@ -118,6 +96,7 @@ class GeneralMethod:
         from gmdist.sampling.backends import backend_for
         from gmdist.sampling.methods.general.forward import forward
 
+        reuse_freed_arrays()
         return partial(forward, self.ensemble, backend_for(device))
 
     def finish(self, draws: dict[str, np.ndarray]) -> None:

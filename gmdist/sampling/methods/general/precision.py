@@ -12,17 +12,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gmdist.network.layers.base import Shape
 from gmdist.network.layers.sequence import Step
 from gmdist.runtime.floats import FLOAT64_NORMS
 from gmdist.sampling.backends.base import FAR, Backend, Nearest
 from gmdist.sampling.ensemble import Ensemble
 from gmdist.sampling.gaps import EPSILON, RUINED_IN_FLOAT32, LostGaps, NeedsFloat64, least_gap
-from gmdist.sampling.methods.general.layout import as_units, like, networks_last
+from gmdist.sampling.methods.general.layout import as_units, like
 
 #: Squared norms from which float32 survives a few more layers, even ones that square their input.
 _FLOAT32_NORMS = 1e-16, 1e16
-#: This many values of a layer with positions usually show that all is well.
+#: This many values of a wide layer usually show that all is well.
 _GLANCE = 32
 #: An infinite layer is known by its covariance, which holds the square of a gap.
 _LEAST_GAP_IN_A_LIMIT, _AMPLIFIED_IN_A_LIMIT = 1e-7, 1e-4
@@ -66,11 +65,10 @@ class Precision:
         return torch.stack(marks).any(0).cpu().numpy()
 
     def _suits_float32(self, step: Step, h: Tensor) -> bool:
-        if step.shape.positions and step.shape.size > 2 * _GLANCE:
-            units = networks_last(h)[_some_units(step.shape)].contiguous()
-            if self._is_well_in_float32(step, units, is_glance=True):
-                return True
-        return self._is_well_in_float32(step, as_units(h), is_glance=False)
+        units = as_units(h)
+        if len(units) > 4 * _GLANCE and self._is_well_in_float32(step, units[_some_units(len(units))], is_glance=True):
+            return True
+        return self._is_well_in_float32(step, units, is_glance=False)
 
     def _is_well_in_float32(self, step: Step, units: Tensor, *, is_glance: bool) -> bool:
         norms = self._backend.squared_norms(units)
@@ -127,7 +125,6 @@ def _keeps_inputs_apart(step: Step) -> bool:
 
 
 @lru_cache(maxsize=256)
-def _some_units(shape: Shape) -> tuple[Tensor, ...]:
-    """Indices along (channel, *positions). Steps of the golden ratio spread them over every axis."""
-    flat = (np.arange(_GLANCE) * (math.sqrt(5) - 1) / 2 % 1 * shape.size).astype(int)
-    return tuple(map(torch.from_numpy, np.unravel_index(flat, (shape.channels, *shape.positions))))
+def _some_units(count: int) -> Tensor:
+    """Steps of the golden ratio spread them over the channels and over every axis of positions."""
+    return torch.from_numpy((np.arange(_GLANCE) * (math.sqrt(5) - 1) / 2 % 1 * count).astype(int))

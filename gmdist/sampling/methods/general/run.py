@@ -11,12 +11,12 @@ from torch import Tensor
 from gmdist.network import Activation, Affine, Shape
 from gmdist.network.layers.sequence import Step
 from gmdist.network.parameters import Window
-from gmdist.network.run import Run, grouped_convolution, windows
+from gmdist.network.run import Run, windows
 from gmdist.runtime.floats import TIE
 from gmdist.sampling.backends.base import Backend
 from gmdist.sampling.ensemble import Ensemble
-from gmdist.sampling.methods.general.layout import as_columns, as_layer, is_shared, like, networks_last
-from gmdist.sampling.methods.general.method import MAX_VALUES_HELD, Way, way_for
+from gmdist.sampling.methods.general.layout import as_columns, as_layer, as_units, is_shared, like, networks_last
+from gmdist.sampling.methods.general.method import MAX_VALUES_HELD, goes_by_factor
 from gmdist.sampling.methods.general.precision import Precision
 from gmdist.sampling.methods.random_map import Purpose, RandomMap, thin_factor
 
@@ -40,34 +40,22 @@ class SampledRun(Run):
         return self._precision.guarded(step, h, super().step)
 
     def affine(self, affine: Affine, h: Tensor) -> Tensor:
-        draw, way = self._next_map(affine, h), way_for(affine, len(h))
+        draw = self._next_map(affine, h)
         if affine.width == math.inf:
             return like(h, self._infinite_layer(affine, h))
-        if way is Way.MATRIX:
-            columns = h.movedim((1, 2), (0, -1))  # over (network, input, *positions, channel)
-            z = columns.flatten(1, -2) @ draw.matrices().mT
-            if (biases := draw.biases()) is not None:
-                z += biases[:, None]
-            z = z.unflatten(1, columns.shape[1:-1]).movedim((0, -1), (1, 2))
-        else:
-            x = self._factor(h) if way is Way.FACTOR else as_columns(h)
-            (units,) = draw.independent([x]) if draw.weight_law.independent else draw.held_orthogonal(x)
-            z = like(h, units)
+        x = self._factor(h) if goes_by_factor(affine, len(h)) else as_columns(h)
+        (units,) = draw.independent([x]) if draw.weight_law.independent else draw.held_orthogonal(x)
+        z = like(h, units)
         if self._can_tie:
             variance = affine.weight_variance * h.square().sum(2, keepdim=True) + affine.bias_variance
             z = z.masked_fill(z.square() < TIE * variance, 0)
         return z
 
     def convolve(self, affine: Affine, h: Tensor, window: Window) -> Tensor:
-        way = way_for(affine, len(h))
-        # In float64 torch would convolve one network at a time. The windows get the same weights.
-        if way is Way.MATRIX and h.dtype == torch.float32:
-            draw = self._next_map(affine, h)
-            return grouped_convolution(h, draw.matrices(), draw.biases(), window)
-        if way is Way.REGISTERS and affine.laws.weight_law.independent and not self._can_tie:
-            taps, positions = _taps(window, len(h), h.shape[3:])
-            return as_layer(self._next_map(affine, h).convolved(as_columns(h), taps), len(h), positions)
-        return super().convolve(affine, h, window)
+        if goes_by_factor(affine, len(h)) or not affine.laws.weight_law.independent or self._can_tie:
+            return super().convolve(affine, h, window)
+        taps, positions = _taps(window, len(h), h.shape[3:])
+        return as_layer(self._next_map(affine, h).convolved(as_columns(h), taps), len(h), positions)
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
         averaged = self.backend.attend(networks_last(queries), networks_last(keys), networks_last(values), scale)
@@ -79,10 +67,7 @@ class SampledRun(Run):
         if self._can_tie:  # a sum that is not an affine map's, such as a skip and its branch, can cancel too
             squares = z.square()
             z = z.masked_fill(squares < TIE * squares.amax(tuple(range(2, z.ndim)), keepdim=True), 0)
-        # The backend's kernels read the numbers in the order that they lie in memory.
-        order = sorted(range(z.ndim), key=z.stride().__getitem__, reverse=True)
-        h = self.backend.activate(activation, z.permute(order).contiguous())
-        return h.movedim(tuple(range(z.ndim)), order)
+        return like(z, self.backend.activate(activation, as_units(z)))
 
     def one_unit(self, h: Tensor, shape: Shape) -> Tensor:
         """The first channel at the central position, over (input, network). It changes no other draw."""
