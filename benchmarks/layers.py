@@ -1,6 +1,7 @@
-"""Networks of layers, beside a loop over torch modules and beside batched torch. All have normal weights, in float32."""
+"""Networks of layers, beside a loop over torch modules and beside batched torch. The weights are normal."""
 
 import math
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -20,7 +21,7 @@ class ResidualMlp:
 
     def modules(self):
         sizes = [10, *[self.width] * (self.blocks + 1), 1]
-        return [nn.Linear(a, b, bias=False) for a, b in zip(sizes, sizes[1:], strict=False)]
+        return [nn.Linear(a, b, bias=False) for a, b in pairwise(sizes)]
 
     def one(self, modules, x):
         h = modules[0](x)
@@ -66,7 +67,7 @@ class Transformer:
 
     def modules(self):
         sizes = [5, *[self.width] * 9, 1]
-        return [nn.Linear(a, b, bias=False) for a, b in zip(sizes, sizes[1:], strict=False)]
+        return [nn.Linear(a, b, bias=False) for a, b in pairwise(sizes)]
 
     def one(self, modules, x):
         h = modules[0](x.mT)

@@ -18,6 +18,11 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_page(page, tmp_path, client, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -26,5 +31,7 @@ def test_a_page(page, tmp_path, client, monkeypatch):
     exec("\n".join(blocks(page, "python")), {})
     for spec in blocks(page, "toml"):
         assert make_request(tomllib.loads(spec)).needs
-    for link in re.findall(r"\]\(([^)#]+)", page.read_text()):
-        assert (page.parent / link).exists()
+    for link, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", re.sub(r"```.*?```", "", page.read_text(), flags=re.S)):
+        target = page.parent / link if link else page
+        assert target.exists()
+        assert not anchor or anchor in anchors(target), f"{link}#{anchor}"

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from gmdist.errors import GmdistError
 from gmdist.network import Affine, Architecture, Law, Network, Shape
-from gmdist.network.layers.base import Weighted
+from gmdist.network.layers.dense import Dense
 from gmdist.network.parameters import Window
 from gmdist.network.run import Run, padded
 from gmdist.runtime.memory import require_memory
@@ -22,13 +22,13 @@ _BYTES_PER_PARAMETER = 40
 
 
 def architecture_for(network: Network, input_shape: Sequence[int], targets: int) -> Architecture:
-    """A network with one output gets one for each target."""
+    """A dense readout with one output gets one for each target."""
     if not isinstance(network, Network):
         raise GmdistError(f"network: must be a gmdist.Network, not {type(network).__name__}")
     if network.has_infinite_layers:
         raise GmdistError("width: an infinite network cannot be trained; give every layer a finite width")
     *hidden, last = network.layers
-    if isinstance(last, Weighted) and last.width == 1:
+    if isinstance(last, Dense) and last.width == 1:
         last = replace(last, width=targets)
     architecture = Architecture([*hidden, last], Shape(input_shape[0], tuple(input_shape[1:])))
     if architecture.outputs != targets:

@@ -32,11 +32,37 @@ def sample(
     by_layer: bool = False,
     device: object = "cpu",
 ) -> xr.Dataset:
-    """Draw `n` networks and evaluate each at `inputs`: rows of features, or "normal" to redraw one each time.
+    """Draw networks at random, and evaluate each at some inputs.
 
-    `output` is over (sample, input). The other variables are what `summarize` needs of each network.
-    On the CPU this uses every core, or as many threads as torch is set to; the draws do not depend on it.
-    If distinct inputs come closer in some layer than float64 resolves, it warns, and the `note` attribute names them.
+    On the CPU this uses every core, or as many threads as torch is set to; the draws do not depend on that.
+
+    Parameters
+    ----------
+    network : Network
+    n : int
+        How many networks to draw.
+    inputs : array_like or "normal"
+        Of shape (input, feature), (input, channel, length) or (input, channel, height, width).
+        "normal" is one N(0, 1) number, drawn afresh with each network.
+    seed : int
+        With the network and the inputs, it fixes each draw. More draws add to the same first ones.
+    by_layer : bool
+        Whether to keep `preactivation`: one unit of each hidden layer.
+    device : {"cpu", "cuda", "auto"} or torch.device
+
+    Returns
+    -------
+    xarray.Dataset
+        `output` is over (sample, input), and `unit` too if there are several outputs. The other variables are what
+        `summarize` needs of each network. If distinct inputs come closer in some layer than float64 resolves, it
+        warns, and the `note` attribute names them.
+
+    Examples
+    --------
+    >>> import gmdist
+    >>> draws = gmdist.sample(gmdist.Network(width=64, depth=3, outputs=10), 1000, inputs=[[1.0, 0.0], [0.6, 0.8]])
+    >>> dict(draws.output.sizes)
+    {'sample': 1000, 'input': 2, 'unit': 10}
     """
     if not isinstance(network, Network):
         raise GmdistError(f"network: must be a gmdist.Network, not {type(network).__name__}")

@@ -85,7 +85,7 @@ def test_every_kind_of_layer_is_tested_alone():
 @pytest.mark.parametrize("name", ALONE)
 def test_a_layer_alone(name):
     tables, shape = ALONE[name]
-    assert compare(tables, inputs(*shape)) > 1e-4
+    assert compare(tables, inputs(*shape), 20_000) > 1e-4
 
 
 @pytest.mark.parametrize(
@@ -99,8 +99,8 @@ def test_a_layer_alone(name):
 )
 def test_the_comparison_tells_near_networks_apart(ours, theirs):
     x = inputs(2, 2, 3)
-    draws = gmdist.sample(Network(layers=ours), 4000, inputs=x).output.values
-    assert least_p_value(draws, literal_layers(theirs, 4000, x)) < 1e-4
+    draws = gmdist.sample(Network(layers=ours), 20_000, inputs=x).output.values
+    assert least_p_value(draws, literal_layers(theirs, 20_000, x)) < 1e-4
 
 
 @pytest.mark.parametrize("weights", LAWS)

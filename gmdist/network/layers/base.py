@@ -148,3 +148,15 @@ class Weighted(Layer):
 def require_positions(shape: Shape) -> None:
     if not shape.positions:
         raise Mismatch(f"needs the shape (channels, length) or (channels, height, width), but gets {shape}")
+
+
+def mean_along(h: Tensor, axis: int) -> Tensor:
+    """With that axis kept, at length 1. It adds halves, because torch's own mean rounds equal columns differently."""
+    count = h.shape[axis]
+    while (length := h.shape[axis]) > 1:
+        half = length // 2
+        pairs = h.narrow(axis, 0, half) + h.narrow(axis, half, half)
+        if length % 2:
+            pairs.narrow(axis, 0, 1).add_(h.narrow(axis, length - 1, 1))
+        h = pairs
+    return h / count

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from gmdist.errors import finite_number
-from gmdist.network.layers.base import Layer, Shape
+from gmdist.network.layers.base import Layer, Shape, mean_along
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -41,5 +41,5 @@ class LayerNorm(Layer):
     def forward(self, h: Tensor, shape: Shape, run: Run) -> Tensor:
         # Equal channels then give exact zeros. The rounding of their mean would be blown up by so small an eps.
         shifted = h - h[:, :, :1]
-        centred = shifted - shifted.mean(2, keepdim=True)
-        return centred * (centred.square().mean(2, keepdim=True) + self.eps).rsqrt()
+        centred = shifted - mean_along(shifted, 2)
+        return centred * (mean_along(centred.square(), 2) + self.eps).rsqrt()

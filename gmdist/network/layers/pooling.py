@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from gmdist.errors import whole_number
-from gmdist.network.layers.base import Layer, Mismatch, Shape, require_positions
+from gmdist.network.layers.base import Layer, Mismatch, Shape, mean_along, require_positions
 from gmdist.network.layers.conv import MAX_SIZE
 
 if TYPE_CHECKING:
@@ -47,11 +47,10 @@ class AvgPool(Layer):
         return Shape(shape.channels, tuple(length // self.size for length in shape.positions))
 
     def forward(self, h: Tensor, shape: Shape, run: Run) -> Tensor:
-        # Sums of slices keep the order of `h` in memory, which torch's own pools would change.
         for axis, length in enumerate(self.output_shape(shape).positions, start=3):
-            first, *rest = h.narrow(axis, 0, length * self.size).unflatten(axis, (length, self.size)).unbind(axis + 1)
-            h = sum(rest, first)
-        return h / self.size ** len(shape.positions)
+            windows = h.narrow(axis, 0, length * self.size).unflatten(axis, (length, self.size))
+            h = mean_along(windows, axis + 1).squeeze(axis + 1)
+        return h
 
 
 @dataclass(frozen=True)
@@ -73,7 +72,7 @@ class GlobalAvgPool(Layer):
         return Shape(shape.channels)
 
     def forward(self, h: Tensor, shape: Shape, run: Run) -> Tensor:
-        return h.flatten(3).mean(3)
+        return mean_along(h.flatten(3), 3).squeeze(3)
 
 
 @dataclass(frozen=True)

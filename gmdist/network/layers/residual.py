@@ -111,4 +111,8 @@ class Residual(Layer):
     def forward(self, h: Tensor, shape: Shape, run: Run) -> Tensor:
         skip = run.through(steps_through(self.skip, shape), h)
         branch = run.through(steps_through(self.branch, shape), h)
-        return (skip if self.skip_scale == 1 else skip * self.skip_scale).add(branch, alpha=self.branch_scale)
+        return _scaled(skip, self.skip_scale) + _scaled(branch, self.branch_scale)
+
+
+def _scaled(h: Tensor, scale: float) -> Tensor:
+    return h if scale == 1 else h * scale

@@ -73,13 +73,15 @@ class Backend:
             u, v = 1 - torch.rand(shape, generator=generator, dtype=torch.float64, device=self.device)
             patch += scale * torch.einsum("ujn,jmn->umn", law.from_uniforms(u, v).to(out.dtype), h.to(out.dtype))
 
-    def convolve(self, law: Law, h: Tensor, taps: Tensor, scale: float, out: Tensor, address: Address) -> None:
+    def convolve(self, law: Law, h: Tensor, taps: Tensor | None, scale: float, out: Tensor, address: Address) -> None:
         """`multiply`, where each column of `out` reads the columns of `h` that `taps`, over (column, tap), names.
 
-        The column after the last is zero. `taps` is on the host.
+        The column after the last is zero. `taps` is on the host. Without it, each column reads itself.
         """
-        with_zeros = torch.cat([h, torch.zeros_like(h[:, :1])], 1)
-        self.multiply(law, with_zeros[:, taps.T.to(self.device)].flatten(0, 1), scale, out, address, add=False)
+        if taps is not None:
+            with_zeros = torch.cat([h, torch.zeros_like(h[:, :1])], 1)
+            h = with_zeros[:, taps.T.to(self.device)].flatten(0, 1)
+        self.multiply(law, h, scale, out, address, add=False)
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
         """`Run.attend`, for tensors over (head, channel, position, input, network)."""

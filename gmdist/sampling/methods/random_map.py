@@ -45,11 +45,24 @@ class RandomMap:
         held = list(tiles)
         return (self._units(held, first) for first in range(0, self.layer.width, self.tile))
 
-    def convolved(self, h: Tensor, taps: Tensor) -> Tensor:
-        """I.i.d. weights on the windows that `taps` names, as in `Backend.convolve`. It is one tile."""
-        z, scale = self._empty(self.layer.width, len(taps)), math.sqrt(self.layer.weight_variance)
-        self.backend.convolve(self.weight_law, h, taps, scale, z, self._address(Purpose.WEIGHTS, 0, 0))
-        return self._add_biases(z, 0)
+    def in_one_tile(self, h: Tensor, taps: Tensor | None = None) -> Tensor:
+        """I.i.d. weights, on the windows that any `taps` name, as in `Backend.convolve`.
+
+        Every column is rounded in the same way, so equal ones stay equal even in a chaotic network.
+        """
+        if h.shape[1] == 1 and taps is None:
+            return self._units([h], 0)
+        z = self._empty(self.layer.width, h.shape[1] if taps is None else len(taps))
+        scale, address = math.sqrt(self.layer.weight_variance), self._address(Purpose.WEIGHTS, 0, 0)
+        self.backend.convolve(self.weight_law, h.to(self.dtype), taps, scale, z, address)
+        return self._with_one_bias(z)
+
+    def rotated(self, h: Tensor) -> Tensor:
+        """The same for orthogonal weights."""
+        return self._with_one_bias(self._held_rotation(h))
+
+    def _with_one_bias(self, z: Tensor) -> Tensor:
+        return z.add_(self._add_biases(torch.zeros_like(z[:, :1]), 0)) if self.layer.bias_variance else z
 
     def gaussian(self, factor: Tensor) -> Iterable[Tensor]:
         """Given H, units are N(0, HᵀH · Var w). Any R with RᵀR = HᵀH stands for H."""
@@ -76,11 +89,14 @@ class RandomMap:
 
     def held_orthogonal(self, factor: Tensor) -> Iterator[Tensor]:
         """The same for a layer that can be held, where the frame can be had directly, on whichever side is narrower."""
+        z, width = self._held_rotation(factor), self.layer.width
+        return (self._add_biases(z[first : first + self.tile], first) for first in range(0, width, self.tile))
+
+    def _held_rotation(self, factor: Tensor) -> Tensor:
         width, span = self.layer.width, max(self.layer.fan_in, self.layer.width)
         columns = min(width, len(factor))
         g = self.normals(span * columns, Purpose.WEIGHTS).view(span, columns, -1)
-        z = self.backend.rotate(g, factor.to(self.dtype), math.sqrt(self.layer.weight_variance * span), width)
-        return (self._add_biases(z[first : first + self.tile], first) for first in range(0, width, self.tile))
+        return self.backend.rotate(g, factor.to(self.dtype), math.sqrt(self.layer.weight_variance * span), width)
 
     def normals(self, count: int, purpose: Purpose, tile: int = 0) -> Tensor:
         out = self._empty(count, 1)

@@ -20,8 +20,9 @@ class FusedCpu(Backend):
         kernel = products.one_input if h.shape[1] == 1 else products.many_inputs
         kernel(compiled_law(law), _array(h), scale, out.numpy(), tuple(address), add)
 
-    def convolve(self, law: Law, h: Tensor, taps: Tensor, scale: float, out: Tensor, address: Address) -> None:
-        windows.convolve(compiled_law(law), _array(h), taps.numpy(), scale, out.numpy(), tuple(address))
+    def convolve(self, law: Law, h: Tensor, taps: Tensor | None, scale: float, out: Tensor, address: Address) -> None:
+        table = np.arange(h.shape[1])[:, None] if taps is None else taps.numpy()
+        windows.convolve(compiled_law(law), _array(h), table, scale, out.numpy(), tuple(address))
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
         out = values.new_empty(values.shape)

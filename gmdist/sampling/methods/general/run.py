@@ -44,8 +44,7 @@ class SampledRun(Run):
         if affine.width == math.inf:
             return like(h, self._infinite_layer(affine, h))
         x = self._factor(h) if goes_by_factor(affine, len(h)) else as_columns(h)
-        (units,) = draw.independent([x]) if draw.weight_law.independent else draw.held_orthogonal(x)
-        z = like(h, units)
+        z = like(h, draw.in_one_tile(x) if draw.weight_law.independent else draw.rotated(x))
         if self._can_tie:
             variance = affine.weight_variance * h.square().sum(2, keepdim=True) + affine.bias_variance
             z = z.masked_fill(z.square() < TIE * variance, 0)
@@ -55,7 +54,7 @@ class SampledRun(Run):
         if goes_by_factor(affine, len(h)) or not affine.laws.weight_law.independent or self._can_tie:
             return super().convolve(affine, h, window)
         taps, positions = _taps(window, len(h), h.shape[3:])
-        return as_layer(self._next_map(affine, h).convolved(as_columns(h), taps), len(h), positions)
+        return as_layer(self._next_map(affine, h).in_one_tile(as_columns(h), taps), len(h), positions)
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
         averaged = self.backend.attend(networks_last(queries), networks_last(keys), networks_last(values), scale)
