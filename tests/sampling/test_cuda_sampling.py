@@ -2,7 +2,9 @@
 
 import warnings
 from contextlib import nullcontext
+from dataclasses import replace
 from itertools import pairwise
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -24,6 +26,7 @@ from gmdist.network.inputs import as_inputs
 from gmdist.network.laws import law
 from gmdist.sampling.backends import backend_for
 from gmdist.sampling.backends.base import Address
+from gmdist.sampling.backends.cpu import generator
 from gmdist.sampling.backends.cpu.backend import FusedCpu
 from gmdist.sampling.backends.cuda.backend import FusedCuda
 from gmdist.sampling.draw import draw
@@ -346,6 +349,14 @@ def test_a_missing_c_compiler_is_named(compiler, monkeypatch, tmp_path):
     with pretend_cuda(triton=True), pytest.raises(GmdistError, match=r"^device: Triton needs a C compiler.*use 'cpu'$"):
         monkeypatch.setattr(JITFunction, "run", build_a_launcher)
         gmdist.sample(Network([3], weights="uniform"), 5, device="cuda")
+
+
+def test_a_law_that_triton_lacks_is_not_drawn_as_another():
+    new_law = replace(law("uniform"), name="triangular")
+    with pretend_triton(), patch.dict(generator._FAMILIES, triangular=generator.Uniform()):
+        ones = torch.ones(1, 1, 16, dtype=torch.float64, device="cuda")
+        with pytest.raises(Exception, match="this law has no draw in Triton"):
+            CUDA.multiply(new_law, ones, 1.0, ones.clone(), Address(0, 0, 0, 0, 0, 0), add=False)
 
 
 @slow
