@@ -43,12 +43,13 @@ def summarize(
         for start in samples[::step]:
             yield {name: draws[name].variable[start : min(start + step, samples.stop)].values for name in names}
 
+    check_columns(shapes["output"])
     if ensemble is None:
-        check_columns(shapes["output"])
         second = module_statistics(shapes["output"], module_extents(shapes["output"]).over(read, shapes, count))
     else:
-        extents = network_extents(ensemble).over(read, shapes, count)
-        second = network_statistics(ensemble, extents, joint, partial(_separation_note, ensemble, draws))
+        extents = network_extents(ensemble, shapes["output"]).over(read, shapes, count)
+        note = partial(_separation_note, ensemble, draws)
+        second = network_statistics(ensemble, extents, joint, note, shapes["output"])
     result = second.over(read, shapes, count)
     if why_unknown:
         result.note = "; ".join(filter(None, [result.note, f"the mixture and theory: {why_unknown}"]))

@@ -57,6 +57,8 @@ def unpack(draws: xr.Dataset | xr.DataTree) -> Unpacked:
         except _Unknown as error:
             why_unknown = str(error).removeprefix("draws: ")
     draws = draws[list(kept_sizes(ensemble) if ensemble else ["output"])].transpose("sample", "input", ...)
+    if ensemble and "unit" in draws.coords and "unit" in draws.dims:  # a store has room for its widest cell
+        draws = draws.isel(unit=draws["unit"].values < ensemble.architecture.outputs)
     if ensemble and ensemble.by_layer:  # a store has room for its deepest cell
         if draws.sizes.get("layer", 0) < len(ensemble.architecture.hidden):
             raise GmdistError("draws: lacks some layers; keep them all, or drop `preactivation`")

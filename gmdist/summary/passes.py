@@ -21,7 +21,7 @@ from gmdist.summary.marks import covariance_marks
 from gmdist.summary.result import CellResult
 from gmdist.summary.sections import Draws, Pass, Section, whole_pass
 from gmdist.summary.sums import EXTENTS, Extents
-from gmdist.summary.variables import JointSettings
+from gmdist.summary.variables import JointSettings, has_units
 
 MAX_COLUMNS = 2048
 _INPUTS_PER_SECTION, _COVARIANCE_ROWS_PER_SECTION = 16, 64
@@ -29,21 +29,46 @@ _INPUTS_PER_SECTION, _COVARIANCE_ROWS_PER_SECTION = 16, 64
 _SUMMARY_BYTES = 2.5e6
 
 
-def network_extents(ensemble: Ensemble) -> Pass[Extents]:
-    return whole_pass(kept_sizes(ensemble), EXTENTS)
+def _units(ensemble: Ensemble, shape: tuple[int, ...] | None) -> list[tuple[int, ...]]:
+    return list(np.ndindex(tuple(kept_sizes(ensemble)["output"].values())[1:] if shape is None else shape[1:]))
+
+
+def network_extents(ensemble: Ensemble, shape: tuple[int, ...] | None = None) -> Pass[list[Extents]]:
+    def of_unit(unit: tuple[int, ...], draws: Draws, start: int) -> Extents:
+        index: tuple[Any, ...] = (..., *unit)
+        return EXTENTS.summarise({**draws, "output": draws["output"][index]}, start)
+
+    units = [replace(EXTENTS, summarise=partial(of_unit, unit)) for unit in _units(ensemble, shape)]
+    return whole_pass(kept_sizes(ensemble), combined(units, list))
 
 
 def network_statistics(
-    ensemble: Ensemble, extents: Extents, joint: JointSettings, separation_note: Callable[[], str]
+    ensemble: Ensemble,
+    extents: list[Extents],
+    joint: JointSettings,
+    separation_note: Callable[[], str],
+    shape: tuple[int, ...] | None = None,
 ) -> Pass[CellResult]:
     """`separation_note` says whether rounding has lost the difference between two inputs."""
-    sections = _of_outputs(ensemble, extents, ())
-    if len(extents) > 1:
+    by_unit = [_of_outputs(ensemble, each, unit) for unit, each in zip(_units(ensemble, shape), extents, strict=True)]
+    sections, step = [section for each in by_unit for section in each], len(by_unit[0])
+    if len(extents[0]) > 1:
         noted = Statistic[Draws, CellResult](lambda draws, start: 0, lambda _: CellResult(0, note=separation_note()))
         sections.append(Section({"output": (0,)}, lambda: noted))
-    if len(extents) > 1 and all(each["output"].finite for each in extents):
+    if len(extents[0]) > 1 and _units(ensemble, shape) == [()] and all(each["output"].finite for each in extents[0]):
         sections.append(Section({"output": ()}, partial(_against_nngp, ensemble, joint)))
-    return Pass(sections, _along_inputs)
+
+    def stacked(results: list[CellResult]) -> CellResult:
+        units = [_along_inputs(results[first : first + step]) for first in range(0, step * len(extents), step)]
+        values = {
+            name: np.stack([each.values[name] for each in units], axis=1) if has_units(name) else value
+            for name, value in units[0].values.items()
+        }
+        rest = results[step * len(extents) :]
+        values |= {name: value for each in rest for name, value in each.values.items()}
+        return CellResult(units[0].n_samples, values, _notes(units + rest))
+
+    return Pass(sections, stacked)
 
 
 def check_columns(shape: tuple[int, ...]) -> None:
@@ -85,7 +110,8 @@ def _of_outputs(ensemble: Ensemble | None, extents: Extents, unit: tuple[int, ..
     sections = []
     for some in _slices(count, _INPUTS_PER_SECTION):
         statistic = partial(statistics, _at_inputs(ensemble, some), extents[some])
-        sections.append(Section(dict.fromkeys(names, (some, *unit)), statistic, _SUMMARY_BYTES * len(extents[some])))
+        cut: dict[str, tuple[int | slice, ...]] = {**dict.fromkeys(names, (some,)), "output": (some, *unit)}
+        sections.append(Section(cut, statistic, _SUMMARY_BYTES * len(extents[some])))
     for rows in _slices(count, _COVARIANCE_ROWS_PER_SECTION) if count > 1 else []:
         size = 8 * BLOCKS * len(extents[rows]) * count
         sections.append(Section({"output": (slice(None), *unit)}, partial(_covariance, ensemble, extents, rows), size))

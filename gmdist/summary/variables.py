@@ -85,7 +85,11 @@ def long_name(name: str) -> str:
     )
 
 
-def _own_dims(name: str, units: bool) -> tuple[str, ...]:
+def has_units(name: str) -> bool:
+    return not name.startswith(("mmd2_joint", "layer_", "mmd2_limit", "cov_", "mixing_", "histogram_mixture"))
+
+
+def _own_dims(name: str) -> tuple[str, ...]:
     if name.startswith("mmd2_joint"):
         return ()
     last = [
@@ -93,14 +97,14 @@ def _own_dims(name: str, units: bool) -> tuple[str, ...]:
         for prefix, dim in (("layer_", "layer"), ("histogram", "bin"), ("covariance", "input2"))
         if name.startswith(prefix)
     ]
-    return ("input", *["unit"] * units, *last)
+    return ("input", *["unit"] * has_units(name), *last)
 
 
 def assemble(results: Sequence[CellResult], grid: Mapping[str, Any], *, units: bool = False) -> xr.Dataset:
     """The statistics of networks. A single input, or a single unit, is no dimension."""
     import xarray as xr
 
-    data = gather(results, grid, lambda name: (_own_dims(name, units), long_name(name)))
+    data = gather(results, grid, lambda name: (_own_dims(name), long_name(name)))
     for name, (dims, values, attributes) in data.items():
         single = tuple(axis for axis, dim in enumerate(dims) if dim in ("input", "unit") and values.shape[axis] == 1)
         data[name] = (
