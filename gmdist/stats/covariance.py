@@ -12,7 +12,7 @@ def covariance_rows(extents: list[Extent], rows: slice) -> Statistic[np.ndarray,
     centres, units = np.array([each.mean for each in extents]), np.array([each.unit for each in extents])
     varies = np.array([each.std > 0 for each in extents])
 
-    def summarise(x: np.ndarray, start: int) -> list[np.ndarray]:
+    def add_up(x: np.ndarray, start: int) -> list[np.ndarray]:
         """For each block: its count, and the sums and products of its standardised columns."""
         blocks, by_block = blocks_of(start, len(x)), []
         for block in range(BLOCKS):
@@ -29,4 +29,4 @@ def covariance_rows(extents: list[Extent], rows: slice) -> Statistic[np.ndarray,
         least = np.outer(varies[rows], varies) / counts[0]
         return values[0] * scale, np.maximum(jackknife(values, counts)[1], 2 * least) * scale
 
-    return Statistic(summarise, finish)
+    return Statistic(add_up, finish)

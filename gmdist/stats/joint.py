@@ -24,7 +24,7 @@ class JointTest:
         self._spreads, self._bandwidth, self._whiten = np.maximum(variances, 0) / bandwidth**2, bandwidth, whiten
         self._gaussian_pairs = math.exp(-np.log1p(2 * self._spreads).sum() / 2)
 
-    def summarise(self, group: np.ndarray, threads: int = 1) -> np.ndarray:
+    def add_up(self, group: np.ndarray, threads: int = 1) -> np.ndarray:
         """Sums that add across groups."""
         if len(group) < 2:
             return np.zeros(7)
@@ -60,7 +60,7 @@ def joint_mmd(samples: Samples, cov: np.ndarray | None, bandwidth: float) -> tup
         else JointTest(cov, bandwidth)
     )
     groups = random_groups(samples, group_count(samples.count))
-    return test.finish(np.sum([test.summarise(group, default_threads()) for group in groups], axis=0))
+    return test.finish(np.sum([test.add_up(group, default_threads()) for group in groups], axis=0))
 
 
 def _whitener(samples: Samples) -> Callable[[np.ndarray], np.ndarray]:

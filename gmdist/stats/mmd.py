@@ -91,7 +91,7 @@ def _default_bandwidth(dimensions: int, cov: np.ndarray | None) -> float:
 def standardised_mmd(extent: Extent, bandwidth: float) -> Statistic[np.ndarray, MMDResult]:
     """Bins are centred on the mean, and `bandwidth / BINS_PER_BANDWIDTH` standard deviations wide."""
 
-    def summarise(x: np.ndarray, start: int) -> Bins:
+    def add_up(x: np.ndarray, start: int) -> Bins:
         return Bins.of(x, extent.mean, extent.std * bandwidth / BINS_PER_BANDWIDTH, blocks_of(start, len(x)), extent)
 
     def finish(bins: Bins) -> MMDResult:
@@ -101,7 +101,7 @@ def standardised_mmd(extent: Extent, bandwidth: float) -> Statistic[np.ndarray, 
         law = gaussian_null(extent.count, (1 / bandwidth,), whitened=True)
         return _result(mmd2, se, distance.biased[0], law, bandwidth)
 
-    return Statistic(summarise, finish)
+    return Statistic(add_up, finish)
 
 
 def _result(mmd2: float, se: float, biased: float, law: GaussianNull, bandwidth: float) -> MMDResult:

@@ -10,7 +10,7 @@ Result = TypeVar("Result")
 
 #: Samples whose pairs are compared. Pieces start at its multiples, so no result depends on their length.
 GROUP = 1000
-#: The most samples summarised at once.
+#: The most samples added up at once.
 PIECE = 10**6
 
 
@@ -26,12 +26,12 @@ def add(left: Any, right: Any) -> Any:
 @dataclass(frozen=True)
 class Statistic(Generic[Chunk, Result]):
     #: A small summary of a chunk, given the index of its first sample.
-    summarise: Callable[[Chunk, int], Any]
+    add_up: Callable[[Chunk, int], Any]
     finish: Callable[[Any], Result]
     merge: Callable[[Any, Any], Any] = add
 
     def partial(self, chunks: Iterable[tuple[Chunk, int]]) -> Any:
-        return functools.reduce(self.merge, (self.summarise(chunk, start) for chunk, start in chunks))
+        return functools.reduce(self.merge, (self.add_up(chunk, start) for chunk, start in chunks))
 
     def over(self, chunks: Iterable[tuple[Chunk, int]]) -> Result:
         return self.finish(self.partial(chunks))
@@ -40,7 +40,7 @@ class Statistic(Generic[Chunk, Result]):
 def combined(parts: Sequence[Statistic[Any, Any]], join: Callable[[list[Any]], Result]) -> Statistic[Any, Result]:
     """Several statistics in one pass."""
     return Statistic(
-        lambda chunk, start: [part.summarise(chunk, start) for part in parts],
+        lambda chunk, start: [part.add_up(chunk, start) for part in parts],
         lambda totals: join([part.finish(total) for part, total in zip(parts, totals, strict=True)]),
         lambda left, right: [part.merge(a, b) for part, a, b in zip(parts, left, right, strict=True)],
     )

@@ -22,7 +22,7 @@ from gmdist.summary.marks import marked
 from gmdist.summary.mixing import Mixing
 from gmdist.summary.result import CellResult
 from gmdist.summary.sections import Draws
-from gmdist.summary.sums import PAPER_BIN_WIDTH, Extents, summarise
+from gmdist.summary.sums import PAPER_BIN_WIDTH, Extents, add_up
 from gmdist.summary.variables import HISTOGRAM_EDGES, OF_OUTPUTS, OF_STRUCTURE, RESOLVED_AT
 
 _MISSING = Estimate(math.nan, math.nan, reliable=False)
@@ -32,7 +32,7 @@ _STANDARDISED = ("mmd2", "mmd2_mixture", "kolmogorov", "wasserstein")
 
 def statistics(ensemble: Ensemble | None, extents: Extents) -> Statistic[Draws, CellResult]:
     """Those of each input alone, given the first pass's result. With no `ensemble`, only the outputs are used."""
-    return Statistic(partial(summarise, ensemble, extents), partial(_finish, ensemble, extents))
+    return Statistic(partial(add_up, ensemble, extents), partial(_finish, ensemble, extents))
 
 
 def _finish(ensemble: Ensemble | None, extents: Extents, sums: list[dict[str, Any]]) -> CellResult:

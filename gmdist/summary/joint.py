@@ -31,11 +31,9 @@ def against_nngp(ensemble: Ensemble, settings: JointSettings) -> Statistic[Draws
     wider = math.sqrt(bandwidth**2 + 2 * settings.noise)
     test, factor = JointTest(kernel, wider), (bandwidth / wider) ** len(rows)
 
-    def summarise(draws: Draws, start: int) -> np.ndarray:
+    def add_up(draws: Draws, start: int) -> np.ndarray:
         outputs = draws["output"]
-        return np.sum(
-            [test.summarise(outputs[first : first + GROUP]) for first in range(0, len(outputs), GROUP)], axis=0
-        )
+        return np.sum([test.add_up(outputs[first : first + GROUP]) for first in range(0, len(outputs), GROUP)], axis=0)
 
     def finish(sums: np.ndarray) -> CellResult:
         value, se, _, _ = test.finish(sums)
@@ -43,7 +41,7 @@ def against_nngp(ensemble: Ensemble, settings: JointSettings) -> Statistic[Draws
         se = math.hypot(se, 2 * math.sqrt(max(value, 0)) / sums[0])
         return _result(factor * value, factor * se, bandwidth)
 
-    return Statistic(summarise, finish)
+    return Statistic(add_up, finish)
 
 
 def _result(value: float, se: float, bandwidth: float, note: str = "") -> CellResult:

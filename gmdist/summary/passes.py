@@ -36,9 +36,9 @@ def _units(ensemble: Ensemble, shape: tuple[int, ...] | None) -> list[tuple[int,
 def network_extents(ensemble: Ensemble, shape: tuple[int, ...] | None = None) -> Pass[list[Extents]]:
     def of_unit(unit: tuple[int, ...], draws: Draws, start: int) -> Extents:
         index: tuple[Any, ...] = (..., *unit)
-        return EXTENTS.summarise({**draws, "output": draws["output"][index]}, start)
+        return EXTENTS.add_up({**draws, "output": draws["output"][index]}, start)
 
-    units = [replace(EXTENTS, summarise=partial(of_unit, unit)) for unit in _units(ensemble, shape)]
+    units = [replace(EXTENTS, add_up=partial(of_unit, unit)) for unit in _units(ensemble, shape)]
     return whole_pass(kept_sizes(ensemble), combined(units, list))
 
 
@@ -85,9 +85,9 @@ def module_extents(shape: tuple[int, ...]) -> Pass[list[Extents]]:
 
     def of_unit(unit: tuple[int, ...], draws: Draws, start: int) -> Extents:
         index: tuple[Any, ...] = (..., *unit)
-        return EXTENTS.summarise({"output": draws["output"][index]}, start)
+        return EXTENTS.add_up({"output": draws["output"][index]}, start)
 
-    units = [replace(EXTENTS, summarise=partial(of_unit, unit)) for unit in np.ndindex(shape[1:])]
+    units = [replace(EXTENTS, add_up=partial(of_unit, unit)) for unit in np.ndindex(shape[1:])]
     return whole_pass(["output"], combined(units, list))
 
 
@@ -136,7 +136,7 @@ def _covariance(ensemble: Ensemble | None, extents: Extents, rows: slice) -> Sta
         return Statistic(lambda draws, start: 0, lambda _: _named_covariance(nothing, nothing))
     of_array = covariance_rows(outputs, rows)
     return Statistic(
-        lambda draws, start: of_array.summarise(draws["output"], start),
+        lambda draws, start: of_array.add_up(draws["output"], start),
         lambda sums: _named_covariance(*of_array.finish(sums)),
     )
 

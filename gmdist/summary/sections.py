@@ -76,7 +76,7 @@ class Pass(Generic[Result]):
         outcomes = []
         for number, draws in zip(numbers, _cut_out(read(names, piece), cuts), strict=True):
             statistic = self.sections[number].statistic()
-            summary = statistic.summarise(draws, piece.start)
+            summary = statistic.add_up(draws, piece.start)
             outcomes.append(statistic.finish(summary) if finish else summary)
         return outcomes
 

@@ -38,7 +38,7 @@ def _extents(draws: Draws, start: int) -> Extents:
 EXTENTS: Statistic[Draws, Extents] = Statistic(_extents, lambda total: total)
 
 
-def summarise(ensemble: Ensemble | None, extents: Extents, draws: Draws, start: int) -> list[dict[str, Any]]:
+def add_up(ensemble: Ensemble | None, extents: Extents, draws: Draws, start: int) -> list[dict[str, Any]]:
     return [_one_input(ensemble, each, _columns(draws, index), start) for index, each in enumerate(extents)]
 
 
@@ -52,7 +52,7 @@ def _one_input(ensemble: Ensemble | None, extents: dict[str, Extent], columns: D
     }
     sums["fine"] = FineHistogram.of(output, extent)
     if extent.std:
-        sums["bins"] = standardised_mmd(extent, 1.0).summarise(output, start)
+        sums["bins"] = standardised_mmd(extent, 1.0).add_up(output, start)
     if extent.std < _PAPER_MAX_STD or extent.count <= _PAPER_MAX_SPREAD_SAMPLES:
         sums["paper_bins"] = Bins.of(output, 0.0, PAPER_BIN_WIDTH, blocks, extent)
     if ensemble is None:
