@@ -1,9 +1,11 @@
-"""Rows of a covariance matrix, with their jackknife errors."""
+"""Covariances with their jackknife errors: rows of the matrix, and its mean off the diagonal."""
+
+from typing import NamedTuple
 
 import numpy as np
 
-from gmdist.stats.jackknife import BLOCKS, blocks_of, jackknife, replicates
-from gmdist.stats.moments import Extent
+from gmdist.stats.jackknife import BLOCKS, Estimate, blocks_of, jackknife, plug_in, replicates
+from gmdist.stats.moments import MIN_EFFECTIVE_SAMPLES, Extent
 from gmdist.stats.reduction import Statistic
 
 
@@ -30,3 +32,40 @@ def covariance_rows(extents: list[Extent], rows: slice) -> Statistic[np.ndarray,
         return values[0] * scale, np.maximum(jackknife(values, counts)[1], 2 * least) * scale
 
     return Statistic(add_up, finish)
+
+
+class PairSums(NamedTuple):
+    """A sample's term is the mean of xₐ x_b over its pairs of distinct columns."""
+
+    #: By block: the number of samples, the sum of their terms, and the sum of each column.
+    counts: np.ndarray
+    terms: np.ndarray
+    columns: np.ndarray
+    #: Σ|term| and Σterm², which say how many samples matter.
+    sizes: float
+    squares: float
+
+
+def pair_sums(x: np.ndarray, blocks: np.ndarray) -> PairSums:
+    """For x over (sample, column), with its columns about centred and at most about 1 in size."""
+    terms = _mean_over_pairs(x)
+    columns = np.stack([np.bincount(blocks, column, BLOCKS) for column in x.T], axis=1)
+    counts = np.bincount(blocks, minlength=BLOCKS)
+    return PairSums(counts, np.bincount(blocks, terms, BLOCKS), columns, np.abs(terms).sum(), terms @ terms)
+
+
+def mean_pair_covariance(sums: PairSums) -> Estimate:
+    """The mean of the unbiased sample covariances of all pairs of columns, in time linear in their number."""
+    counts = replicates(sums.counts)
+    of_means = _mean_over_pairs(replicates(sums.columns)) / np.maximum(counts, 1)
+    value, se, _ = plug_in((replicates(sums.terms) - of_means) / np.maximum(counts - 1, 1), counts)
+    # As above, one sample in which a pair is nonzero together would add about 1/n to that pair's covariance.
+    k = sums.columns.shape[1]
+    least = 2 / counts[0] / (k * (k - 1) / 2)
+    return Estimate(value, max(se, least), bool(sums.sizes**2 >= MIN_EFFECTIVE_SAMPLES * sums.squares))
+
+
+def _mean_over_pairs(x: np.ndarray) -> np.ndarray:
+    """For each row, since the sum of xₐ x_b over a ≠ b is (Σx)² − Σx²."""
+    k = x.shape[1]
+    return (x.sum(axis=1) ** 2 - np.einsum("ij,ij->i", x, x)) / (k * (k - 1))

@@ -8,18 +8,27 @@ import numpy as np
 
 from gmdist.errors import GmdistError
 from gmdist.runtime.threads import default_threads
-from gmdist.stats.gaussian_null import gaussian_null
+from gmdist.stats.gaussian_null import GaussianNull, gaussian_null
 from gmdist.stats.pairs import group_count, kernel_sums, random_groups, standard_error
 from gmdist.stats.samples import Samples
 
 
 class JointTest:
-    """Groups of samples against N(0, cov); or, given a `whiten` that was fitted to them, against N(0, I)."""
+    """Groups of samples against N(0, cov); or, given a `whiten` that was fitted to them, against N(0, I).
+
+    With `copies`, the Gaussian is so many independent N(0, cov), one after another in each sample.
+    """
 
     def __init__(
-        self, cov: np.ndarray, bandwidth: float, whiten: Callable[[np.ndarray], np.ndarray] | None = None
+        self,
+        cov: np.ndarray,
+        bandwidth: float,
+        whiten: Callable[[np.ndarray], np.ndarray] | None = None,
+        *,
+        copies: int = 1,
     ) -> None:
         variances, self._axes = np.linalg.eigh(cov)
+        variances = np.tile(variances, copies)
         # From here on, lengths are in bandwidths and the Gaussian's covariance is diagonal.
         self._spreads, self._bandwidth, self._whiten = np.maximum(variances, 0) / bandwidth**2, bandwidth, whiten
         self._gaussian_pairs = math.exp(-np.log1p(2 * self._spreads).sum() / 2)
@@ -28,7 +37,7 @@ class JointTest:
         """Sums that add across groups."""
         if len(group) < 2:
             return np.zeros(7)
-        x = (self._whiten(group) if self._whiten else group @ self._axes) / self._bandwidth
+        x = (self._whiten(group) if self._whiten else self._rotated(group)) / self._bandwidth
         n, spreads, ones = len(x), self._spreads, np.ones((len(x), 1))
         sums = kernel_sums(x, np.hstack([ones, x]) if self._whiten else ones, threads) / (n - 1)
         others, gaussian = sums[:, 0], np.exp(-(x * x @ (1 / (1 + spreads)) + np.log1p(spreads).sum()) / 2)
@@ -40,16 +49,31 @@ class JointTest:
         statistic = (n - 1) * others.mean() - 2 * gaussian.sum() + n * self._gaussian_pairs
         return np.array([n, 1, statistic, others.sum(), gaussian.sum(), influence.sum(), influence @ influence])
 
-    def finish(self, sums: np.ndarray) -> tuple[float, float, float, float]:
-        """The unbiased estimate, its standard error, the V-statistic and the p-value."""
-        n, groups, statistic = sums[:3]
-        similarity, cross, mean_influence, mean_square = sums[3:] / n
-        unbiased = similarity - 2 * cross + self._gaussian_pairs
-        law = gaussian_null(int(n), tuple(np.sqrt(self._spreads)), whitened=bool(self._whiten), groups=int(groups))
+    def estimate(self, sums: np.ndarray) -> tuple[float, float]:
+        """The unbiased estimate and its standard error."""
+        n, law = sums[0], self._null(sums)
+        mean_influence, mean_square = sums[5:] / n
         _, null_variance = law.moments
         se = standard_error((mean_square - mean_influence**2) / (n - 1), null_variance / n**2)
-        biased = unbiased + (1 - similarity) / n
-        return float(unbiased - law.whitening_bias), se, float(biased), law.p_value(statistic)
+        return float(self._u_statistic(sums) - law.whitening_bias), se
+
+    def finish(self, sums: np.ndarray) -> tuple[float, float, float, float]:
+        """The same, then the V-statistic and the p-value, which may take a simulation."""
+        n, _, statistic, pairs = sums[:4]
+        biased = self._u_statistic(sums) + (1 - pairs / n) / n
+        return *self.estimate(sums), float(biased), self._null(sums).p_value(statistic)
+
+    def _rotated(self, group: np.ndarray) -> np.ndarray:
+        """Each copy, on the principal axes of `cov`."""
+        return (group.reshape(-1, len(self._axes)) @ self._axes).reshape(group.shape)
+
+    def _u_statistic(self, sums: np.ndarray) -> float:
+        similarity, cross = sums[3:5] / sums[0]
+        return float(similarity - 2 * cross + self._gaussian_pairs)
+
+    def _null(self, sums: np.ndarray) -> GaussianNull:
+        n, groups = sums[:2]
+        return gaussian_null(int(n), tuple(np.sqrt(self._spreads)), whitened=bool(self._whiten), groups=int(groups))
 
 
 def joint_mmd(samples: Samples, cov: np.ndarray | None, bandwidth: float) -> tuple[float, float, float, float]:

@@ -15,7 +15,11 @@ PIECE = 10**6
 
 
 def add(left: Any, right: Any) -> Any:
-    """Merge two summaries: `+` at the leaves of nested dicts and lists."""
+    """Merge two summaries: `+` at the leaves of nested dicts, lists and NamedTuples. None stays None."""
+    if left is None:
+        return None
+    if isinstance(left, tuple):
+        return type(left)(*map(add, left, right))
     if isinstance(left, dict):
         return {key: add(value, right[key]) for key, value in left.items()}
     if isinstance(left, list):

@@ -9,23 +9,46 @@ import xarray as xr
 from gmdist.errors import GmdistError, finite_number
 from gmdist.sampling.draw import separation_note
 from gmdist.sampling.ensemble import Ensemble
-from gmdist.stats.mixture import GaussianMixture
+from gmdist.stats.mixture import GaussianMixture, JointGaussianMixture
 from gmdist.summary.draws import stored_joint_settings, unpack
 from gmdist.summary.mixing import has_constant_mixing, with_bias, without_noise
-from gmdist.summary.passes import check_columns, module_extents, module_statistics, network_extents, network_statistics
+from gmdist.summary.passes import module_extents, module_statistics, network_extents, network_statistics
 from gmdist.summary.sections import Draws, most_samples
-from gmdist.summary.variables import JointSettings, assemble
+from gmdist.summary.subject import JointSettings
+from gmdist.summary.variables import assemble, check_columns
 
+#: Draws whose V differ by under 1/64 share a component of the mixture.
 _COMPONENTS_PER_E_FOLD = 64
 
 
 def summarize(
     draws: xr.Dataset, *, joint_bandwidth: float | None = None, joint_noise: float | None = None
 ) -> xr.Dataset:
-    """The statistics of draws, each with its standard error. `note` explains any NaN.
+    """The statistics of draws, each with its standard error and its marks.
 
-    For draws that are not a Network's, from `gmdist.sample` or from one cell of a store, those
-    that need the network's structure are left out.
+    Parameters
+    ----------
+    draws : xarray.Dataset
+        From `gmdist.sample`, `gmdist.sample_module` or one cell of a store, or a selection of their samples, inputs
+        and units. Any other Dataset needs an `output` over `sample`, and gets the statistics of outputs alone.
+    joint_bandwidth : float, optional
+        Of `mmd2_joint`. By default it is the store's own, or the root of the NNGP's total variance.
+    joint_noise : float, optional
+        The variance of Gaussian noise that `mmd2_joint` adds to both sides. By default it is the store's own, or 0.
+
+    Returns
+    -------
+    xarray.Dataset
+        The variables of docs/statistics.md, over `input` and `unit` if there are several. `note` explains any NaN.
+
+    Examples
+    --------
+    >>> import gmdist
+    >>> stats = gmdist.summarize(gmdist.sample(gmdist.Network(width=10, depth=1, outputs=3), 20_000))
+    >>> stats.excess_kurtosis.dims, stats.excess_kurtosis_exact.values
+    (('unit',), array([1.5, 1.5, 1.5]))
+    >>> bool(stats.unit_covariance_resolved), bool(stats.unit_square_covariance_resolved)
+    (False, True)
     """
     ensemble, draws, why_unknown = unpack(draws)
     stored = stored_joint_settings(draws)
@@ -47,15 +70,15 @@ def summarize(
     if ensemble is None:
         second = module_statistics(shapes["output"], module_extents(shapes["output"]).over(read, shapes, count))
     else:
-        extents = network_extents(ensemble, shapes["output"]).over(read, shapes, count)
-        note = partial(_separation_note, ensemble, draws)
-        second = network_statistics(ensemble, extents, joint, note, shapes["output"])
+        extents = network_extents(ensemble).over(read, shapes, count)
+        second = network_statistics(ensemble, extents, joint, partial(_separation_note, ensemble, draws))
     result = second.over(read, shapes, count)
     if why_unknown:
         result.note = "; ".join(filter(None, [result.note, f"the mixture and theory: {why_unknown}"]))
-    stats = assemble([result], {}, units=ensemble is None)
-    if "input" in stats.dims:
-        stats = stats.assign_coords({dim: stats[dim].copy(data=draws["input"].values) for dim in ("input", "input2")})
+    stats = assemble([result], {})
+    for dim, source in (("input", "input"), ("input2", "input"), ("unit", "unit")):  # a selection keeps its labels
+        if dim in stats.dims:
+            stats = stats.assign_coords({dim: stats[dim].copy(data=draws[source].values)})
     stats.attrs = draws.attrs
     return stats
 
@@ -65,8 +88,29 @@ def _separation_note(ensemble: Ensemble, draws: xr.Dataset) -> str:
     return str(draws.attrs.get("note", "")) if "network" in draws.attrs else separation_note(ensemble)
 
 
-def limit_mixture(draws: xr.Dataset) -> GaussianMixture:
-    """The law that the output tends to as the last hidden layer alone grows, at the output's true scale."""
+def limit_mixture(draws: xr.Dataset) -> GaussianMixture | JointGaussianMixture:
+    """The law that the outputs tend to as the last hidden layer alone grows, at their true scale.
+
+    Parameters
+    ----------
+    draws : xarray.Dataset
+        At one input, of a network that ends in dense, activation, dense: from `gmdist.sample`, or a cell of a store.
+
+    Returns
+    -------
+    GaussianMixture or JointGaussianMixture
+        The second if the draws have several outputs. Its `marginal` is the law of each.
+
+    Examples
+    --------
+    >>> import gmdist
+    >>> draws = gmdist.sample(gmdist.Network(widths=(2, 100), outputs=3), 20_000)
+    >>> joint = gmdist.limit_mixture(draws)
+    >>> joint.sample(5, rng=0).shape
+    (5, 3)
+    >>> abs(joint.atom - 1 / 4) < 0.01  # the chance that the first layer is dead
+    True
+    """
     ensemble, draws, why_unknown = unpack(draws)
     if ensemble is None:
         fix = why_unknown or "draw them with gmdist.sample"
@@ -79,9 +123,11 @@ def limit_mixture(draws: xr.Dataset) -> GaussianMixture:
     if not np.isfinite(v).all():
         raise GmdistError("draws: the mixing variance is infinite under this law, so there is no limit mixture")
     with np.errstate(divide="ignore"):
-        _, component, counts = np.unique(np.rint(np.log(v) * _COMPONENTS_PER_E_FOLD), False, True, True)
-    unit, weights = v.mean() or 1.0, counts / len(v)
-    noise = np.mean((draws["mixing_variance_se"].values / unit) ** 2) if "mixing_variance_se" in draws else 0.0
+        steps = np.rint(np.log(v) * _COMPONENTS_PER_E_FOLD)
+    _, component, counts = np.unique(steps, return_inverse=True, return_counts=True)
+    scale, weights = v.mean() or 1.0, counts / len(v)
+    noise = np.mean((draws["mixing_variance_se"].values / scale) ** 2) if "mixing_variance_se" in draws else 0.0
     noise = np.inf if has_constant_mixing(ensemble) else noise
-    variances = without_noise(np.bincount(component, v / unit) / counts, weights, float(noise))
-    return with_bias(ending.readout, variances * unit, weights)
+    variances = without_noise(np.bincount(component, v / scale) / counts, weights, float(noise))
+    marginal, units = with_bias(ending.readout, variances * scale, weights), draws.sizes.get("unit", 1)
+    return marginal if units == 1 else JointGaussianMixture(marginal, units)

@@ -57,8 +57,8 @@ def unpack(draws: xr.Dataset | xr.DataTree) -> Unpacked:
         except _Unknown as error:
             why_unknown = str(error).removeprefix("draws: ")
     draws = draws[list(kept_sizes(ensemble) if ensemble else ["output"])].transpose("sample", "input", ...)
-    if ensemble and "unit" in draws.coords and "unit" in draws.dims:  # a store has room for its widest cell
-        draws = draws.isel(unit=draws["unit"].values < ensemble.architecture.outputs)
+    if ensemble and "gmdist_format" in draws.attrs:
+        draws = _without_spare_units(draws, ensemble.architecture.outputs)
     if ensemble and ensemble.by_layer:  # a store has room for its deepest cell
         if draws.sizes.get("layer", 0) < len(ensemble.architecture.hidden):
             raise GmdistError("draws: lacks some layers; keep them all, or drop `preactivation`")
@@ -81,6 +81,16 @@ def _without_padding(cell: xr.Dataset) -> xr.Dataset:
     marker = cell["preactivation_variance" if "preactivation_variance" in cell else "output"]
     is_drawn = marker.notnull().any([dim for dim in marker.dims if dim != "sample"]).values
     return cell if is_drawn.all() else cell.isel(sample=is_drawn)
+
+
+def _without_spare_units(cell: xr.Dataset, outputs: int) -> xr.Dataset:
+    """A store has room for the cell with the most outputs."""
+    if "unit" not in cell.dims and "unit" not in cell.coords:
+        return cell
+    is_own = cell["unit"].values < outputs
+    if not is_own.any():
+        raise GmdistError(f"draws: this cell's network has {outputs} outputs; choose a `unit` below {outputs}")
+    return cell if is_own.all() else cell.isel(unit=is_own)
 
 
 def stored_joint_settings(draws: xr.Dataset) -> dict[str, float]:

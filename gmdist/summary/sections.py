@@ -124,14 +124,18 @@ def most_samples(values_per_sample: int) -> int:
     return max(min(MOST_SAMPLES, MOST_VALUES // max(values_per_sample, 1)), 1)
 
 
+def ranges_over(count: int, length: int) -> list[range]:
+    """Consecutive ranges of this length, but for the last, that cover range(count)."""
+    return [range(start, min(start + length, count)) for start in range(0, count, length)]
+
+
 def _pieces(count: int, values_per_sample: int, chunk_length: int) -> list[range]:
     """Of whole groups, so that the pieces change no statistic; and of whole chunks, if there is room."""
     most = most_samples(values_per_sample)
     if count <= most:
         return [range(count)]
     unit = next(unit for unit in (math.lcm(chunk_length, GROUP), GROUP, 1) if unit <= most)
-    length = most // unit * unit
-    return [range(start, min(start + length, count)) for start in range(0, count, length)]
+    return ranges_over(count, most // unit * unit)
 
 
 def _cut_out(blocks: Iterable[Draws], cuts: list[Cut]) -> Iterator[Draws]:

@@ -209,8 +209,8 @@ def test_pieces_and_sections_merge_to_the_whole(monkeypatch):
     wholes = [gmdist.summarize(draws).drop_vars("note") for draws in all_draws]
     monkeypatch.setattr("gmdist.summary.sections.MOST_SAMPLES", 1000)
     monkeypatch.setattr("gmdist.summary.sections.MOST_SUMMARY_BYTES", 3e6)
-    monkeypatch.setattr("gmdist.summary.passes._INPUTS_PER_SECTION", 2)
-    monkeypatch.setattr("gmdist.summary.passes._COVARIANCE_ROWS_PER_SECTION", 2)
+    monkeypatch.setattr("gmdist.summary.passes._COLUMNS_PER_SECTION", 2)
+    monkeypatch.setattr("gmdist.summary.statistics.between_inputs._ROWS_PER_SECTION", 2)
     for draws, whole in zip(all_draws, wholes, strict=True):
         xr.testing.assert_allclose(gmdist.summarize(draws).drop_vars("note"), whole, rtol=1e-6, atol=1e-12)
 

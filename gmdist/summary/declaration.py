@@ -1,0 +1,141 @@
+"""How a statistic is declared. The declarations themselves are in `statistics/`, and `DECLARED` holds them all.
+
+Checking a spec imports every declaration. So they import Numba, SciPy, torch and whatever needs those (most of
+`gmdist.stats`) inside their functions.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
+
+if TYPE_CHECKING:
+    import numpy as np
+
+    from gmdist.stats.jackknife import Estimate
+    from gmdist.summary.extents import Extents
+    from gmdist.summary.result import CellResult
+    from gmdist.summary.sections import Section
+    from gmdist.summary.site import Part, Site
+    from gmdist.summary.subject import Subject
+
+Total = TypeVar("Total")
+Value = TypeVar("Value")
+
+# The sites at which a statistic can have its values.
+PER_INPUT = ("input",)
+PER_UNIT = ("input", "unit")
+PER_LAYER = ("input", "layer")
+
+
+def always(subject: Subject) -> bool:
+    """Outputs alone are enough, so a user's module gets it too."""
+    return True
+
+
+def has_an_ending(subject: Subject) -> bool:
+    """The draws are of a network that ends in dense, activation, dense."""
+    return subject.ensemble is not None and subject.architecture.ending is not None
+
+
+class Missing(NamedTuple):
+    """What a `finish` returns where its statistic does not exist. That is then NaN, and the note gives the reason."""
+
+    reason: str
+
+
+@dataclass(frozen=True, eq=False)
+class Sums(Generic[Total]):
+    """Something that is added up over the draws, once however many statistics use it. `Site.total` gives the result."""
+
+    #: PER_INPUT, PER_UNIT or PER_LAYER.
+    dims: tuple[str, ...]
+    #: The observables that it needs. If one is not kept, or is not finite, the total is None.
+    reads: tuple[str, ...]
+    #: The sums of some draws: a number, an array, a NamedTuple of those, or anything else that has `+`.
+    add_up: Callable[[Part], Total | None]
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Declaration:
+    name: str
+    description: str
+    #: A single input, or a single unit, is left out of the Dataset.
+    dims: tuple[str, ...]
+    #: Whether these draws have what it needs. If not, the Dataset lacks it.
+    needs: Callable[[Subject], bool] = always
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Estimated(Declaration):
+    """One number at each site, with its standard error and its marks. `dims` is PER_INPUT, PER_UNIT or PER_LAYER."""
+
+    #: Beside the power sums of every observable, which `Site.moments` always has.
+    sums: tuple[Sums[Any], ...] = ()
+    finish: Callable[[Site], Estimate | Missing]
+    #: How many times over the laws have the moments that it needs; see `Tail.moments_up_to`. None if it needs none.
+    moments: Callable[[Site], float] | None = None
+    #: Whether the draws see enough of the tail for its error bar; see `Tail`. None if no tail can spoil it.
+    verdict: Callable[[Site], bool] | None = None
+    #: What theory says. These give None for a network of which it says nothing.
+    exact: Callable[[Site], float | None] | None = None
+    first_order: Callable[[Site], float | None] | None = None
+    #: A negative estimate of a square is noise, and is never resolved.
+    is_a_square: bool = False
+    #: For an estimate that noise inflates: it is resolved above this level, whatever its error.
+    floor: Callable[[Site], float] | None = None
+    #: The least error that counts in resolving it, given the number of draws.
+    least_noise: Callable[[int], float] | None = None
+    #: About how many draws would resolve it, if that does not follow from theory's value and the error.
+    samples_needed: Callable[[Site], float | None] | None = None
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Descriptive(Declaration):
+    """A number or an array at each site, with no error bar. An array's own dimensions come last in `dims`."""
+
+    sums: tuple[Sums[Any], ...] = ()
+    finish: Callable[[Site], float | np.ndarray | Missing]
+    #: Of the array at one site.
+    shape: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class AcrossInputs(Declaration):
+    """An estimate that needs several inputs at once, and so lays out its own part of the second pass."""
+
+    sections: Callable[[Subject, Extents], list[Section]]
+    #: Its variables, from its sections' results and the variables of the statistics at sites.
+    join: Callable[[list[Any], Mapping[str, np.ndarray]], CellResult]
+
+
+DECLARED: dict[str, Declaration] = {}
+
+
+def declare(declaration: Declaration) -> None:
+    if declaration.name in DECLARED:
+        raise ValueError(f"two statistics are called {declaration.name}")
+    if not isinstance(declaration, AcrossInputs) and site_dims(declaration) not in (PER_INPUT, PER_UNIT, PER_LAYER):
+        raise ValueError(f"{declaration.name}: its dims must be PER_INPUT, PER_UNIT or PER_LAYER, then its array's own")
+    DECLARED[declaration.name] = declaration
+
+
+def site_dims(declaration: Declaration) -> tuple[str, ...]:
+    """Its dimensions, less those of the array that it has at one site."""
+    own = len(declaration.shape) if isinstance(declaration, Descriptive) else 0
+    return declaration.dims[: len(declaration.dims) - own]
+
+
+def once(function: Callable[[Site], Value]) -> Callable[[Site], Value]:
+    """For a step that several statistics share: it is computed once at each site."""
+
+    @functools.wraps(function)
+    def remembered(at: Site) -> Value:
+        if function not in at.remembered:
+            at.remembered[function] = function(at)
+        value: Value = at.remembered[function]
+        return value
+
+    return remembered

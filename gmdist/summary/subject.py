@@ -1,0 +1,86 @@
+"""Whose draws are being summarised, and what theory knows of them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from gmdist.network import Architecture, Chain, Ending
+from gmdist.network.inputs import Inputs
+from gmdist.sampling.ensemble import Ensemble
+from gmdist.theory.moments import exact_moments, has_exact_moments
+
+if TYPE_CHECKING:
+    from gmdist.theory.tails import Verdicts
+
+
+@dataclass(frozen=True)
+class JointSettings:
+    """For `mmd2_joint`: the bandwidth, by default √trace K, and the variance of noise added to both sides."""
+
+    bandwidth: float | None = None
+    noise: float = 0.0
+
+
+@dataclass(frozen=True, eq=False)
+class Subject:
+    #: None unless the draws are known to be a Network's.
+    ensemble: Ensemble | None
+    #: How many samples, inputs and output units the draws have. After a selection, the network has more units.
+    count: int
+    inputs: int
+    units: int
+    joint: JointSettings = JointSettings()
+
+    def at_inputs(self, some: range) -> Subject:
+        """The same at some of the inputs, so that theory is worked out for those alone."""
+        ensemble = self.ensemble
+        if ensemble is not None and ensemble.inputs.rows is not None and len(some) < self.inputs:
+            ensemble = replace(ensemble, inputs=Inputs(ensemble.inputs.rows[some.start : some.stop]))
+        return replace(self, ensemble=ensemble, inputs=len(some))
+
+    @property
+    def architecture(self) -> Architecture:
+        assert self.ensemble is not None
+        return self.ensemble.architecture
+
+    @property
+    def ending(self) -> Ending:
+        assert self.architecture.ending is not None
+        return self.architecture.ending
+
+    @property
+    def has_gaussian_readout(self) -> bool:
+        return self.ensemble is not None and self.architecture.has_gaussian_readout
+
+    @cached_property
+    def chain(self) -> Chain | None:
+        """The network as the exact theory reads it, if it is a chain."""
+        chain = self.ensemble.network.chain if self.ensemble else None
+        return chain.finite() if chain else None
+
+    @cached_property
+    def verdicts(self) -> list[Verdicts] | None:
+        """For each input; None if only the sample can judge its tail."""
+        from gmdist.summary.verdicts import tail_verdicts
+
+        return tail_verdicts(self.ensemble, self.count) if self.ensemble else None
+
+    @cached_property
+    def exact_moments(self) -> dict[str, np.ndarray]:
+        """Those that are known at this width, each over (input[, layer])."""
+        if self.ensemble is None or self.chain is None or not has_exact_moments(self.chain):
+            return {}
+        return exact_moments(self.chain, self.ensemble.inputs)
+
+    @cached_property
+    def first_order_kurtosis(self) -> np.ndarray | None:
+        """Over inputs."""
+        from gmdist.theory.four_point import first_order_kurtosis, has_first_order_kurtosis
+
+        if self.ensemble is None or self.chain is None or not has_first_order_kurtosis(self.chain):
+            return None
+        return first_order_kurtosis(self.chain, self.ensemble.inputs)
