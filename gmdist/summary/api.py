@@ -66,10 +66,10 @@ def summarize(
         for start in samples[::step]:
             yield {name: draws[name].variable[start : min(start + step, samples.stop)].values for name in names}
 
-    check_columns(shapes["output"])
     if ensemble is None:
         second = module_statistics(shapes["output"], module_extents(shapes["output"]).over(read, shapes, count))
     else:
+        check_columns(shapes["output"])
         extents = network_extents(ensemble).over(read, shapes, count)
         second = network_statistics(ensemble, extents, joint, partial(_separation_note, ensemble, draws))
     result = second.over(read, shapes, count)
