@@ -16,6 +16,9 @@ from gmdist.theory.moments import exact_moments, has_exact_moments
 if TYPE_CHECKING:
     from gmdist.theory.tails import Verdicts
 
+#: Theory takes an infinite width to be a vast one, which leaves a relative spread below this where there is none.
+_LEFT_BY_VAST_WIDTHS = 1e-24
+
 
 @dataclass(frozen=True)
 class JointSettings:
@@ -74,7 +77,13 @@ class Subject:
         """Those that are known at this width, each over (input[, layer])."""
         if self.ensemble is None or self.chain is None or not has_exact_moments(self.chain):
             return {}
-        return exact_moments(self.chain, self.ensemble.inputs)
+        moments = exact_moments(self.chain, self.ensemble.inputs)
+        if self.ensemble.network.has_infinite_layers:
+            for name in ("excess_kurtosis", "layer_excess_kurtosis", "mixing_cv2"):
+                moments[name][np.abs(moments[name]) < _LEFT_BY_VAST_WIDTHS] = 0
+            for name in ("cov_y2", "cov_z2"):
+                moments[name][moments["mixing_cv2"] == 0] = 0
+        return moments
 
     @cached_property
     def first_order_kurtosis(self) -> np.ndarray | None:

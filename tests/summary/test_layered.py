@@ -45,6 +45,13 @@ def test_a_bottleneck_is_its_own_limit_mixture():
     assert abs(result.mmd2 - literal.mmd2) < 4 * literal.se
 
 
+def test_infinite_layers_add_exactly_no_spread():
+    result = summary(Network((math.inf, 3)), 1000, by_layer=True)
+    assert result.cov_y2_exact == result.cov_z2_exact == result.layer_excess_kurtosis_exact[1] == 0
+    assert result.cov_y2_samples_needed == math.inf
+    assert not result.mmd2_limit_resolved
+
+
 @pytest.mark.parametrize(
     ("last", "readout", "activation"),
     [
