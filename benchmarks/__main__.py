@@ -11,7 +11,10 @@ MODULES = {
     "sweeps": ["scaling", "sizes", "million", "start_up"],
     "inference": ["kernels", "kernel_by_activation", "mnist_50k", "accuracies"],
     "calibration": ["error_bars", "true_zeros"],
-    **{name: [name] for name in ("others", "interfaces", "limits", "gpu", "two_sample", "estimators", "p_values")},
+    **{
+        name: [name]
+        for name in ("layers", "others", "interfaces", "limits", "gpu", "two_sample", "estimators", "p_values")
+    },
 }
 GROUPS = {"matrix": ["by_law", "by_activation", "others", "kernel_by_activation", "interfaces", "start_up"]}
 GROUPS["calibration"] = ["error_bars", "true_zeros", "p_values"]

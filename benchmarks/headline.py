@@ -1,7 +1,7 @@
 """The headline ratios."""
 
 import tempfile
-from types import SimpleNamespace
+from dataclasses import replace
 from unittest.mock import patch
 
 import finufft
@@ -10,8 +10,7 @@ import numpy as np
 import gmdist
 from benchmarks.baselines import baselines_for, linear_loop
 from benchmarks.timing import best, command, duration, header, one_thread, per_item, ratio, row
-from gmdist.stats.jackknife import Estimate
-from gmdist.summary.mixing import Mixing
+from gmdist.summary.declaration import DECLARED, Estimated
 from gmdist.sweep.request import make_request
 from gmdist.sweep.spec.grid import points
 from gmdist.theory import tails
@@ -111,17 +110,16 @@ def reduction():
         for cell, each in zip(cells, draws, strict=True):
             cell.second_pass(cell.first_pass().over_arrays(each)).over_arrays(each)
 
-    nothing = Estimate(0.0, 0.0)
-    fine = SimpleNamespace(zero=0, kolmogorov=lambda *_: nothing, wasserstein=lambda *_: nothing)
+    names = "variance", "excess_kurtosis", "zero_fraction", "mmd2", "p_value", "histogram", "mmd2_paper"
+    unmarked = dict.fromkeys(("verdict", "exact", "first_order", "samples_needed"))
+    plain = {
+        name: replace(each, **unmarked) if isinstance(each, Estimated) else each
+        for name, each in DECLARED.items()
+        if name in (*names, "cov_y2", "cov_z2", "mixing_cv2")
+    }
     with one_thread():
         whole = best(reduce, 3)
-        with (
-            patch.multiple(Mixing, distances=lambda _: {}, histogram=lambda *_: 0),
-            patch.multiple(
-                "gmdist.summary.sums", scale_sums=lambda *_: 0, FineHistogram=SimpleNamespace(of=lambda *_: fine)
-            ),
-            patch("gmdist.summary.cell.marked", lambda *_: {}),
-        ):
+        with patch.dict(DECLARED, plain, clear=True):
             basic = best(reduce, 3)
     header("Reducing a cell of `paper`, without reading it", "The basic statistics", "All", "Ratio")
     row("50,000 draws", duration(basic / len(cells)), duration(whole / len(cells)), ratio(whole / basic))

@@ -18,6 +18,11 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
+def example_under(heading):
+    """The file that the page on architecture tells a maintainer to write."""
+    return re.search(rf"# {heading}\n.*?```py\n(.*?)```", (ROOT / "docs/architecture.md").read_text(), re.DOTALL)[1]
+
+
 def anchors(page):
     headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
     return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]

@@ -1,5 +1,8 @@
 """Every layer agrees in law with torch's own, alone and among others."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 from scipy import stats
@@ -9,6 +12,7 @@ from gmdist import Network
 from gmdist.network.layers.base import KINDS
 from tests.literal import ACTIVATIONS, IID_LAWS, LAWS
 from tests.literal_layers import literal_layers
+from tests.test_docs import example_under
 
 
 def inputs(*shape, seed=0):
@@ -167,3 +171,17 @@ def random_case(seed):
 )
 def test_random_compositions(seed):
     assert compare(*random_case(seed), 2000) > 2e-5
+
+
+def test_the_manuals_new_layer_needs_only_its_file(tmp_path):
+    """Given one input of norm 1 and Var w = 2, it is a Gaussian of variance 2 times a sigmoid."""
+    (tmp_path / "gated.py").write_text(example_under("Adding a layer"))
+    code = f"""
+import gmdist, gmdist.network.layers as folder, numpy as np
+folder.__path__.append({str(tmp_path)!r})
+exec(open(folder.__file__).read(), vars(folder))  # as if the file had been there at import
+print(gmdist.sample(gmdist.Network(layers=["gated"]), 40_000).output.values.var())
+"""
+    variance = float(subprocess.check_output([sys.executable, "-c", code]))
+    gate = stats.norm(scale=2**0.5).expect(lambda z: ACTIVATIONS["sigmoid"](z) ** 2)
+    assert variance == pytest.approx(2 * gate, rel=0.04)

@@ -1,4 +1,5 @@
-"""A seed keeps its draws across releases. The values in reference/golden.json were drawn by gmdist 0.2.0.
+"""A seed keeps its draws across releases. The values in reference/golden.json were drawn by gmdist 0.2.0,
+and those of layers and of several outputs by 0.3.0.
 
 If one must change, raise STREAM_VERSION and say so in the changelog.
 """
@@ -12,10 +13,14 @@ from torch import nn
 
 import gmdist
 from gmdist import Network
+from gmdist.layers import Conv
+from gmdist.network.layers.base import KINDS
 from tests.reference import FOLDER
 
 TWO = [[1.0, -0.5], [0.3, 2.0]]
 SMOOTH = {"activation": "tanh", "bias_variance": 0.1}
+BLOCK = {"layer": "residual", "repeat": 2, "branch": ["layer_norm", "relu", "dense"]}
+MIXED = ["conv", "gelu", {"layer": "attention", "heads": 2}, "avg_pool", "flatten", "dense"]
 #: For each method: the network's fields, its inputs, and enough draws to pass the end of a block.
 CASES = {
     "norms": ({"widths": [50, 70]}, [[1.0]], 10_001),
@@ -36,6 +41,12 @@ CASES = {
     "orthogonal, in tiles": ({"widths": [300_000], "weights": "orthogonal"}, TWO, 17),
     "float64": ({"width": 8, "depth": 60, "activation": "abs", "weight_variance": 0.1}, TWO, 2001),
     "own activation": ({"widths": [9, 8], "activation": "torch.nn.functional:mish"}, [[1.0]], 10_001),
+    "outputs, by norms": ({"widths": [5, 6], "outputs": 2}, [[1.0]], 10_001),
+    "outputs, by layer": ({"widths": [5, 6], "outputs": 2, "weights": "uniform"}, [[1.0]], 10_001),
+    "bottleneck": ({"widths": [np.inf, 2, np.inf]}, [[1.0]], 10_001),
+    "residual": ({"width": 60, "layers": ["dense", BLOCK, "tanh", "dense"], "bias_variance": 0.1}, TWO, 2001),
+    "conv and attention": ({"width": 4, "layers": MIXED, "weights": "uniform"}, [TWO], 10_001),
+    "orthogonal layers": ({"width": 4, "layers": MIXED, "weights": "orthogonal"}, [TWO], 10_001),
 }
 
 
@@ -43,12 +54,12 @@ def mlp():
     return nn.Sequential(nn.Linear(2, 3), nn.Tanh(), nn.Linear(3, 1))
 
 
-def first_and_last(name, network=Network):
+def first_and_last(name):
     if name == "module":
         draws = gmdist.sample_module(mlp, 81, inputs=TWO, seed=7)
     else:
         fields, inputs, count = CASES[name]
-        draws = gmdist.sample(network(**fields), count, inputs=inputs, seed=7)
+        draws = gmdist.sample(Network(**fields), count, inputs=inputs, seed=7)
     return draws.output.values[[0, 1, -1]]
 
 
@@ -64,12 +75,17 @@ def test_a_seed_keeps_its_draws(name):
 
 
 def test_a_new_field_and_another_cost_change_no_draw(monkeypatch):
-    @dataclass(frozen=True, init=False)
-    class Extended(Network):
-        outputs: int = 1
+    monkeypatch.setitem(KINDS, "conv", Conv)  # to be put back
+
+    @dataclass(frozen=True)
+    class Extended(Conv):
+        kind = "conv"
+        dilation: int = 1
 
     monkeypatch.setattr("gmdist.sampling.cost.SECONDS_PER_WORK", 1e-7)
-    assert_golden("whole, in short blocks", first_and_last("whole, in short blocks", Extended))
+    assert Network(layers=MIXED).layers[0].dilation == 1
+    for name in ("whole, in short blocks", "conv and attention"):
+        assert_golden(name, first_and_last(name))
 
 
 def test_another_stream_version_alone_changes_no_draw(monkeypatch):

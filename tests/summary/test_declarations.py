@@ -17,42 +17,9 @@ from gmdist.summary import api
 from gmdist.summary.companions import OF_EVERY_ESTIMATE
 from gmdist.summary.declaration import DECLARED, AcrossInputs, Descriptive
 from gmdist.summary.variables import estimates_of
+from tests.test_docs import example_under
 
-NEW_STATISTIC = """
-import numpy as np
-
-from gmdist.summary.declaration import PER_UNIT, Estimated, Sums, declare
-from gmdist.summary.tails import OUTPUT
-
-
-def _add_up(part):
-    from gmdist.stats.jackknife import BLOCKS
-
-    return np.bincount(part.blocks, np.abs(part.values["output"]), BLOCKS)
-
-
-_SIZES = Sums(PER_UNIT, ("output",), _add_up)
-
-
-def _finish(at):
-    from gmdist.stats.jackknife import plug_in, replicates
-
-    counts = at.moments("output").counts
-    return plug_in(replicates(at.total(_SIZES)) / counts, counts)
-
-
-declare(
-    Estimated(
-        name="mean_size",
-        description="mean absolute output",
-        dims=PER_UNIT,
-        sums=(_SIZES,),
-        finish=_finish,
-        moments=OUTPUT.moments_up_to(1),
-        verdict=OUTPUT.mean_is_seen,
-    )
-)
-"""
+NEW_STATISTIC = example_under("Adding a statistic")
 
 
 def python(code):
