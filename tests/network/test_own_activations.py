@@ -46,3 +46,13 @@ def test_the_mixing_variance_is_right_across_a_jump(threshold):
     v = 0.1 * stats.norm.sf(threshold / np.sqrt(1 + 0.1 * active / 100))
     result = gmdist.summarize(gmdist.sample(network, 30_000))
     assert abs(result.cov_y2 - masses @ (v - masses @ v) ** 2) < 4 * result.cov_y2_se
+
+
+@pytest.mark.parametrize(("activation", "expected"), [(torch.nn.Hardtanh, 1), (torch.nn.ReLU6, 2)])
+def test_a_function_that_is_linear_near_zero_has_the_critical_variance_of_that_line(activation, expected):
+    assert Network(depth=2, activation=activation, init="critical").weight_variance == expected
+
+
+def test_a_function_with_no_derivative_has_no_critical_variance():
+    with pytest.raises(GmdistError, match="has no derivative"):
+        Network(depth=2, activation=lambda z: (z > 0.5) * 1.0, init="critical")
