@@ -12,6 +12,7 @@ from gmdist.sampling.backends.cpu import generator
 from gmdist.sampling.backends.cpu.backend import FusedCpu
 from tests.literal import CONTINUOUS, IID_LAWS
 
+WORD = 2**32
 BACKENDS = {"fused": FusedCpu(), "portable": Backend(torch.device("cpu"))}
 
 
@@ -39,6 +40,33 @@ def test_philox_gives_its_known_answer():
     # Random123's test vector with the digits of π.
     block((0x243F6A88, 0x85A308D3, 0x13198A2E, 0x03707344), (0xA4093822, 0x299F31D0), out)
     assert out[:, 5].tolist() == [0xD16CFE09, 0x94FDCCEB, 0x5001E420, 0x24126EA1]
+
+
+def literal_philox(counter, key):
+    """Philox4x32-10 in Python's integers."""
+    for _ in range(10):
+        (high0, low0), (high1, low1) = divmod(counter[0] * 0xD2511F53, WORD), divmod(counter[2] * 0xCD9E8D57, WORD)
+        counter = high1 ^ counter[1] ^ key[0], low1, high0 ^ counter[3] ^ key[1], low0
+        key = (key[0] + 0x9E3779B9) % WORD, (key[1] + 0xBB67AE85) % WORD
+    return counter
+
+
+def literal_sfc32(a, b, c, counter):
+    while True:
+        word = (a + b + counter) % WORD
+        a, b, c, counter = b ^ b >> 9, 9 * c % WORD, ((c << 21 | c >> 11) + word) % WORD, counter + 1
+        yield word
+
+
+def test_each_weight_is_the_word_that_its_address_names():
+    address = Address(key0=11, key1=12, first_network=48, first_unit=128, tile=3, stream=5)
+    drawn = weights("fused", "uniform", width=128, networks=32, address=address)[:, 0]
+    expected = np.empty(drawn.shape, np.uint32)
+    for network in range(32):
+        for group in range(2):  # a stream serves 64 units
+            words = literal_sfc32(*literal_philox((48 + network, 2 + group, 3, 5), (11, 12)))
+            expected[64 * group : 64 * (group + 1), network] = [next(words) for _ in range(64)]
+    np.testing.assert_allclose(drawn, expected.view(np.int32) * 3**0.5 / 2**31, rtol=1e-6)
 
 
 def test_the_logarithm_is_good_to_float32():

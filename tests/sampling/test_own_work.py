@@ -13,7 +13,6 @@ import pytest
 import torch
 import xarray as xr
 import zarr
-from scipy import stats
 from torch import nn
 
 import gmdist
@@ -60,11 +59,15 @@ def test_module_draws_are_reproducible_and_leave_the_callers_state_alone():
 
 
 def test_the_whole_generator_state_is_keyed():
-    with torch.random.fork_rng([]):
-        seed = global_generators.key_generators([1, 2, 3], "cpu")
-        keyed = torch.rand(50_000)
-        assert not torch.equal(keyed[:9], torch.rand(9, generator=torch.Generator().manual_seed(seed)))
-    assert stats.kstest(keyed, "uniform").pvalue > 1e-3
+    """Torch then gives the words of NumPy's Mersenne Twister, when that has the key's 624 words as its state."""
+    key, twister = [1, 2, 3], np.random.MT19937()
+    words = np.random.Philox(key).random_raw(624) >> np.uint64(32)
+    twister.state = {"bit_generator": "MT19937", "state": {"key": words.astype(np.uint32), "pos": 624}}
+    with global_generators.borrowed_generators("cpu"):
+        seed = global_generators.key_generators(key, "cpu")
+        assert torch.initial_seed() == seed
+        keyed = torch.rand(2000)
+    np.testing.assert_array_equal(keyed.double() * 2**24, twister.random_raw(2000) % 2**24)  # a float has 24 bits
 
 
 def test_units_and_recorded_submodules():
