@@ -2,11 +2,15 @@ from . import layers as layers
 from .errors import GmdistError as GmdistError
 from .inference.estimators import NNGPClassifier as NNGPClassifier
 from .inference.estimators import NNGPRegressor as NNGPRegressor
+from .inference.training import TrainedNetwork as TrainedNetwork
 from .inference.training import train_network as train_network
+from .io.datasets import LabelledData as LabelledData
 from .io.datasets import load_dataset as load_dataset
 from .network import Network as Network
 from .sampling.api import sample as sample
 from .sampling.modules.sampler import sample_module as sample_module
+from .stats.mixture import GaussianMixture as GaussianMixture
+from .stats.mmd import MMDResult as MMDResult
 from .stats.mmd import mmd_to_gaussian as mmd_to_gaussian
 from .stats.rates import fit_rate as fit_rate
 from .stats.rates import width_needed as width_needed

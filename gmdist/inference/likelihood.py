@@ -33,6 +33,10 @@ _SEARCH_TERMS = 96
 #: Log-likelihoods that are this close are as good as each other.
 _TOLERANCE = 0.2
 _MOST_EVALUATIONS = 200
+#: Ratios of noise to signal to start from. There is often one peak for "all noise" and another for "none".
+_STARTING_RATIOS = (1.0, 0.05, 2e-3, 1e-5)
+#: In logarithms: the search's first step, and how far it may go from its start.
+_FIRST_STEP, _FURTHEST = 1.5, 30
 
 
 @dataclass(frozen=True)
@@ -47,7 +51,7 @@ class Prior:
 
     @property
     def n_fitted(self) -> int:
-        return len(self.fitted_variances) + (self.noise is None)
+        return len(self.fitted_variances) + (1 if self.noise is None else 0)
 
 
 class Candidate(NamedTuple):
@@ -100,8 +104,13 @@ class _Likelihood:
 
     def _evaluate(self, logs: Sequence[float]) -> Candidate:
         network, ones = self._network(logs[: len(self._prior.fitted_variances)]), np.ones(self._y.shape[1])
-        if (kernel := self._kernel(network)) is None or not 1e-150 < (size := kernel.diagonal().max()) < 1e150:
-            return Candidate(math.inf, network, ones, ones)
+        impossible = Candidate(math.inf, network, ones, ones)
+        kernel = self._kernel(network)
+        if kernel is None:
+            return impossible
+        size = kernel.diagonal().max()
+        if not 1e-150 < size < 1e150:  # its square must stay in float64's range
+            return impossible
         # The part of the prior's variance that differs between rows. Against it, the best ratio hardly moves with
         # the variances, which shortens the search.
         signal = max(kernel.diagonal().mean() - kernel.mean(), _LEAST_NOISE * size)
@@ -164,8 +173,7 @@ def most_likely(
     def grid(logs: Sequence[Sequence[float]]) -> list[list[float]]:
         if not likelihoods[0].has_ratio:
             return [list(each) for each in logs]
-        # There is often one peak for "all noise" and another for "none".
-        return [[*each, math.log(ratio)] for each in logs for ratio in (1.0, 0.05, 2e-3, 1e-5)]
+        return [[*each, math.log(ratio)] for each in logs for ratio in _STARTING_RATIOS]
 
     first = [min(likelihood(place).loss for place in grid(variances[:1])) for likelihood in likelihoods]
     version = _first_of_the_least(first)
@@ -180,12 +188,12 @@ def most_likely(
         return likelihood(logs.tolist()).loss + 0.01 * float(np.sum((logs - start) ** 2))
 
     options = {
-        "initial_simplex": np.vstack([start, start + 1.5 * np.eye(len(start))]),
+        "initial_simplex": np.vstack([start, start + _FIRST_STEP * np.eye(len(start))]),
         "fatol": _TOLERANCE,
         "xatol": math.inf,
         "maxfev": _MOST_EVALUATIONS,
     }
-    bounds = [(each - 30, each + 30) for each in start]
+    bounds = [(each - _FURTHEST, each + _FURTHEST) for each in start]
     return version, likelihood(minimize(loss_at, start, method="Nelder-Mead", bounds=bounds, options=options).x)
 
 

@@ -63,7 +63,10 @@ class Model:
     ) -> None:
         require_room(x, place, tile)
         self.network, self.x_units, self.y_units = prior.network, _as_given(x), _as_given(y)
-        self.prior, self._widening, noise = prior, 1.0, np.full(y.shape[1], prior.noise or 0.0)
+        self.prior = prior
+        #: What the posterior's variances are multiplied by, since the targets' scale may be an estimate.
+        self._widening = 1.0
+        noise = np.full(y.shape[1], prior.noise or 0.0)
         if prior.n_fitted:
             if len(x) < 2:
                 raise GmdistError(
@@ -72,7 +75,8 @@ class Model:
             rows = independent_rows(x, y, drop_copies=prior.noise is None)
             x, y = x[rows], y[rows]
             noise = self._fit(prior, x, y, one_scale or prior.noise is not None, place.threads)
-        x, y, levels = self.x_units.standardise(x), self.y_units.standardise(y), np.unique(noise).tolist()
+        x, y = self.x_units.standardise(x), self.y_units.standardise(y)
+        levels = np.unique(noise).tolist()
         keep = len(levels) == 1 or len(levels) * factor_bytes(len(x), x.shape[1], tile) <= _MOST_KEPT_BYTES
         self._posteriors = [
             Posterior(self.network, x, y[:, noise == level], level, place, tile, keep_factor=keep) for level in levels
@@ -89,7 +93,9 @@ class Model:
 
     def _fit(self, prior: Prior, x: np.ndarray, y: np.ndarray, one_scale: bool, threads: int) -> np.ndarray:
         """Sets the network and the units, from the first rows, and returns each variance of ε."""
-        rows, units = slice(MOST_ROWS), _own_units(y)[0 if one_scale else 1]
+        rows = slice(MOST_ROWS)
+        shared_scale, own_scales = _own_units(y)
+        units = shared_scale if one_scale else own_scales
         if prior.noise is not None:
             prior = replace(prior, noise=prior.noise / units.scale[0] ** 2)
         # A variance that is given refers to the inputs as they are given.
@@ -121,13 +127,16 @@ class Model:
     def std(self, x: np.ndarray, *, with_noise: bool) -> np.ndarray:
         """Over (row, output)."""
         x = self.x_units.standardise(x)
-        variances = np.column_stack([each.variance(x) + with_noise * each.noise for each in self._posteriors])
+        variances = np.column_stack([each.variance(x) for each in self._posteriors])
+        if with_noise:
+            variances += [each.noise for each in self._posteriors]
         return np.asarray(np.sqrt(self._widening * variances)[:, self._posterior_of] * self.y_units.scale)
 
     def shared_covariances(self, x: np.ndarray, *, with_noise: bool) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """The indices of some outputs, and a covariance. Each one's own is that times the square of its scale."""
         for index, posterior in enumerate(self._posteriors):
             covariance = posterior.covariance(self.x_units.standardise(x))
-            covariance[np.diag_indices(len(x))] += with_noise * posterior.noise
+            if with_noise:
+                covariance[np.diag_indices(len(x))] += posterior.noise
             covariance *= self._widening
             yield np.flatnonzero(self._posterior_of == index), covariance

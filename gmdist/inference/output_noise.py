@@ -39,10 +39,12 @@ def shared_choices(losses: np.ndarray, rows: int) -> np.ndarray:
     """For each output, the index of a noise that suits it. Few are used, since each needs its own factor."""
     # One nat is within what the rows can tell, and 0.005 for each row is about half a percent of an error.
     regrets = losses - losses.min(axis=0)
-    suits, choices = regrets <= max(1.0, 0.005 * rows), np.full(losses.shape[1], -1)
+    suits = regrets <= max(1.0, 0.005 * rows)
+    choices = np.full(losses.shape[1], -1)  # −1 until one is chosen
     choices[~suits.any(axis=0)] = len(losses) - 1  # no noise gave a finite loss
     while (left := choices < 0).any():
         served = suits & left
+        # The noise that suits most of the outputs that are left, and among those the one that costs them least.
         choice = np.lexsort([np.where(served, regrets, 0).sum(axis=1), -served.sum(axis=1)])[0]
         choices[served[choice]] = choice
     return choices

@@ -48,6 +48,13 @@ def _weighted(weights: Any, train: Points, test: Points, device: str, threads: i
     return algebra.to_host(kernel_tile(test, train, device, threads) @ weights.T)
 
 
+def _raised(noise: float, largest_variance: float) -> float:
+    """Ten times the noise, skipping the steps that could not change a single digit of the kernel's diagonal."""
+    log_least = math.log10(sys.float_info.epsilon * largest_variance or 1e-300)
+    noise = noise * 10 if noise > 0 else 10.0 ** math.floor(log_least)
+    return noise * 10.0 ** max(0, math.ceil(log_least - math.log10(noise)))
+
+
 class Posterior:
     """Given targets over (point, output). If the factorisation fails, `noise` is raised tenfold until it does not.
 
@@ -67,15 +74,13 @@ class Posterior:
     ) -> None:
         n, self._network, self._place, self._device, self._tile = len(x), network, place, place.device, tile
         points = prepare(require_kernel(network), x, n)
-        self._blocks = [slice(start, start + tile) for start in range(0, n, tile)]
-        self._train = [place.share(points[block], i) for i, block in enumerate(self._blocks)]
+        #: The training points of each row of tiles.
+        self._spans = [slice(start, start + tile) for start in range(0, n, tile)]
+        self._train = [place.share(points[span], i) for i, span in enumerate(self._spans)]
         self.noise = noise
         while (log_determinant := self._factor(points.variance)) is None:
-            # Steps that could not change a single digit of the diagonal are skipped.
-            least = sys.float_info.epsilon * points.variance.max() or 1e-300
-            self.noise = self.noise * 10 or 10.0 ** math.floor(math.log10(least))
-            self.noise *= 10.0 ** max(0, math.ceil(math.log10(least) - math.log10(self.noise)))
-        targets = (place.step(i, algebra.to_device, y[block].T, place.device) for i, block in enumerate(self._blocks))
+            self.noise = _raised(self.noise, points.variance.max())
+        targets = (place.step(i, algebra.to_device, y[span].T, place.device) for i, span in enumerate(self._spans))
         whitened = self._forward(targets)
         fit = sum(place.fetch(place.step(i, algebra.squared_norms, each)).sum() for i, each in enumerate(whitened))
         self.log_marginal_likelihood = -float(fit + y.shape[1] * (log_determinant + n * math.log(2 * math.pi))) / 2
@@ -99,19 +104,19 @@ class Posterior:
 
     def _factor(self, variances: np.ndarray) -> float | None:
         """Column by column, each made only when its turn comes, so that a failure is found early."""
-        self._rows = [[] for _ in self._blocks]
+        self._rows = [[] for _ in self._spans]
         total = 0.0
-        for j, block in enumerate(self._blocks):
+        for j, span in enumerate(self._spans):
             corner = self._kernel(j, self._train[j], None)
             for left in self._rows[j]:
                 corner = self._change(j, algebra.subtract_square, corner, left)
             corner = self._change(j, algebra.cholesky, corner, self.noise)
-            part = self._place.fetch(self._place.step(j, algebra.log_determinant, corner, variances[block]))
+            part = self._place.fetch(self._place.step(j, algebra.log_determinant, corner, variances[span]))
             if part is None:
                 return None
             total += part
             self._rows[j].append(corner)
-            for i in range(j + 1, len(self._blocks)):
+            for i in range(j + 1, len(self._spans)):
                 self._rows[i].append(self._eliminate(i, self._kernel(i, self._train[i], self._train[j]), self._rows[i]))
         return total
 
@@ -123,12 +128,14 @@ class Posterior:
         return self._change(row, algebra.solve, tile, corner)
 
     def _forward(self, tiles: Iterator[Any]) -> list[Any]:
+        """Forward substitution: L⁻¹ b, for the factor L and each row b of the tiles."""
         solved: list[Any] = []
         for j, tile in enumerate(tiles):
             solved.append(self._eliminate(j, tile, solved))
         return solved
 
     def _backward(self, tiles: list[Any]) -> list[Any]:
+        """Back substitution: L⁻ᵀ b. After `_forward`, that makes (K + noise)⁻¹ b."""
         for i in reversed(range(len(tiles))):
             tiles[i] = self._change(i, algebra.solve, tiles[i], self._rows[i][i], False)
             for j in range(i):

@@ -2,19 +2,10 @@
 
 import numpy as np
 
-from gmdist.errors import GmdistError
-
-
-def refuse_masked(**arrays: object) -> None:
-    """Conversion to a plain array drops the mask, and the values under it would be taken for data."""
-    for name, values in arrays.items():
-        if np.ma.is_masked(values):
-            raise GmdistError(f"{name}: has masked values; leave out their rows, or fill them in")
-
 
 def class_targets(labels: np.ndarray, classes: int) -> np.ndarray:
-    """0.9 for the right class, and −0.1 for the others."""
-    return (labels[:, None] == np.arange(classes)) - 0.1
+    """0.9 for the right class, and −0.1 for the others, as in arXiv:1711.00165."""
+    return np.where(labels[:, None] == np.arange(classes), 0.9, -0.1)
 
 
 def standardise_rows(x: np.ndarray) -> np.ndarray:

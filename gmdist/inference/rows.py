@@ -10,7 +10,9 @@ def independent_rows(x: np.ndarray, y: np.ndarray, *, drop_copies: bool) -> np.n
 
     Copies of a row would prove the noise to be zero, and so can be dropped.
     """
-    x = x[:, np.lexsort(np.quantile(x, np.linspace(0, 1, 65), axis=0, method="lower"))]  # nor on that of the columns
+    # Columns are sorted by their quantiles, so that their own order does not matter either.
+    quantiles = np.quantile(x, np.linspace(0, 1, 65), axis=0, method="lower")
+    x = x[:, np.lexsort(quantiles)]
     rows = np.lexsort([*y.T[::-1], *x.T[::-1]])
     if drop_copies:
         x = x[rows]

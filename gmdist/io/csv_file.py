@@ -24,7 +24,8 @@ _REMARK = re.compile(rf"^[ \t]*(sep=|(?!{SPREADSHEET_ERROR}($|[,;\t|])|#[,;|]\w)
 _HEADER_MARK = re.compile(r"# (?=[^\W\d]\w*([,;\t] ?[^\W\d]\w*)+\n[-+.\d])")
 _ONE_NUMBER_OR_TWO = re.compile(r"[+−-]?\d+(,\d+([eE][+-]?\d+)?)?")
 _WITH_THOUSANDS = re.compile(r"(?<![\d.])[1-9]\d{0,2}(,\d{3})+(\.\d+|(?![\d.]))")
-_BLOCK_BYTES = 2**22
+#: How much text Arrow parses at once.
+_BUFFER_BYTES = 2**22
 
 
 def read_csv(path: Path) -> Table:
@@ -52,8 +53,10 @@ def _with_bare_remarks(text: str, cut: str | Callable[[re.Match[str]], str] = "#
     """Cut each remark down to a #. It keeps its line, so that later lines keep their numbers."""
     if mark := _HEADER_MARK.match(text):
         text = text[mark.end() :]
+    if "#" not in text and not text.startswith("sep="):
+        return text
     end = _end_of_last_line_with("#", text)
-    return _REMARK.sub(cut, text[:end]) + text[end:] if "#" in text or text.startswith("sep=") else text
+    return _REMARK.sub(cut, text[:end]) + text[end:]
 
 
 def _with_rows_that_start_with_hash(
@@ -119,7 +122,8 @@ def _has_numbers(fields: list[str]) -> bool:
 
 def _end_of_last_line_with(mark: str, text: str) -> int:
     """Or of the first line. A search that stops there skips most of a long file."""
-    return text.find("\n", text.rfind(mark) + 1) + 1 or len(text)
+    newline = text.find("\n", text.rfind(mark) + 1)
+    return len(text) if newline < 0 else newline + 1
 
 
 def _first_lines(text: str) -> list[str]:
@@ -136,6 +140,7 @@ def _head(text: str) -> list[str]:
 
 
 def _is_in_data(mark: str, head: list[str]) -> bool:
+    """Whether at least half of the lines with a digit have this mark."""
     data = [line for line in head if re.search(r"\d", line)] or head
     return 2 * sum(mark in line for line in data) >= len(data) > 0
 
@@ -191,8 +196,8 @@ def _split(
     names = list(map(str, range(width)))
     grid = pa.csv.read_csv(
         pa.BufferReader(text.encode() or b"\n"),
-        # Arrow numbers its rows only on one thread, and each row must fit in a block.
-        pa.csv.ReadOptions(column_names=names, use_threads=False, block_size=max(_BLOCK_BYTES, 100 * width)),
+        # Arrow numbers its rows only on one thread, and each row must fit in its buffer.
+        pa.csv.ReadOptions(column_names=names, use_threads=False, block_size=max(_BUFFER_BYTES, 100 * width)),
         pa.csv.ParseOptions(
             delimiter=delimiter,
             ignore_empty_lines=False,

@@ -35,8 +35,23 @@ _CIFAR_RECORD = 1 + 3 * 32 * 32
 
 
 @dataclass(frozen=True)
-class Dataset:
-    """Rows of features, as stored, with their targets. The test part is empty if the source names none."""
+class LabelledData:
+    """Rows of features, as stored, with their targets. It is what `load_dataset` returns.
+
+    Attributes
+    ----------
+    x_train, x_test : numpy.ndarray of shape (rows, features)
+        The test part is empty if the source names none.
+    y_train, y_test : numpy.ndarray of shape (rows,)
+        Numbers or labels.
+
+    Examples
+    --------
+    >>> import gmdist
+    >>> data = gmdist.load_dataset("digits")
+    >>> len(data.y_train), len(data.y_test)
+    (1797, 0)
+    """
 
     x_train: np.ndarray
     y_train: np.ndarray
@@ -44,13 +59,34 @@ class Dataset:
     y_test: np.ndarray
 
 
+Dataset = LabelledData
+
+
 def load_dataset(
     name: str | Path, folder: str | Path | None = None, *, target: str | None = None, drop: Sequence[str] = ()
 ) -> Dataset:
-    """ "mnist", "cifar10", "digits", a .npz file, or a table: .csv, .csv.gz, .parquet or .xlsx.
+    """Read a data set, unscaled.
 
-    The columns of a table that `drop` names are left out. Its `target` column is by default the last of the rest.
-    MNIST and CIFAR-10 are read from `folder`, or from $GMDIST_DATA/NAME, or else downloaded once and checked.
+    Parameters
+    ----------
+    name : str or path
+        "mnist", "cifar10", "digits", a .npz file, or a table: .csv, .csv.gz, .parquet or .xlsx.
+    folder : str or path, optional
+        Where MNIST or CIFAR-10 is. By default it is $GMDIST_DATA/NAME, or else they are downloaded once and checked.
+    target : str, optional
+        The table's column of targets. By default it is the last that is not dropped.
+    drop : list of str, optional
+        The table's columns to leave out.
+
+    Returns
+    -------
+    LabelledData
+
+    Examples
+    --------
+    >>> import gmdist
+    >>> gmdist.load_dataset("digits").x_train.shape
+    (1797, 64)
     """
     path = Path(name)
     drop = [drop] if isinstance(drop, str) else [str(column) for column in drop or ()]

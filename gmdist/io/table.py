@@ -189,10 +189,11 @@ class Table:
             return
         # Zeros, constants and small counts match by chance, with a value that their column already holds.
         is_new = (above != last).all(axis=0)
-        is_sure = (
-            is_set_off or (matches & is_new).sum() > 1 or (matches & (np.abs(last) > np.abs(above).max(axis=0))).any()
-        )
-        if is_sure and 2 * (matches & is_new).sum() > (above != 0).any(axis=0).sum():
+        new_matches = (matches & is_new).sum()
+        is_largest = np.abs(last) > np.abs(above).max(axis=0)
+        is_sure = is_set_off or new_matches > 1 or (matches & is_largest).any()
+        nonzero_columns = (above != 0).any(axis=0).sum()
+        if is_sure and new_matches > nonzero_columns / 2:
             raise GmdistError(
                 f"{self.path}: {self.line_word} {self.lines[-1]} is the sum or the mean of the rows above; "
                 "delete it, or move it up if it is data"
@@ -202,7 +203,8 @@ class Table:
         return repr(self.names[column]) if self.has_header else self.names[column]
 
     def _refuse_any(self, bad: np.ndarray, columns: Sequence[int], problem: str) -> None:
-        for row, position in np.argwhere(bad)[:1]:
+        if bad.any():
+            row, position = np.argwhere(bad)[0]
             self._refuse(row, columns[position], problem)
 
     def _refuse(self, row: int, column: int, problem: str) -> NoReturn:

@@ -1,74 +1,20 @@
-"""The activations. Each is one record, which the sampler and the theory both read."""
+"""The built-in activations. Each is one record, which the sampler and the theory both read."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import cache
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from gmdist.network.activation_record import Activation
 from gmdist.network.names import parse_name, spell
 from gmdist.runtime.floats import TAIL
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-
-@dataclass(frozen=True)
-class Activation:
-    name: str
-    #: A built-in one uses only the tensor methods that `runtime.elementary` also gives to SIMD lanes.
-    function: Callable[[Tensor], Tensor]
-    #: p such that |φ(z)| grows as |z|^p; 0 when φ is bounded.
-    growth: int = 1
-    #: (φ(−1), φ(1)) when φ(cz) = c^growth φ(z) for every c > 0.
-    sides: tuple[float, float] | None = None
-    odd: bool = False
-    #: E φ(y + √q G)² as a function of (y, q), where quadrature would not do.
-    smoothed_square: Callable[[np.ndarray, np.ndarray], np.ndarray] | None = None
-    #: E φ(u)φ(v) for Gaussians, from their correlation and variances, where a closed form is known.
-    product: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None
-    #: Whether φ is known to be smooth away from zero.
-    smooth: bool = True
-    #: Where it jumps, away from zero.
-    jumps: tuple[float, ...] = ()
-    #: Of a user's function: its values at fixed points, and its means over fixed ranges.
-    witness: tuple[float, ...] = ()
-    outline: tuple[float, ...] = ()
-
-    def witnesses(self, name: str | None = None) -> dict[str, list[float]]:
-        """By which a store notices that it has changed. It may be known there by another name."""
-        label = f"activation: {name or self.name}"
-        return {label: list(self.witness), f"{label}, on average,": list(self.outline)} if self.witness else {}
-
-    @property
-    def homogeneous(self) -> bool:
-        """Whether φ is linear on each side of zero."""
-        return self.sides is not None and self.growth == 1
-
-    @property
-    def compiles(self) -> bool:
-        """Whether `function` can run inside a CPU kernel."""
-        return self.name in _PLAIN
-
-    @property
-    def one_sided(self) -> bool:
-        """Whether φ is exactly zero for every negative argument."""
-        return self.sides is not None and self.sides[0] == 0
-
-    def is_zero(self, z: np.ndarray) -> np.ndarray:
-        """Where φ(z) is exactly zero."""
-        import torch
-
-        return (self.function(torch.from_numpy(z)) == 0).numpy()
-
-    def side_moment(self, order: int) -> float:
-        """E φ(z)^order / E |z|^(growth · order) for a symmetric z, when φ has `sides`."""
-        assert self.sides is not None
-        return (self.sides[0] ** order + self.sides[1] ** order) / 2
 
 
 def _leaky_relu(slope: float) -> Activation:
@@ -81,6 +27,7 @@ def _leaky_relu(slope: float) -> Activation:
 
 
 def _gelu(z: Tensor) -> Tensor:
+    """z Φ(z), with Φ(z) = erfc(−z/√2) / 2 held above zero."""
     return (z * -math.sqrt(0.5)).clamp(max=math.sqrt(-TAIL)).erfc() * z * 0.5
 
 
@@ -89,6 +36,7 @@ def _smoothed_sin_square(y: np.ndarray, q: np.ndarray) -> np.ndarray:
 
 
 def _erf_product(c: Tensor, p: Tensor, q: Tensor) -> Tensor:
+    """(2/π) asin(cov / √((p + ½)(q + ½))), from Williams, "Computing with infinite networks" (NIPS 1996)."""
     return (c * (p / (p + 0.5)).sqrt()).mul_((q / (q + 0.5)).sqrt()).asin_().mul_(2 / math.pi)
 
 
@@ -110,7 +58,7 @@ def _gelu_product(c: Tensor, p: Tensor, q: Tensor) -> Tensor:
 
 
 _PLAIN = {
-    record.name: record
+    record.name: replace(record, compiles=True)
     for record in (
         Activation("relu", lambda z: z.relu(), sides=(0, 1)),
         Activation("linear", lambda z: z, sides=(-1, 1), odd=True),

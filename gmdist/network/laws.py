@@ -44,6 +44,7 @@ class Law:
 
 
 def _special() -> ModuleType:
+    """SciPy is loaded only when a quantile is needed, so that checking a spec stays quick."""
     from scipy import special
 
     return special
@@ -52,6 +53,7 @@ def _special() -> ModuleType:
 #: `truncated_normal` is a normal cut at this many of its standard deviations, then rescaled.
 CUT = 2.0
 CUT_MASS = math.erf(CUT / math.sqrt(2))
+# By parts, a standard normal cut at ±a has E X² = 1 − e and E X⁴ = 3 − (a² + 3) e, where e = 2a · density(a) / mass.
 _CUT_EDGE = 2 * CUT * NormalDist().pdf(CUT) / CUT_MASS
 CUT_STD = math.sqrt(1 - _CUT_EDGE)
 
@@ -60,10 +62,10 @@ def _student_t(dof: float) -> Law:
     unit = math.sqrt((dof - 2) / dof)
     return Law(
         spell("student_t", dof),
-        6 / (dof - 4) if dof > 4 else math.inf,
-        lambda p: -_special().stdtrit(dof, p) * unit,
-        # Bailey's polar method.
-        lambda u, v: ((u.log() * (-2 / dof)).expm1() * dof).sqrt() * (math.pi * v).cos() * unit,
+        cumulant=6 / (dof - 4) if dof > 4 else math.inf,
+        upper_quantile=lambda p: -_special().stdtrit(dof, p) * unit,
+        # Bailey, "Polar generation of random variates with the t-distribution", Math. Comp. 62 (1994).
+        from_uniforms=lambda u, v: ((u.log() * (-2 / dof)).expm1() * dof).sqrt() * (math.pi * v).cos() * unit,
         tail_index=dof,
     )
 
@@ -71,10 +73,11 @@ def _student_t(dof: float) -> Law:
 def _gaussian(name: str, *, independent: bool) -> Law:
     return Law(
         name,
-        0.0,
-        lambda p: -_special().ndtri(p),
-        lambda u, v: (-2 * u.log()).sqrt() * (math.pi * v).cos(),
-        lambda t: np.exp(-t * t / 2),
+        cumulant=0.0,
+        upper_quantile=lambda p: -_special().ndtri(p),
+        # Box and Muller, "A note on the generation of random normal deviates", Ann. Math. Statist. 29 (1958).
+        from_uniforms=lambda u, v: (-2 * u.log()).sqrt() * (math.pi * v).cos(),
+        characteristic=lambda t: np.exp(-t * t / 2),
         rotation_invariant=True,
         independent=independent,
     )
@@ -86,24 +89,31 @@ _PLAIN = {
         _gaussian("normal", independent=True),
         Law(
             "uniform",
-            -1.2,
-            lambda p: math.sqrt(3) * (1 - 2 * p),
-            lambda u, v: math.sqrt(3) * (2 * u - 1),
-            lambda t: np.sinc(t * (math.sqrt(3) / math.pi)),
+            cumulant=-1.2,
+            upper_quantile=lambda p: math.sqrt(3) * (1 - 2 * p),
+            from_uniforms=lambda u, v: math.sqrt(3) * (2 * u - 1),
+            characteristic=lambda t: np.sinc(t * (math.sqrt(3) / math.pi)),
         ),
-        Law("rademacher", -2.0, np.ones_like, lambda u, v: 2 * u.round() - 1, np.cos, lattice=True),
+        Law(
+            "rademacher",
+            cumulant=-2.0,
+            upper_quantile=np.ones_like,
+            from_uniforms=lambda u, v: 2 * u.round() - 1,
+            characteristic=np.cos,
+            lattice=True,
+        ),
         Law(
             "laplace",
-            3.0,
-            lambda p: -np.log(2 * p) / math.sqrt(2),
-            lambda u, v: (u / v).log() / math.sqrt(2),
-            lambda t: 2 / (2 + t * t),
+            cumulant=3.0,
+            upper_quantile=lambda p: -np.log(2 * p) / math.sqrt(2),
+            from_uniforms=lambda u, v: (u / v).log() / math.sqrt(2),
+            characteristic=lambda t: 2 / (2 + t * t),
         ),
         Law(
             "truncated_normal",
-            (3 - (CUT**2 + 3) * _CUT_EDGE) / CUT_STD**4 - 3,
-            lambda p: _special().erfinv(CUT_MASS * (1 - 2 * p)) * (math.sqrt(2) / CUT_STD),
-            lambda u, v: (CUT_MASS * (2 * u - 1)).erfinv() * (math.sqrt(2) / CUT_STD),
+            cumulant=(3 - (CUT**2 + 3) * _CUT_EDGE) / CUT_STD**4 - 3,
+            upper_quantile=lambda p: _special().erfinv(CUT_MASS * (1 - 2 * p)) * (math.sqrt(2) / CUT_STD),
+            from_uniforms=lambda u, v: (CUT_MASS * (2 * u - 1)).erfinv() * (math.sqrt(2) / CUT_STD),
         ),
         # The entries of a large orthogonal matrix tend to the normal law.
         _gaussian("orthogonal", independent=False),

@@ -16,7 +16,9 @@ def _bare(name: str) -> str:
 def find_name(text: object, choices: Iterable[str]) -> str | None:
     """The choice that `text` spells, in any case, whatever is in its brackets."""
     match = _NAME.fullmatch(text) if isinstance(text, str) else None
-    return next((each for each in choices if match and _bare(match[1]) == _bare(each.partition("(")[0])), None)
+    if match is None:
+        return None
+    return next((choice for choice in choices if _bare(match[1]) == _bare(choice.partition("(")[0])), None)
 
 
 def parse_name(field: str, text: object, choices: Iterable[str]) -> tuple[str, float | None]:
@@ -41,4 +43,5 @@ def parse_name(field: str, text: object, choices: Iterable[str]) -> tuple[str, f
 
 def spell(name: str, parameter: float) -> str:
     """The one spelling of a name with a parameter."""
-    return f"{name}({repr(parameter + 0.0).removesuffix('.0')})"
+    number = repr(parameter + 0.0).removesuffix(".0")  # adding zero turns −0.0 into 0.0
+    return f"{name}({number})"

@@ -16,13 +16,20 @@ from torch import Tensor
 from gmdist.errors import GmdistError
 from gmdist.io.own_code.names import resolve
 from gmdist.network import survey
-from gmdist.network.activations import Activation
+from gmdist.network.activation_record import Activation
 
 #: Callables by the names that they were given.
 _REGISTERED: dict[str, Activation] = {}
 #: For each "module:function", the functions that it has meant in this process, with their records; the latest last.
 _NAMED: dict[str, deque[tuple[Callable[[Any], Any], Activation]]] = defaultdict(lambda: deque(maxlen=16))
 _CALLABLE = "callable:"
+#: Half the step of the central difference that differentiates a NumPy function.
+_HALF_STEP = 1e-3
+#: A function is tried at sizes from 1e-12 to 1e12, at this many points a decade.
+_DECADES, _PER_DECADE = 12, 100
+#: Its growth is read between the four decades that start at 10 to each of these powers.
+_NEAR, _FAR = 0, 8
+_MOST_GROWTH = 16
 
 
 class _Name(str):
@@ -72,7 +79,8 @@ def own_activation(name: str) -> Activation:
     for known, record in list(_NAMED[name]):
         if known == function:
             return record
-    _NAMED[name].append((function, record := _describe(name, _on_tensors(name, function))))
+    record = _describe(name, _on_tensors(name, function))
+    _NAMED[name].append((function, record))
     return record
 
 
@@ -98,8 +106,8 @@ def _on_tensors(name: str, function: Callable[[Any], Any]) -> Callable[[Tensor],
 
         if not z.requires_grad:
             return at(z)
-        slope = (at(z.double() + 1e-3) - at(z.double() - 1e-3)) / 2e-3
-        return at(z) + slope * (z - z.detach())
+        slope = (at(z.double() + _HALF_STEP) - at(z.double() - _HALF_STEP)) / (2 * _HALF_STEP)
+        return at(z) + slope * (z - z.detach())  # the second term is zero, and gives autograd the slope
 
     probe, failure = torch.linspace(-4, 4.1, 24, dtype=torch.float64).reshape(2, 3, 4), None
     for wrapped in (with_torch, with_numpy):
@@ -113,25 +121,46 @@ def _on_tensors(name: str, function: Callable[[Any], Any]) -> Callable[[Tensor],
             raise GmdistError(
                 f"activation: {name} must give one finite number for each element, from that element alone"
             )
-        return wrapped if survey.holds_in_float32(wrapped) else lambda z: wrapped(z.double()).to(z.dtype)  # noqa: B023
+        return wrapped if survey.holds_in_float32(wrapped) else _in_float64(wrapped)
     raise GmdistError(f"activation: {name} must take a torch tensor or a NumPy array, but raised {failure!r:.200}")
 
 
+def _in_float64(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    return lambda z: function(z.double()).to(z.dtype)
+
+
 def _describe(name: str, function: Callable[[Tensor], Tensor]) -> Activation:
-    sizes = torch.cat([torch.logspace(-12, 12, 2401, dtype=torch.float64), torch.ones(1, dtype=torch.float64)])
+    ladder = torch.logspace(-_DECADES, _DECADES, 2 * _DECADES * _PER_DECADE + 1, dtype=torch.float64)
+    sizes = torch.cat([ladder, torch.ones(1, dtype=torch.float64)])  # the last is exactly 1
     left, right = function(-sizes), function(sizes)
     witness = function(torch.linspace(-9, 9.1, 128, dtype=torch.float64).sinh()).nan_to_num().asinh()
     record = Activation(
         name,
         function,
-        odd=torch.allclose(left, -right, rtol=1e-13, atol=0),
+        odd=_same(left, -right),
         witness=tuple(witness.tolist()),
         outline=survey.outline(function),
     )
-    if all(torch.allclose(side, side[-1] * sizes, rtol=1e-13, atol=0) for side in (left, right)) and (
-        left[-1] or right[-1]
-    ):
-        return replace(record, sides=(float(left[-1]), float(right[-1])))
-    reach = torch.maximum(left.abs(), right.abs()).nan_to_num(1e300, 1e300) + 1e-150
-    power = math.log10(float(reach[2000:2400].max()) / float(reach[1200:1600].max())) / 8
-    return replace(record, growth=min(max(math.ceil(power - 0.05), 0), 16), smooth=False, jumps=survey.jumps(function))
+    sides = float(left[-1]), float(right[-1])
+    is_linear_on_each_side = _same(left, sides[0] * sizes) and _same(right, sides[1] * sizes)
+    if is_linear_on_each_side and any(sides):
+        return replace(record, sides=sides)
+    return replace(record, growth=_growth(left, right), smooth=False, jumps=survey.jumps(function))
+
+
+def _same(values: Tensor, others: Tensor) -> bool:
+    return torch.allclose(values, others, rtol=1e-13, atol=0)
+
+
+def _growth(left: Tensor, right: Tensor) -> int:
+    """The least whole p such that |φ(z)| grows no faster than |z|^p, from φ at the ladder's sizes."""
+    heights = torch.maximum(left.abs(), right.abs()).nan_to_num(1e300, 1e300) + 1e-150
+
+    def peak(first_decade: int) -> float:
+        """Over several decades, since a function may oscillate."""
+        start = (_DECADES + first_decade) * _PER_DECADE
+        return float(heights[start : start + 4 * _PER_DECADE].max())
+
+    exponent = math.log10(peak(_FAR) / peak(_NEAR)) / (_FAR - _NEAR)
+    whole = math.ceil(exponent - 0.05)  # an exponent just above a whole number is taken for that number
+    return min(max(whole, 0), _MOST_GROWTH)

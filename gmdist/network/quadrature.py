@@ -1,10 +1,14 @@
-"""Expectations over a law, and over a Gaussian plus a bias, by double-exponential quadrature."""
+"""Expectations over a law, and over a Gaussian plus a bias, by double-exponential quadrature.
+
+The rule is from Takahasi and Mori, "Double exponential formulas for numerical integration", Publ. RIMS 9 (1974).
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
 from functools import cache
+from itertools import pairwise
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -17,6 +21,7 @@ if TYPE_CHECKING:
 
     from gmdist.network.activations import Activation
 
+#: In standard deviations. A Gaussian integral ends here.
 _GAUSSIAN_REACH = 10.0
 
 
@@ -66,7 +71,8 @@ def _gaussian_mean(
     breaks = [(at - shift) / np.maximum(std, 1e-200) for at in sorted([0.0, *like.jumps])]
     breaks = [np.clip(each, -_GAUSSIAN_REACH, _GAUSSIAN_REACH) for each in breaks]
     total = np.zeros(breaks[0].shape[:-1])
-    for start, end in [(breaks[0], -_GAUSSIAN_REACH), *zip(breaks, [*breaks[1:], _GAUSSIAN_REACH], strict=True)]:
+    left_tail, right_tail = (breaks[0], -_GAUSSIAN_REACH), (breaks[-1], _GAUSSIAN_REACH)
+    for start, end in [left_tail, *pairwise(breaks), right_tail]:
         g = start + (end - start) * nodes
         values = function(torch.from_numpy(shift + std * g)).numpy()
         total += (values * np.exp(-g * g / 2) * np.abs(end - start)) @ weights
@@ -79,8 +85,7 @@ def unit_mean(
     """E function(√variance G + b), for each variance. The function bends and jumps only where the activation does."""
     shifts, weights, extra = bias_rule(bias, bias_variance)
     spread = variance + extra
-    parts = np.array_split(
-        shifts[:, None], min(len(shifts), 1 + len(shifts) * len(spread) // (64 if like.smooth else 2))
-    )
+    pairs_at_once = 64 if like.smooth else 2  # of a shift and a variance; a user's function has far more nodes
+    parts = np.array_split(shifts[:, None], min(len(shifts), 1 + len(shifts) * len(spread) // pairs_at_once))
     with one_torch_thread():  # torch's threads would wait on NumPy's
         return weights @ np.concatenate([_gaussian_mean(function, part, spread, like) for part in parts])

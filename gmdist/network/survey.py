@@ -12,6 +12,8 @@ _BINS, _POINTS_PER_BIN = 72, 2000
 _MOST_JUMPS = 16
 #: Between neighbouring points, a jump is this many times the steps beside it.
 _ABRUPT = 20
+#: Halving the space between neighbouring points this often leaves only float64's rounding.
+_BISECTIONS = 45
 
 
 @cache
@@ -37,7 +39,9 @@ def jumps(function: Function) -> tuple[float, ...]:
     low, high = z[:-1][found], z[1:][found]
     nearest = low.abs().log().abs().argsort()[:_MOST_JUMPS]
     low, high = low[nearest], high[nearest]
-    for _ in range(45 if len(low) else 0):
+    if not len(low):
+        return ()
+    for _ in range(_BISECTIONS):
         middle = (low + high) / 2
         is_left = (function(middle) - function(low)).abs() > (function(high) - function(middle)).abs()
         low, high = torch.where(is_left, low, middle), torch.where(is_left, middle, high)
@@ -49,4 +53,5 @@ def holds_in_float32(function: Function) -> bool:
     z = _points()[::50].float()
     z = z[z.abs() < 50]
     single, double = function(z).double(), function(z.double())
-    return bool(torch.isclose(single, double, rtol=1e-4, atol=1e-30).logical_or(double.abs() > 1e37).all())
+    overflows = double.abs() > 1e37  # which is no loss of precision, and is noticed elsewhere
+    return bool((torch.isclose(single, double, rtol=1e-4, atol=1e-30) | overflows).all())

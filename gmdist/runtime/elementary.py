@@ -49,6 +49,7 @@ def polynomial(x: Any, coefficients: Any) -> Any:
     return total
 
 
+#: The bits of 1 and of √½, as float32.
 ONE_BITS, _SQRT_HALF_BITS = 0x3F800000, 0x3F3504F3
 _LOG2_E = 1 / math.log(2)
 _ERF_REACH, _ERFC_REACH = 6.0, 9.0
@@ -75,7 +76,7 @@ def at_least(x: Any, bound: Any) -> Any:
 
 @inline
 def log(x: Any) -> Any:
-    """For positive float32."""
+    """For positive float32. Its bits split x into 2ᵏ (1 + fraction), with 1 + fraction between √½ and √2."""
     bits = view(x, uint32) + (ONE_BITS - _SQRT_HALF_BITS)
     fraction = view((bits & 0x7FFFFF) + _SQRT_HALF_BITS, float32) - 1.0
     return convert((bits >> 23) - 127, float32) * math.log(2) + fraction * polynomial(fraction, _LOG)
@@ -109,6 +110,7 @@ def quarter_sine(x: Any) -> Any:
 
 
 def _method(function: Callable[..., Any]) -> None:
+    """Make it a method of lanes, under its own name less the underscore."""
     overload_method(Lanes, function.__name__.lstrip("_"), strict=False, jit_options=INLINE)(
         wraps(function)(lambda *_, **__: function)
     )

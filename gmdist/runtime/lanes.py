@@ -29,6 +29,7 @@ class _LanesModel(models.PrimitiveModel):
 
 
 def _spread(context: Any, builder: Any, value: Any, source: Any, lanes: Lanes) -> Any:
+    """A single number in every lane. Lanes stay as they are."""
     if isinstance(source, Lanes):
         return value
     empty = ir.Constant(context.get_value_type(lanes), ir.Undefined)
@@ -37,6 +38,8 @@ def _spread(context: Any, builder: Any, value: Any, source: Any, lanes: Lanes) -
 
 
 def _define(operation: Callable[..., Any], on_integers: str | None, on_floats: str | None) -> None:
+    """Give lanes a Python operator, by the names of its LLVM instructions. Either operand may be a single number."""
+
     @intrinsic
     def apply(_: Any, left: Any, right: Any) -> Any:
         lanes = left if isinstance(left, Lanes) else right
@@ -138,9 +141,12 @@ def _llvm_function(name: str) -> Any:
     return intrinsic(lambda _, value: (value(value), generate))
 
 
-sqrt, absolute, copy_sign, nearest, count_bits, exact_sine = map(
-    _llvm_function, ("sqrt", "fabs", "copysign", "rint", "ctpop", "sin")
-)
+sqrt = _llvm_function("sqrt")
+absolute = _llvm_function("fabs")
+copy_sign = _llvm_function("copysign")
+nearest = _llvm_function("rint")
+count_bits = _llvm_function("ctpop")
+exact_sine = _llvm_function("sin")
 
 
 @intrinsic

@@ -4,9 +4,12 @@ import psutil
 
 from gmdist.errors import GmdistError
 
+#: Work of fewer bytes than this is taken to fit, without asking the system.
+_SMALL = 2**28
+
 
 def require_memory(field: str, size: float, what: str, way_out: str, free: float | None = None) -> None:
-    if free is None and size > 2**28:
+    if free is None and size > _SMALL:
         free = psutil.virtual_memory().available
     if free is not None and size > free:
         raise GmdistError(

@@ -10,6 +10,9 @@ from typing import Any
 
 from threadpoolctl import ThreadpoolController
 
+#: The most items that wait for a thread at once.
+_MOST_QUEUED = 1024
+
 
 def default_threads() -> int:
     """Torch's setting, or what it would be, without the second that loading torch takes."""
@@ -51,5 +54,5 @@ def in_threads(work: Callable[[Any], None], items: Sequence[Any], threads: int) 
                 work(item)
             return
         with _blas().limit(limits=1), ThreadPoolExecutor(threads) as pool:
-            for first in range(0, len(items), 1024):  # bounds the queue
-                list(pool.map(alone, items[first : first + 1024]))
+            for first in range(0, len(items), _MOST_QUEUED):
+                list(pool.map(alone, items[first : first + _MOST_QUEUED]))

@@ -16,14 +16,21 @@ from gmdist.stats.null_moments import known_cumulants, whitened_moments
 
 #: Simulation stops at this many draws beyond the statistic, or at a budget of draws or of pairs.
 _ENOUGH_EXTREME, _MOST_DRAWS, _MOST_PAIRS = 500, 100_000, 2e9
-_PAIRS_IN_A_BATCH = 10**6
+_PAIRS_IN_A_BATCH, _MOST_DRAWS_IN_A_BATCH = 10**6, 5000
+#: Fewer draws than this cannot give a p-value of 0.05.
+_FEWEST_DRAWS = 20
 #: Fewer draws than this resolve the tail worse than a roughly right shape does.
 _USEFUL_DRAWS = 2000
+#: The large-sample shape needs this many samples, and after whitening this many more than there are dimensions.
 _FEW_SAMPLES, _FEW_SPARE_SAMPLES = 16, 6
 #: A kernel that adds more skewness than this sees only a few close pairs.
 _SPARSE_SKEWNESS = 0.3
 #: A narrower kernel is taken as this one, and then only samples that all but coincide are evidence.
 _LARGEST_BETA = 1e7
+#: A kernel is wide when a sample's mean squared norm, in bandwidths, is below this.
+_WIDE_KERNEL = 0.1
+#: A number of samples at which cumulants have reached their limit.
+_ENDLESS = 1e30
 
 
 @dataclass(frozen=True)
@@ -49,10 +56,11 @@ class GaussianNull:
             bound = 1 / (1 + min(max(deviations, 0), 1e150) ** 2)  # Cantelli's inequality
         elif self._is_cramped and self._affordable_draws >= _USEFUL_DRAWS:
             bound = shape.with_skewness(shape.skewness + 1).standard_tail(deviations)  # heavier than it ever is
-            bound = bound if bound < 1 / _MOST_DRAWS else 1.0
+            if not bound < 1 / _MOST_DRAWS:  # simulation can resolve it, so it alone decides
+                bound = 1.0
         else:
             return shape.standard_tail(deviations)
-        if bound < 1 / _MOST_DRAWS or self.groups > 1 or self._affordable_draws < 20:
+        if bound < 1 / _MOST_DRAWS or self.groups > 1 or self._affordable_draws < _FEWEST_DRAWS:
             return bound
         return min(self._simulated_p_value(statistic), bound)
 
@@ -96,6 +104,7 @@ class GaussianNull:
 
     @cached_property
     def _limit(self) -> null.ChiSquareSum:
+        """The law for endlessly many samples."""
         if self.whitened and self.groups == 1:
             return null.fitted_gaussian(len(self.betas), self.betas[0])
         known = null.known_gaussian(self.betas)
@@ -111,10 +120,10 @@ class GaussianNull:
     def _limit_is_exact(self) -> bool:
         """Whether the finite-sample formulas would add more rounding than they remove error."""
         if not self.whitened:  # a wide kernel sees only the samples' mean, which is Gaussian at any n
-            return self._spread < 0.1 and self._limit.skewness * self._limit.variance**1.5 < 1e-11
+            return self._spread < _WIDE_KERNEL and self._limit.skewness * self._limit.variance**1.5 < 1e-11
         if self.count > 10**4 * len(self.betas) ** 2.5 * max(1, self._spread):
             return True
-        return self._spread < 0.1 and math.sqrt(self._limit.variance) < 1e-13 * self.count
+        return self._spread < _WIDE_KERNEL and math.sqrt(self._limit.variance) < 1e-13 * self.count
 
     @cached_property
     def _rounding(self) -> float:
@@ -132,7 +141,7 @@ class GaussianNull:
         if n < _FEW_SAMPLES or self._known[1] < 1e-150:
             return None
         _, variance, third = self._known
-        _, limit_variance, limit_third = known_cumulants(1e30, np.array(self.betas))
+        _, limit_variance, limit_third = known_cumulants(_ENDLESS, np.array(self.betas))
         added = (third / variance**1.5 - limit_third / limit_variance**1.5) / math.sqrt(self.groups)
         if added > _SPARSE_SKEWNESS:
             return None
@@ -158,8 +167,8 @@ class GaussianNull:
         return min(_MOST_DRAWS, _MOST_PAIRS / self._work_per_draw)
 
     def _simulated_p_value(self, statistic: float) -> float:
-        """The samples count as one of the draws (Besag and Clifford's sequential test)."""
-        size = max(1, min(int(_PAIRS_IN_A_BATCH / self._work_per_draw), 5000))
+        """The samples count as one of the draws (Besag and Clifford, "Sequential Monte Carlo p-values", 1991)."""
+        size = max(1, min(int(_PAIRS_IN_A_BATCH / self._work_per_draw), _MOST_DRAWS_IN_A_BATCH))
         drawn = extreme = 0
         while extreme < _ENOUGH_EXTREME and drawn + size <= self._affordable_draws:
             extreme += int((_simulate(self, drawn, size) >= statistic).sum())
@@ -182,10 +191,13 @@ def _simulate(law: GaussianNull, first: int, size: int) -> np.ndarray:
         x -= x.mean(axis=1, keepdims=True)
         x = x @ np.linalg.inv(np.linalg.cholesky(x.mT @ x / n + 1e-15 * np.eye(len(betas)))).mT
     x *= betas
+    # The kernel between all pairs, from −|a − b|²/2 = a·b − |a|²/2 − |b|²/2.
     half_norms, logs = (x * x).sum(axis=2) / 2, x @ x.mT
     logs -= half_norms[:, :, None]
     logs -= half_norms[:, None, :]
     pairs = np.exp(logs.clip(-600, 0, out=logs), out=logs)
     pairs[:, range(n), range(n)] = 0
+    # The kernel's mean between each sample and the Gaussian, and between the Gaussian and itself.
     cross = np.exp(-(x * x @ (1 / (1 + betas**2)) + np.log1p(betas**2).sum()) / 2)
-    return pairs.sum(axis=(1, 2)) / n - 2 * cross.sum(axis=1) + n * math.exp(-np.log1p(2 * betas**2).sum() / 2)
+    gaussian_pairs = math.exp(-np.log1p(2 * betas**2).sum() / 2)
+    return pairs.sum(axis=(1, 2)) / n - 2 * cross.sum(axis=1) + n * gaussian_pairs

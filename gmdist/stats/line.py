@@ -2,6 +2,9 @@
 
 MMD² = ∫ |φ̂(t) − φ(t)|² N(t; 0, 1/bandwidth²) dt. The trapezoid rule is exact to rounding when its period
 leaves REACH bandwidths between copies of the data. All lengths here are in bin widths.
+
+On standardised samples, n times this is the statistic of Epps and Pulley, "A test for normality based on the empirical
+characteristic function", Biometrika 70 (1983).
 """
 
 import math
@@ -11,7 +14,7 @@ import numpy as np
 
 from gmdist.runtime.jit import kernel
 from gmdist.stats.bins import CORE, INVERSE_FACTORIALS, ORDER, Bins, taylor_terms
-from gmdist.stats.jackknife import BLOCKS, REPLICATES, replicates
+from gmdist.stats.jackknife import FOLDS, REPLICATES, replicates
 
 #: A Gaussian is zero, to rounding, this many standard deviations out.
 REACH = 9.0
@@ -30,7 +33,7 @@ def gaussian_distance(
     mean, std, bandwidth = (np.broadcast_to(value, REPLICATES) for value in (mean, std, bandwidth))
     # A replicate that drops a dominant outlier would need finer bins; such estimates are marked unreliable.
     bandwidth = np.maximum(bandwidth, bandwidth[0] / 2)
-    counts = replicates(bins.block_counts)
+    counts = replicates(bins.fold_counts)
     n = np.maximum(counts, 1)
     low = min(bins.positions[0] - 0.5, (mean - REACH * std).min())
     high = max(bins.positions[-1] + 0.5, (mean + REACH * std).max())
@@ -55,6 +58,7 @@ def pair_sums(bins: Bins, bandwidth: float) -> np.ndarray:
 
 
 def energy(transform: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """The quadrature of |transform|² over the last axis."""
     return ((transform.real**2 + transform.imag**2) * weights).sum(axis=-1)
 
 
@@ -74,40 +78,40 @@ def _pair_sums(bins: Bins, bandwidth: np.ndarray) -> np.ndarray:
     phases = np.exp(1j * np.outer(np.arange(length + 1), t))
     terms = taylor_terms(t)
     spectrum = np.zeros((REPLICATES, len(t)))
-    _add_spectrum(bins.positions, bins.blocks, bins.moments, phases, terms.real + terms.imag, spectrum)
+    _add_spectrum(bins.positions, bins.folds, bins.moments, phases, terms.real + terms.imag, spectrum)
     spectrum[1:] += spectrum[0]
     return (spectrum * weights).sum(axis=1)
 
 
 @kernel
 def _segment_energy(here: complex, before: complex) -> float:
+    """|here|² + 2 Re(here · conj(before)): the pairs within a segment, and those with the segment before it."""
     return here.real * (here.real + 2 * before.real) + here.imag * (here.imag + 2 * before.imag)
 
 
 @kernel
 def _add_spectrum(
     positions: np.ndarray,
-    blocks: np.ndarray,
+    folds: np.ndarray,
     moments: np.ndarray,
     phases: np.ndarray,
     terms: np.ndarray,
     spectrum: np.ndarray,
 ) -> None:
-    """Row 0 gets the power spectrum of all samples; row 1 + b, its change when block b is left out."""
+    """Row 0 gets the power spectrum of all samples; row 1 + b, its change when fold b is left out."""
     length, nodes = len(phases) - 1, phases.shape[1]
-    here, before = np.zeros((BLOCKS + 1, nodes), np.complex128), np.zeros((BLOCKS + 1, nodes), np.complex128)
-    seen, seen_before = np.zeros(BLOCKS + 1, np.bool_), np.zeros(BLOCKS + 1, np.bool_)
+    # The transforms of this segment and of the one before, by row, and which rows have any samples there.
+    here, before = np.zeros((FOLDS + 1, nodes), np.complex128), np.zeros((FOLDS + 1, nodes), np.complex128)
+    seen, seen_before = np.zeros(FOLDS + 1, np.bool_), np.zeros(FOLDS + 1, np.bool_)
     entry = 0
     while entry < len(positions):
         segment = np.floor(positions[entry] / length)
         while entry < len(positions) and np.floor(positions[entry] / length) == segment:
-            row, m, phase = (
-                blocks[entry] + 1,
-                moments[entry],
-                phases[int(positions[entry] - segment * length)],
-            )
+            row, m = folds[entry] + 1, moments[entry]
+            phase = phases[int(positions[entry] - segment * length)]
             seen[0] = seen[row] = True
             for j in range(nodes):
+                # Σ exp(i t offset) by its Taylor series, whose even terms are real and whose odd ones are imaginary.
                 even = m[0] + m[2] * terms[2, j] + m[4] * terms[4, j] + m[6] * terms[6, j]
                 odd = m[1] * terms[1, j] + m[3] * terms[3, j] + m[5] * terms[5, j] + m[7] * terms[7, j]
                 value = complex(even, odd) * phase[j]
@@ -115,7 +119,7 @@ def _add_spectrum(
                 here[0, j] += value
             entry += 1
         adjacent = entry < len(positions) and np.floor(positions[entry] / length) - segment == 1
-        for row in range(BLOCKS, -1, -1):  # the total comes last, since every block reads it
+        for row in range(FOLDS, -1, -1):  # the total comes last, since every fold reads it
             if not (seen[row] or seen_before[row]):
                 continue
             for j in range(nodes):
@@ -129,11 +133,11 @@ def _add_spectrum(
 
 def _gaussian_sums(bins: Bins, mean: np.ndarray, scale: np.ndarray) -> np.ndarray:
     """Σ exp(−(x − mean)² / 2 scale²) over each replicate's samples."""
-    positions, totals = bins.without_blocks()
+    positions, totals = bins.without_folds()
     sums = np.array([_gaussian_sum(positions, totals, *each) for each in zip(mean, scale, strict=True)])
-    for block in range(BLOCKS):
-        own = bins.blocks == block
-        sums[block + 1] -= _gaussian_sum(bins.positions[own], bins.moments[own], mean[block + 1], scale[block + 1])
+    for fold in range(FOLDS):
+        own = bins.folds == fold
+        sums[fold + 1] -= _gaussian_sum(bins.positions[own], bins.moments[own], mean[fold + 1], scale[fold + 1])
     return sums
 
 

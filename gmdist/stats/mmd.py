@@ -1,4 +1,7 @@
-"""The squared MMD between samples and a Gaussian."""
+"""The squared MMD between samples and a Gaussian.
+
+The MMD and its U- and V-statistics are from Gretton et al., "A kernel two-sample test", JMLR 13 (2012).
+"""
 
 import math
 from collections.abc import Iterator
@@ -10,7 +13,7 @@ import numpy as np
 from gmdist.errors import GmdistError, finite_number
 from gmdist.stats.bins import BINS_PER_BANDWIDTH, Bins
 from gmdist.stats.gaussian_null import GaussianNull, gaussian_null
-from gmdist.stats.jackknife import BLOCKS, blocks_of, debiased, jackknife, replicates
+from gmdist.stats.jackknife import FOLDS, debiased, folds_of, jackknife, replicates
 from gmdist.stats.line import gaussian_distance
 from gmdist.stats.moments import Extent
 from gmdist.stats.reduction import Statistic
@@ -25,10 +28,31 @@ MIN_BANDWIDTH_RATIO = 1e-6
 
 @dataclass(frozen=True)
 class MMDResult:
-    #: The squared MMD, free of sampling bias. It can be negative when the true value is near zero.
+    """What `mmd` and `mmd_to_gaussian` return.
+
+    Attributes
+    ----------
+    mmd2 : float
+        The squared MMD, free of sampling bias. It can be negative when the true value is near zero.
+    se : float
+        Its standard error.
+    biased : float
+        The V-statistic: the squared MMD of the samples' own distribution.
+    p_value : float
+        The chance of so large a distance if the two laws were the same.
+    bandwidth : float
+        The kernel's, as it was given or chosen.
+
+    Examples
+    --------
+    >>> import gmdist, numpy as np
+    >>> result = gmdist.mmd_to_gaussian(np.random.default_rng(0).laplace(size=5000))
+    >>> result.mmd2 > 3 * result.se, result.bandwidth
+    (True, 1.0)
+    """
+
     mmd2: float
     se: float
-    #: The V-statistic: the squared MMD of the samples' own distribution.
     biased: float
     p_value: float
     bandwidth: float
@@ -37,18 +61,38 @@ class MMDResult:
 def mmd_to_gaussian(x: Any, cov: Any = None, bandwidth: float | None = None) -> MMDResult:
     """How far samples of shape (n,) or (n, m) are from a Gaussian, with kernel exp(−|x−y|² / 2 bandwidth²).
 
-    With `cov=None` they are centred and whitened, and compared with the standard Gaussian. Otherwise they
-    are compared as they are with N(0, cov); a scalar `cov` is a variance, and a labelled one matches named columns.
+    Parameters
+    ----------
+    x : array_like
+        The samples, as rows. A NumPy, torch, pandas, xarray, Dask or Zarr array; a lazy one is read in pieces.
+    cov : float or array_like, optional
+        The samples are compared as they are with N(0, cov). A scalar is a variance, and a labelled matrix matches
+        named columns. By default they are centred and whitened, and compared with the standard Gaussian.
+    bandwidth : float, optional
+        By default it is ∛m standard deviations, or √m/2 after whitening if that is more. With `cov`, m counts the
+        dimensions that share its variance. In one dimension it is 1, or the nearest value within a factor of 4 of √cov.
 
-    The default bandwidth is ∛m standard deviations, or √m/2 after whitening if that is more. With `cov`, m counts
-    the dimensions that share its variance.
-    In one dimension it is 1, or the nearest value that is within a factor of 4 of √cov.
+    Returns
+    -------
+    MMDResult
+        The squared distance, its standard error, and a p-value.
+
+    Examples
+    --------
+    >>> import gmdist, numpy as np
+    >>> x = np.random.default_rng(0).normal(scale=2, size=5000)
+    >>> gmdist.mmd_to_gaussian(x).p_value > 0.01
+    True
+    >>> gmdist.mmd_to_gaussian(x, cov=1).p_value > 0.01
+    False
     """
     samples = as_samples("x", x)
-    cov = None if cov is None else _as_covariance(cov, samples)
-    bandwidth = (
-        _default_bandwidth(samples.dimensions, cov) if bandwidth is None else finite_number("bandwidth", bandwidth)
-    )
+    if cov is not None:
+        cov = _as_covariance(cov, samples)
+    if bandwidth is None:
+        bandwidth = _default_bandwidth(samples.dimensions, cov)
+    else:
+        bandwidth = finite_number("bandwidth", bandwidth)
     if cov is None and not MIN_BANDWIDTH_RATIO <= bandwidth <= MAX_BANDWIDTH_RATIO:
         raise GmdistError(
             f"bandwidth: is in standard deviations when cov is None, so it must be from {MIN_BANDWIDTH_RATIO:g} "
@@ -92,7 +136,7 @@ def standardised_mmd(extent: Extent, bandwidth: float) -> Statistic[np.ndarray, 
     """Bins are centred on the mean, and `bandwidth / BINS_PER_BANDWIDTH` standard deviations wide."""
 
     def summarise(x: np.ndarray, start: int) -> Bins:
-        return Bins.of(x, extent.mean, extent.std * bandwidth / BINS_PER_BANDWIDTH, blocks_of(start, len(x)), extent)
+        return Bins.of(x, extent.mean, extent.std * bandwidth / BINS_PER_BANDWIDTH, folds_of(start, len(x)), extent)
 
     def finish(bins: Bins) -> MMDResult:
         mean, std = _replicate_moments(bins)
@@ -112,12 +156,17 @@ def _result(mmd2: float, se: float, biased: float, law: GaussianNull, bandwidth:
 
 
 def _replicate_moments(bins: Bins) -> tuple[np.ndarray, np.ndarray]:
-    k, (m0, m1, m2) = bins.positions, bins.moments.T[:3]
-    n, first, second = (
-        replicates(np.bincount(bins.blocks, terms, BLOCKS)) for terms in (m0, k * m0 + m1, k * (k * m0 + 2 * m1) + m2)
-    )
-    mean = first / np.maximum(n, 1)
-    return mean, np.sqrt(np.maximum(second / np.maximum(n, 1) - mean**2, 0))
+    """The mean and the standard deviation of each replicate, in bin widths."""
+
+    def by_replicate(terms: np.ndarray) -> np.ndarray:
+        return replicates(np.bincount(bins.folds, terms, FOLDS))
+
+    # A sample lies at its bin's position plus its offset.
+    position, (count, offsets, offset_squares) = bins.positions, bins.moments.T[:3]
+    n = np.maximum(by_replicate(count), 1)
+    mean = by_replicate(position * count + offsets) / n
+    mean_square = by_replicate(position * (position * count + 2 * offsets) + offset_squares) / n
+    return mean, np.sqrt(np.maximum(mean_square - mean**2, 0))
 
 
 def unscaled_bin_width(bandwidth: float) -> float:
@@ -135,11 +184,13 @@ def _known_mmd(std: float, bandwidth: float) -> Statistic[np.ndarray, MMDResult]
         law = gaussian_null(int(counts[0]), (std / bandwidth,), whitened=False)
         return _result(unbiased[0], se, biased[0], law, bandwidth)
 
-    return Statistic(lambda x, start: Bins.of(x, 0.0, width, blocks_of(start, len(x))), finish)
+    return Statistic(lambda x, start: Bins.of(x, 0.0, width, folds_of(start, len(x))), finish)
 
 
 def _as_covariance(cov: Any, samples: Samples) -> np.ndarray:
-    m, rows, columns = samples.dimensions, column_names(getattr(cov, "T", None)), column_names(cov)
+    """A checked matrix, in the order of the samples' columns."""
+    m = samples.dimensions
+    rows, columns = column_names(getattr(cov, "T", None)), column_names(cov)
     if rows is None or rows == list(range(m)):  # a side without names is in the order of the other side
         rows = columns or rows
     row_order, column_order = (order_of_columns("cov", names, samples) for names in (rows, columns or rows))
@@ -152,6 +203,7 @@ def _as_covariance(cov: Any, samples: Samples) -> np.ndarray:
         raise GmdistError(f"cov: must be a variance or a finite {m} × {m} matrix; got shape {matrix.shape}")
     matrix = matrix[row_order][:, column_order]
     tolerance = 1e-6 * np.abs(matrix).max()
-    if np.abs(matrix - matrix.T).max() > tolerance or np.linalg.eigvalsh(matrix)[0] < -tolerance or not tolerance:
+    is_symmetric = np.abs(matrix - matrix.T).max() <= tolerance
+    if tolerance == 0 or not is_symmetric or np.linalg.eigvalsh(matrix)[0] < -tolerance:
         raise GmdistError("cov: must be symmetric, positive semi-definite and not zero")
     return matrix

@@ -1,4 +1,4 @@
-"""Moments in two passes: location and scale first, then power sums of standardised values by block."""
+"""Moments in two passes: location and scale first, then power sums of standardised values by fold."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from gmdist.runtime.jit import kernel
-from gmdist.stats.jackknife import BLOCKS, Estimate, plug_in, replicates
+from gmdist.stats.jackknife import FOLDS, Estimate, plug_in, replicates
 
 #: An average of terms t is trusted when (Σt)² / Σt², the number of terms that matter, is at least this.
 MIN_EFFECTIVE_SAMPLES = 30
@@ -28,11 +28,13 @@ class Extent:
     @classmethod
     def of(cls, x: np.ndarray) -> Extent:
         low, high = float(x.min()), float(x.max())
-        if low == high or not math.isfinite(high - low):
-            return cls(len(x), low, 0.0 if math.isfinite(high - low) else math.nan, low, high)
+        if not math.isfinite(high - low):
+            return cls(len(x), low, math.nan, low, high)
+        if low == high:
+            return cls(len(x), low, 0.0, low, high)
         # Shifted by a sample and scaled by the range, so that nothing cancels or overflows.
-        mean, variance = _mean_and_variance(x, float(x[0]), 1 / max(high - low, 1e-300))
         span = max(high - low, 1e-300)
+        mean, variance = _mean_and_variance(x, float(x[0]), 1 / span)
         return cls(len(x), float(x[0]) + mean * span, math.sqrt(variance) * span, low, high)
 
     def __add__(self, other: Extent) -> Extent:
@@ -68,26 +70,27 @@ def _mean_power(x: np.ndarray, shift: float, scale: float, centre: float, square
     return float(sums.sum() / len(x))
 
 
+#: The powers that are summed. The eighth only tells whether the fourth can be trusted.
 _ORDERS = (0, 1, 2, 3, 4, 8)
 
 
 @kernel
-def _add_powers(x: np.ndarray, centre: float, scale: float, blocks: np.ndarray, sums: np.ndarray) -> None:
+def _add_powers(x: np.ndarray, centre: float, scale: float, folds: np.ndarray, sums: np.ndarray) -> None:
     for i in range(len(x)):
-        y, b = (x[i] - centre) * scale, blocks[i]
+        y, fold = (x[i] - centre) * scale, folds[i]
         square = y * y
         fourth = square * square
-        sums[b, 0] += 1.0
-        sums[b, 1] += y
-        sums[b, 2] += square
-        sums[b, 3] += square * y
-        sums[b, 4] += fourth
-        sums[b, 5] += fourth * fourth
+        sums[fold, 0] += 1.0
+        sums[fold, 1] += y
+        sums[fold, 2] += square
+        sums[fold, 3] += square * y
+        sums[fold, 4] += fourth
+        sums[fold, 5] += fourth * fourth
 
 
-def power_sums(x: np.ndarray, extent: Extent, blocks: np.ndarray) -> np.ndarray:
-    sums = np.zeros((BLOCKS, len(_ORDERS)))
-    _add_powers(x, extent.mean, 1 / extent.unit, blocks, sums)
+def power_sums(x: np.ndarray, extent: Extent, folds: np.ndarray) -> np.ndarray:
+    sums = np.zeros((FOLDS, len(_ORDERS)))
+    _add_powers(x, extent.mean, 1 / extent.unit, folds, sums)
     return sums
 
 
@@ -150,6 +153,10 @@ def least_error_of_a_variance(variance: float, n: float) -> float:
 
 
 def fraction(hits: int, n: int) -> Estimate:
-    """A binomial proportion, with Agresti and Coull's error: that of two more hits and two more misses."""
+    """A binomial proportion, with the error that it would have after two more hits and two more misses.
+
+    That is from Agresti and Coull, "Approximate is better than 'exact' for interval estimation of binomial
+    proportions", The American Statistician 52 (1998).
+    """
     smoothed = (hits + 2) / (n + 4)
     return Estimate(hits / n, math.sqrt(smoothed * (1 - smoothed) / n))

@@ -1,4 +1,9 @@
-"""The large-n law of n·MMD² (biased) on Gaussian data: a weighted sum of χ² variables."""
+"""The large-n law of n·MMD² (biased) on Gaussian data: a weighted sum of χ² variables.
+
+After centring and whitening, that statistic is the BHEP test's. Its law, with the mean and the variance used here, is
+in Henze and Wagner, "A new approach to the BHEP tests for multivariate normality", Journal of Multivariate Analysis 62
+(1997). In one dimension it is Epps and Pulley's test; see `line.py`.
+"""
 
 from __future__ import annotations
 
@@ -11,11 +16,18 @@ import numpy as np
 from scipy.optimize import brentq
 from scipy.special import comb, gammaln
 
+#: How many eigenvalues of each series are found.
 _TERMS = 200
+#: The trapezoid rule along the path of integration, over its upper half.
+_PATH_STEP = 0.06
+_PATH = np.arange(0, 8, _PATH_STEP)
+_PATH_WEIGHTS = np.where(_PATH > 0, _PATH_STEP, _PATH_STEP / 2)
 
 
 @dataclass(frozen=True)
 class ChiSquareSum:
+    """Σ weightₖ χ²(dofₖ), with independent terms."""
+
     weights: np.ndarray
     dofs: np.ndarray
 
@@ -60,23 +72,27 @@ class ChiSquareSum:
         """P(sum > x), by inverting the Laplace transform along a path through its saddle. Never 0."""
         if not len(self.weights) or x <= 1e-12 * self.mean:
             return 1.0
-        twice, x = self.weights / self.weights.max(), x / (2 * self.weights.max())
-        halves = self.dofs / 2
+        # In units of twice the largest weight, E exp(s · sum) = Π (1 − ratio · s)^(−dof/2), which ends at s = 1.
+        ratios, x = self.weights / self.weights.max(), x / (2 * self.weights.max())
+        half_dofs, nearly_one = self.dofs / 2, 1 - 1e-9
 
         def slope(s: float) -> float:
-            return float(halves @ (twice / (1 - twice * s))) - x
+            """Of log E exp(s · (sum − x))."""
+            return float(half_dofs @ (ratios / (1 - ratios * s))) - x
 
-        if slope(1 - 1e-9) < 0:
+        if slope(nearly_one) < 0:
             return sys.float_info.min
-        saddle = brentq(slope, -halves.sum() / x - 1, 1 - 1e-9, xtol=1e-300, rtol=1e-6)
-        width = float(halves @ (twice / (1 - twice * saddle)) ** 2) ** -0.5
+        saddle = brentq(slope, -half_dofs.sum() / x - 1, nearly_one, xtol=1e-300, rtol=1e-6)
+        width = float(half_dofs @ (ratios / (1 - ratios * saddle)) ** 2) ** -0.5
         if abs(saddle) < 0.4 * width:  # keep clear of the pole at zero
             saddle = -0.4 * width
-        u = np.arange(0, 8, 0.06)
-        s = saddle + width * (1j * np.sinh(u) + 0.5 * (np.cosh(u) - 1))
-        ds = width * (1j * np.cosh(u) + 0.5 * np.sinh(u)) * np.where(u, 0.06, 0.03)
-        integral = (np.exp(-_log1p(-np.outer(s, twice)) @ halves - s * x) / s * ds).imag.sum() / math.pi
-        return float(np.clip(integral + (saddle < 0), sys.float_info.min, 1))
+        # A hyperbola that opens to the right, where exp(−s x) dies away.
+        s = saddle + width * (1j * np.sinh(_PATH) + 0.5 * (np.cosh(_PATH) - 1))
+        ds = width * (1j * np.cosh(_PATH) + 0.5 * np.sinh(_PATH)) * _PATH_WEIGHTS
+        chance = (np.exp(-_log1p(-np.outer(s, ratios)) @ half_dofs - s * x) / s * ds).imag.sum() / math.pi
+        if saddle < 0:  # the path has passed on the other side of the pole, whose residue is 1
+            chance += 1
+        return float(np.clip(chance, sys.float_info.min, 1))
 
 
 def _log1p(z: np.ndarray) -> np.ndarray:
@@ -101,10 +117,12 @@ def known_gaussian(betas: tuple[float, ...]) -> ChiSquareSum:
         means = np.outer(means, math.sqrt(1 - ratio**2) * central * ratio**degrees).ravel()
         largest = np.argsort(-values, kind="stable")[:_TERMS]
         values, means = values[largest], means[largest]
+    # Centring the kernel takes the Gaussian's mean embedding out of it.
     embedding = np.sqrt(values * means)
     weights = np.linalg.eigvalsh(np.diag(values) - np.outer(embedding, embedding))
 
     def product(*factors: int) -> float:
+        """Π (1 + factor · β²)^(−1/2), over these factors and all dimensions."""
         return math.exp(-sum(math.log1p(factor * min(beta, 1e100) ** 2) for factor in factors for beta in betas) / 2)
 
     variance = 2 * (product(4) - 2 * product(1, 3) + product(2, 2))
@@ -119,7 +137,7 @@ def fitted_gaussian(m: int, beta: float) -> ChiSquareSum:
     touches only degrees 0 to 2, where the series' Gram matrix has a closed form.
     """
     b, half = beta**2, m / 2
-    harmonics = (1, m, m * (m + 1) / 2 - 1)
+    harmonics = (1, m, m * (m + 1) / 2 - 1)  # how many there are of degrees 0, 1 and 2
     weights, dofs = [], []
     for degree, count in enumerate(harmonics):
         j = np.arange(_TERMS) + (4 - degree) // 2
@@ -128,9 +146,11 @@ def fitted_gaussian(m: int, beta: float) -> ChiSquareSum:
         log_moment = p * math.log(2 * b / (1 + 2 * b)) + gammaln(half + p) - gammaln(half) - half * math.log1p(2 * b)
         weights.append(np.linalg.eigvalsh(np.exp(log_moment + np.add.outer(log_c, log_c) / 2)))
         dofs.append(np.full(_TERMS, count))
+    # The higher harmonics keep the kernel's own eigenvalues: one for each monomial of degree k, less those above.
     k, ratio = np.arange(3, 60), _decay(beta)
     weights.append((1 - ratio) ** m * ratio**k)
     dofs.append(np.rint(comb(k + m - 1, k)) - np.where(k % 2, harmonics[1], harmonics[0] + harmonics[2]))
+    # Henze and Wagner's mean and variance.
     a, w, pairs = 1 + 2 * b, (1 + b) * (1 + 3 * b), m * (m + 2)
     mean = 1 - a**-half * (1 + m * b / a + pairs * b**2 / (2 * a**2))
     variance = (

@@ -13,11 +13,17 @@ from gmdist.stats.samples import Samples
 ALL_PAIRS_UP_TO = 30_000
 _MIN_GROUP = 1000
 _VALUES_HELD = 2**24
-_TILE, _PARTS, _FAR = 256, 8, 140
+#: The side of a tile, and the number of parts among which the rows of tiles are dealt.
+_TILE, _PARTS = 256, 8
+#: In bandwidths from the median. Between two points this far out, |x|² + |y|² − 2 x·y would cancel.
+_FAR = 140
+#: exp is slow where it gives subnormal numbers, so exponents are held here. Only points this far apart come near it.
+_LEAST_EXPONENT, _FAR_APART = -600, 34
 
 
 def group_count(n: int) -> int:
-    return -(-n // max(ALL_PAIRS_UP_TO**2 // n, _MIN_GROUP))
+    group_size = max(ALL_PAIRS_UP_TO**2 // n, _MIN_GROUP)
+    return math.ceil(n / group_size)
 
 
 def random_groups(samples: Samples, count: int) -> Iterator[np.ndarray]:
@@ -47,27 +53,31 @@ def kernel_sums(points: np.ndarray, values: np.ndarray, threads: int = 1) -> np.
     x = points - np.median(points, axis=0)
     half_norms = (x * x).sum(1, keepdims=True) / 2
     ones = np.ones_like(half_norms)
+    # The product of a row of each is −|xᵢ − xⱼ|²/2.
     left, right = np.hstack([x, -half_norms, ones]), np.hstack([x, ones, -half_norms])
-    blocks = [slice(start, start + _TILE) for start in range(0, len(x), _TILE)]
-    reach = [math.sqrt(2 * half_norms[block].max()) for block in blocks]
+    spans = [slice(start, start + _TILE) for start in range(0, len(x), _TILE)]
+    reach = [math.sqrt(2 * half_norms[span].max()) for span in spans]
     # A fixed number of parts, each with its own sums, so that threads change no bit.
-    sums = np.zeros((_PARTS if len(blocks) > 2 * _PARTS else 1, *values.shape))
+    parts = _PARTS if len(spans) > 2 * _PARTS else 1
+    sums = np.zeros((parts, *values.shape))
 
     def add_part(part: int) -> None:
-        for i in range(part, len(blocks), len(sums)):
-            for j, columns in enumerate(blocks[: i + 1]):
-                rows = blocks[i]
-                if min(reach[i], reach[j]) > _FAR:  # the expanded square would cancel
+        for i in range(part, len(spans), parts):
+            for j in range(i + 1):
+                rows, columns = spans[i], spans[j]
+                if min(reach[i], reach[j]) > _FAR:
                     tile = cdist(x[rows], x[columns], "sqeuclidean") / -2
                 else:
                     tile = left[rows] @ right[columns].T
-                in_torch = torch.from_numpy(tile)  # whose exp is vectorised
-                (in_torch.clamp_(-600, 0) if reach[i] + reach[j] > 34 else in_torch).exp_()  # subnormals are slow
+                in_torch = torch.from_numpy(tile)  # the same memory; torch's exp is vectorised
+                if reach[i] + reach[j] > _FAR_APART:
+                    in_torch.clamp_(_LEAST_EXPONENT, 0)
+                in_torch.exp_()
                 if i == j:
                     np.fill_diagonal(tile, 0)
                 else:
                     sums[part, columns] += tile.T @ values[rows]
                 sums[part, rows] += tile @ values[columns]
 
-    in_threads(add_part, range(len(sums)), threads)
+    in_threads(add_part, range(parts), threads)
     return np.asarray(sums.sum(axis=0))

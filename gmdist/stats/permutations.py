@@ -15,6 +15,7 @@ from scipy.special import gammaln
 from gmdist.runtime.jit import kernel
 from gmdist.stats.samples import Samples
 
+#: The most distinct rows in a pool, and the most numbers that are read from one side.
 _MOST_DISTINCT, _MOST_VALUES = 2000, 10**7
 #: Random splits give the p-value when this many of them are as extreme as the samples' own.
 _ENOUGH_EXTREME = 5
@@ -51,11 +52,13 @@ def permutation_p_value(x: Samples, y: Samples, bandwidth: float) -> float:
     # One seed for all data would give every test of these sizes the same error.
     rng = np.random.default_rng(zlib.crc32(pool.observed.tobytes()))
     faster: Literal["count", "marginals"] = "count" if pool.counts.sum() < 10 * distinct else "marginals"
-    splits = rng.multivariate_hypergeometric(pool.counts, size, max(999, 30_000 // distinct), method=faster)
+    tries = max(999, 30_000 // distinct)  # splits of few distinct rows are cheap, so more are drawn
+    splits = rng.multivariate_hypergeometric(pool.counts, size, tries, method=faster)
     extreme = int((pool.statistic(splits) >= level).sum())
     if extreme >= _ENOUGH_EXTREME:
         return (1 + extreme) / (1 + len(splits))
-    return min(_far_tail(pool, level, splits[: max(200, 60_000 // distinct)], rng), bound)
+    climbers = splits[: max(200, 60_000 // distinct)]
+    return min(_far_tail(pool, level, climbers, rng), bound)
 
 
 def _pool(small: Samples, large: Samples, bandwidth: float) -> Pool:
@@ -125,6 +128,8 @@ def _far_tail(pool: Pool, level: float, splits: np.ndarray, rng: np.random.Gener
     """Multilevel splitting: the chance of reaching `level` as a product of chances that are not small.
 
     Each round keeps the most extreme splits, copies them, and lets the copies wander without falling back.
+    This is the method of Au and Beck, "Estimation of small failure probabilities in high dimensions by subset
+    simulation", Probabilistic Engineering Mechanics 16 (2001).
     """
     chance, splits = 1.0, splits.astype(float)
     expected = pool.counts * (pool.observed.sum() / pool.counts.sum())
@@ -141,9 +146,8 @@ def _far_tail(pool: Pool, level: float, splits: np.ndarray, rng: np.random.Gener
         if floor == level:
             return chance
         splits = splits[np.resize(rng.permutation(kept), len(splits))]
-        _wander(
-            pool.gram, pool.counts, splits, (splits - expected) @ pool.gram, pool.statistic(splits), floor, steps, rng
-        )
+        fields = (splits - expected) @ pool.gram
+        _wander(pool.gram, pool.counts, splits, fields, pool.statistic(splits), floor, steps, rng)
     return chance
 
 
@@ -166,11 +170,15 @@ def _wander(
             source, target = int(rng.random() * distinct), int(rng.random() * distinct)
             if counts[commonest] > distinct:  # most true exchanges are then with that row
                 choice = rng.random()
-                source, target = commonest if choice < 1 / 3 else source, commonest if choice > 2 / 3 else target
+                if choice < 1 / 3:
+                    source = commonest
+                elif choice > 2 / 3:
+                    target = commonest
             if source == target or split[source] == 0 or split[target] == counts[target]:
                 continue
             # Frequent rows move in strides, to cross their spread in a few steps.
-            stride, odds = 1 + int(rng.random() * (math.sqrt(min(counts[source], counts[target])) - 1)), 1.0
+            stride = 1 + int(rng.random() * (math.sqrt(min(counts[source], counts[target])) - 1))
+            odds = 1.0  # the number of ways to make the new split, over that of the old
             for moved in range(stride):
                 odds *= max(split[source] - moved, 0) / (counts[source] - split[source] + moved + 1)
                 odds *= max(counts[target] - split[target] - moved, 0) / (split[target] + moved + 1)

@@ -9,7 +9,7 @@ import math
 import numpy as np
 from scipy.special import chdtrc
 
-from gmdist.stats.power_laws import QUANTILE, Curve, Fit
+from gmdist.stats.power_laws import QUANTILE, RATIOS_AHEAD, Curve, Fit
 
 _POWERS = np.array([0.5, 1.0, 2.0])
 #: How much more χ² than a bent power law's a plateau may have, by its number of terms. With two, it has one fewer, and
@@ -23,7 +23,7 @@ class Plateau:
     def __init__(self, curve: Curve, power: float, terms: int) -> None:
         self.curve, self._power, self.terms = curve, power, terms
         roots = self._root(curve.y)
-        errors = roots * np.maximum(curve.se / curve.y, 1e-9) / power
+        errors = roots * curve.relative_errors / power
         design = np.vander(curve.x[-1] / curve.x, terms, increasing=True) / errors[:, None]
         self._solve = np.linalg.pinv(design)
         self._coefficients = self._solve @ (roots / errors)
@@ -47,10 +47,9 @@ class Plateau:
         # A negative constant is a plateau too, of a signed statistic that passes through zero.
         if abs(self._constant) + errors * self._constant_se >= self._root(level):
             return math.inf
-        ratios = np.exp(np.sinh(np.linspace(0, 5, 2000)))
-        basis = np.vander(1 / ratios, self.terms, increasing=True)
+        basis = np.vander(1 / RATIOS_AHEAD, self.terms, increasing=True)
         roots = basis @ self._coefficients + errors * np.linalg.norm(basis @ self._solve, axis=1)
-        return float(self.curve.x[-1] * ratios[roots >= self._root(level)].max(initial=1))
+        return float(self.curve.x[-1] * RATIOS_AHEAD[roots >= self._root(level)].max(initial=1))
 
 
 def plateaus(curve: Curve) -> list[Plateau]:
@@ -61,8 +60,9 @@ def plateaus(curve: Curve) -> list[Plateau]:
     found = []
     for terms in _EXTRA_MISFIT:
         fits = (Plateau(curve[first:], power, terms) for first in range(len(curve) - 2))
-        found.append(next((fit for fit in fits if fit.is_adequate), None))
-    return [fit for fit in found if fit]
+        if longest := next((fit for fit in fits if fit.is_adequate), None):
+            found.append(longest)
+    return found
 
 
 def visible_plateau(curve: Curve) -> Plateau | None:

@@ -15,7 +15,10 @@ _ENOUGH_ROWS = 200
 _ENOUGH_PAIRS = 2000
 #: With fewer distinct values the statistic moves in steps, which take a hundred times the rows to smooth out.
 _ENOUGH_VALUES = 16
+#: The most bins whose spectrum is found, and otherwise the rows that stand for the pool.
 _MOST_BINS, _SUBSAMPLE = 300, 1200
+#: A subsample has missed rare rows if the whole pool is this many times as dissimilar.
+_MISSED_ROWS = 1.15
 _NO_NOISE = ChiSquareSum(np.zeros(0), np.zeros(0))
 
 
@@ -43,14 +46,15 @@ def _well_shared(squares: np.ndarray, shares: np.ndarray, rows: int, values: int
 
 def from_bins(bins: Bins, bandwidth: float, smaller: int) -> PooledNull | None:
     """The centred kernel's spectrum, with each bin as one weighted point. None if the bins do not suit that."""
-    positions, moments = bins.without_blocks()
+    positions, moments = bins.without_folds()
     if len(positions) > _MOST_BINS:
         return None
     counts, offsets, offset_squares = moments.T[:3]
     shares = counts / counts.sum()
     gram = centred(kernel_less_one((positions + offsets / counts)[:, None] / bandwidth), shares)
     # Points leave out the spread within bins, which is all there is under a very wide kernel.
-    if (offset_squares - offsets**2 / counts).sum() / counts.sum() / bandwidth**2 > 0.01 * shares @ gram.diagonal():
+    within_bins = (offset_squares - offsets**2 / counts).sum() / counts.sum() / bandwidth**2
+    if within_bins > 0.01 * shares @ gram.diagonal():
         return None
     weights = np.linalg.eigvalsh(gram * np.sqrt(np.outer(shares, shares)))
     weights = weights[weights > 1e-14]
@@ -67,15 +71,19 @@ def from_subsample(x: Samples, y: Samples, bandwidth: float, dissimilarity: floa
     n, sums = len(gram), gram.sum(axis=0)
     if n < 4:
         return PooledNull(_NO_NOISE, False)
+    # Centred so that the mean square is unbiased: the U-centring of Székely and Rizzo, "Partial distance correlation
+    # with methods for dissimilarities", Annals of Statistics 42 (2014).
     centred = gram - (sums + sums[:, None]) / (n - 2) + sums.sum() / ((n - 1) * (n - 2))
     np.fill_diagonal(centred, 0)
     squares = centred**2
+    # `second`, `third` and `fourth` are the sums of those powers of the eigenvalues.
     second = squares.sum() / (n * (n - 3))
     if second < 1e-28:
         return PooledNull(_NO_NOISE, False)
     smaller, shares = min(x.count, y.count), np.full(n, 1 / n)
-    typical = 1e-10 < dissimilarity < 1.15 * -gram.mean()  # below, the statistic is lost in rounding
-    if not (typical and _well_shared(squares, shares, min(smaller, n), len(np.unique(sums.astype(np.float32))))):
+    typical = 1e-10 < dissimilarity < _MISSED_ROWS * -gram.mean()  # below, the statistic is lost in rounding
+    distinct_rows = len(np.unique(sums.astype(np.float32)))  # equal rows have equal sums, but for rounding
+    if not (typical and _well_shared(squares, shares, min(smaller, n), distinct_rows)):
         return PooledNull(ChiSquareSum(np.array([second**0.5]), np.ones(1)), False)
     paths = centred @ centred.T
     np.fill_diagonal(paths, 0)

@@ -21,6 +21,10 @@ _LASTING = -0.1
 _SMALL_BEND = 0.3
 #: A point with a larger relative error says little about the curve's bend.
 _PRECISE = 0.15
+#: Multiples of an x at which a crossing is looked for: close together near 1, and reaching 1e32.
+RATIOS_AHEAD = np.exp(np.sinh(np.linspace(0, 5, 2000)))
+#: exp overflows past this.
+_LARGEST_LOG = 709
 
 
 @dataclass(frozen=True)
@@ -37,13 +41,18 @@ class Curve:
     def __getitem__(self, index: slice | np.ndarray) -> "Curve":
         return Curve(self.x[index], self.y[index], self.se[index])
 
+    @property
+    def relative_errors(self) -> np.ndarray:
+        """The errors of log y. They are never zero, so that they can weight a fit."""
+        return np.maximum(self.se / self.y, 1e-9)
+
 
 class Fit:
     """Weighted least squares in logarithms. Without an `order` it is a straight line."""
 
     def __init__(self, curve: Curve, order: float | None = None) -> None:
         self._first, self._order = curve.x[0], order
-        errors = np.maximum(curve.se / curve.y, 1e-9)
+        errors = curve.relative_errors
         design, logs = self._basis(curve.x) / errors[:, None], np.log(curve.y) / errors
         self._solve = np.linalg.pinv(design)
         self._coefficients = self._solve @ logs
@@ -51,7 +60,7 @@ class Fit:
         self.dof = len(curve) - len(self._coefficients)
         spreads = np.linalg.norm(self._solve, axis=1)
         self.slope, self.slope_se = float(self._coefficients[1]), float(spreads[1])
-        self.prefactor = math.exp(min(self._coefficients[0] - self.slope * math.log(self._first), 709))
+        self.prefactor = math.exp(min(self._coefficients[0] - self.slope * math.log(self._first), _LARGEST_LOG))
         #: In standard errors. It is positive where the slope rises with x.
         self.bend = 0.0 if order is None else float(self._coefficients[2] / spreads[2])
 
@@ -114,11 +123,14 @@ def lasting_bend(curve: Curve) -> int:
     # Close or noisy points show a bend only over a longer range.
     for count in range(4, len(curve) + 1):
         slow, dying, lasting = (Fit(curve[-count:], order) for order in (_RATE_ORDERS[0], 1, _LASTING))
-        if abs(lasting.bend) > 3 and abs(dying.misfit - lasting.misfit) > 4:
+        bends_clearly, fits_differ = abs(lasting.bend) > 3, abs(dying.misfit - lasting.misfit) > 4
+        if bends_clearly and fits_differ:
             return int(np.sign(lasting.bend)) if lasting.misfit < min(slow.misfit, dying.misfit) else 0
     middle = len(curve) // 2
     change = Fit(curve[middle:]).slope - Fit(curve[: middle + 1]).slope
-    return int(np.sign(change)) if abs(change) > _SMALL_BEND and abs(Fit(curve, _LASTING).bend) > QUANTILE else 0
+    if abs(change) > _SMALL_BEND and abs(Fit(curve, _LASTING).bend) > QUANTILE:
+        return int(np.sign(change))
+    return 0
 
 
 def crossing(curve: Curve, level: float) -> tuple[float, float, float]:
@@ -127,22 +139,35 @@ def crossing(curve: Curve, level: float) -> tuple[float, float, float]:
     curve = curve[: last_above + 3]
     beyond = last_above == len(curve) - 1
     precise = np.flatnonzero(curve.se < _PRECISE * curve.y)
-    near = curve[min(precise[-3], last_above) if len(precise) >= 3 else 0 :]
-    x = near.x[0] * np.exp(np.sinh(np.linspace(0, 5, 2000)))
+    has_three_precise = len(precise) >= 3
+    near = curve[min(precise[-3], last_above) :] if has_three_precise else curve
+    x = near.x[0] * RATIOS_AHEAD
 
     def root(logs: np.ndarray) -> float:
+        """Where log y, given at `x`, first falls through the level."""
         gaps = logs - math.log(level)
-        for i in np.flatnonzero((gaps[:-1] >= 0) & (gaps[1:] < 0))[:1]:
-            return float(x[i] * (x[i + 1] / x[i]) ** (gaps[i] / (gaps[i] - gaps[i + 1])))
-        return math.inf if gaps[-1] >= 0 else float(x[0])
+        falls = np.flatnonzero((gaps[:-1] >= 0) & (gaps[1:] < 0))
+        if not len(falls):
+            return math.inf if gaps[-1] >= 0 else float(x[0])
+        i = falls[0]
+        return float(x[i] * (x[i + 1] / x[i]) ** (gaps[i] / (gaps[i] - gaps[i + 1])))
 
     if len(near) == 2:
         return root(Fit(near).at(x)), 0, math.inf
-    best = Fit(near, 1) if _bends(near) else Fit(near[1:] if len(precise) >= 3 else near)
+    if _bends(near):
+        best = Fit(near, 1)
+    elif has_three_precise:  # a line can then spare the point that is furthest away
+        best = Fit(near[1:])
+    else:
+        best = Fit(near)
     # Between points it does no harm to allow for a bend that grows, too.
     orders = _WIDTH_ORDERS if beyond else (-1, *_WIDTH_ORDERS)
-    width, fits = root(best.at(x)), [best, *(Fit(near, order) for order in orders)]
-    low, high = min(root(fit.at(x, -QUANTILE)) for fit in fits), max(root(fit.at(x, QUANTILE)) for fit in fits)
-    if beyond and (direction := lasting_bend(curve)):
-        low, high = (low, math.inf) if direction > 0 else (0, high)
-    return width, low, high
+    fits = [best, *(Fit(near, order) for order in orders)]
+    low = min(root(fit.at(x, -QUANTILE)) for fit in fits)
+    high = max(root(fit.at(x, QUANTILE)) for fit in fits)
+    direction = lasting_bend(curve) if beyond else 0
+    if direction > 0:
+        high = math.inf
+    elif direction < 0:
+        low = 0
+    return root(best.at(x)), low, high

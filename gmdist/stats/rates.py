@@ -29,6 +29,30 @@ def fit_rate(stats: xr.Dataset, name: str, along: str) -> xr.Dataset:
     """The power law |name| = prefactor · along^slope that the curve tends to as `along` grows, with a 95% interval.
 
     The interval is open on a side where the points do not settle the rate, and reaches 0 if the curve may level off.
+
+    Parameters
+    ----------
+    stats : xarray.Dataset
+        The result of `gmdist.run`, or results of `gmdist.summarize` that are joined along a dimension.
+    name : str
+        An estimate in it, such as "mmd2". Only its resolved and reliable points are fitted.
+    along : str
+        A numeric dimension of that estimate, such as "width".
+
+    Returns
+    -------
+    xarray.Dataset
+        `slope`, `slope_low`, `slope_high`, `prefactor` and `points`, over the estimate's other dimensions.
+
+    Examples
+    --------
+    >>> import gmdist, xarray as xr
+    >>> widths = xr.DataArray([4, 8, 16, 32], dims="width", name="width")
+    >>> draws = [gmdist.sample(gmdist.Network([width]), 100_000) for width in widths.values]
+    >>> stats = xr.concat([gmdist.summarize(each) for each in draws], widths)
+    >>> fit = gmdist.fit_rate(stats, "excess_kurtosis", along="width")
+    >>> fit.slope_low.item() < -1 < fit.slope_high.item()
+    True
     """
     long_names = {
         "slope": f"asymptotic exponent of {name} in {along}",
@@ -46,6 +70,29 @@ def width_needed(stats: xr.Dataset, name: str, along: str, below: float) -> xr.D
 
     Between measured points this interpolates; past them it extrapolates and says so. It is inf
     where the distance levels off or grows above `below`, and NaN where the data cannot tell.
+
+    Parameters
+    ----------
+    stats, name, along
+        As for `fit_rate`.
+    below : float
+        The level, in the estimate's units.
+
+    Returns
+    -------
+    xarray.Dataset
+        `width`, `width_low`, `width_high` and `extrapolated`, over the estimate's other dimensions.
+
+    Examples
+    --------
+    One hidden ReLU layer gives an excess kurtosis of 15 / width, which is 1.5 at a width of 10.
+
+    >>> import gmdist, xarray as xr
+    >>> widths = xr.DataArray([4, 8, 16, 32], dims="width", name="width")
+    >>> draws = [gmdist.sample(gmdist.Network([width]), 100_000) for width in widths.values]
+    >>> stats = xr.concat([gmdist.summarize(each) for each in draws], widths)
+    >>> round(gmdist.width_needed(stats, "excess_kurtosis", along="width", below=1.5).width.item())
+    10
     """
     below = finite_number("below", below)
     long_names = {
@@ -92,12 +139,17 @@ def _for_each_curve(
     x = stats[along].values.astype(float)
     order = [index for index in np.argsort(x) if 0 < x[index] < math.inf]
     columns = [stats[f"{name}{end}"] for end in ("", "_se", "_resolved", "_reliable")]
-    columns.append(stats.get(f"{name}_floor", 0 * columns[1]))
+    columns.append(stats.get(f"{name}_floor", xr.zeros_like(stats[name])))
     trend = trend_along(stats, name, along)
     if name == "mmd2" and "mmd2_limit" in stats and trend in (Trend.MIXTURE, Trend.UNKNOWN):
         columns += [stats["mmd2_limit"].where(usable(stats, "mmd2_limit")), stats["mmd2_limit_se"]]
+
+    def one_curve(*values: np.ndarray) -> tuple[float, ...]:
+        measured = _measured(trend, x[order], *(each[order] for each in values))
+        return tuple(float(each) for each in analyse(measured))
+
     outputs = xr.apply_ufunc(
-        lambda *values: tuple(map(float, analyse(_measured(trend, x[order], *(each[order] for each in values))))),
+        one_curve,
         *(column.compute() for column in xr.broadcast(*columns)),
         input_core_dims=[[along]] * len(columns),
         output_core_dims=[[]] * len(long_names),
@@ -115,15 +167,18 @@ def _measured(trend: Trend, x: np.ndarray, *columns: np.ndarray) -> _Measured:
     certain = good & (size >= _BEYOND_DOUBT * se)
     sunk = np.logical_or.accumulate(reliable & ~good)
     signs = np.sign(value[certain if certain.any() else good])
-    good &= certain | (~sunk & (np.sign(value) == signs[:1].sum()))
+    first_sign = signs[0] if len(signs) else 0
+    good &= certain | (~sunk & (np.sign(value) == first_sign))
     if len(set(signs)) > 1:  # only the points after the last change of sign can follow a power law
-        good = (good | certain) & (x > x[good | certain][np.sign(value[good | certain]) != signs[-1]].max())
+        last_of_other_sign = x[good & (np.sign(value) != signs[-1])].max()
+        good &= x > last_of_other_sign
     # Noise adds to a distance that has a floor, roughly in quadrature.
     noise = _NOISE_PER_FLOOR * np.nan_to_num(floor)
     good &= size > noise
     share = np.sqrt(1 - (noise[good] / size[good]) ** 2)
     curve = Curve(x[good], size[good] * share, se[good] / share)
-    return _Measured(curve, Curve(x, size, se)[reliable], _constant_limit(Curve(x, *limit)) if limit else None, trend)
+    constant_limit = _constant_limit(Curve(x, *limit)) if limit else None
+    return _Measured(curve, Curve(x, size, se)[reliable], constant_limit, trend)
 
 
 def _constant_limit(limits: Curve) -> tuple[float, float] | None:
@@ -134,7 +189,7 @@ def _constant_limit(limits: Curve) -> tuple[float, float] | None:
     line = Fit(limits)
     if abs(line.slope) > 4 * line.slope_se or line.slope - 3 * line.slope_se < 2 * _LEVEL_SLOPE:
         return None
-    weights = np.maximum(limits.se / limits.y, 1e-9) ** -2
+    weights = limits.relative_errors**-2
     mean = float(np.average(limits.y, weights=weights))
     return mean, mean / math.sqrt(weights.sum())
 
@@ -147,12 +202,14 @@ def _rate(measured: _Measured) -> tuple[float, ...]:
 
 
 def _width(measured: _Measured, below: float) -> tuple[float, float, float, bool]:
+    """The width, the two ends of its interval, and whether it is extrapolated."""
     curve, reliable = measured.curve, measured.reliable
     rate = asymptotic_rate(curve)
     # What the points show by themselves: the last that is surely above, and the next that is surely under.
     last_above = curve.x[curve.y >= below].max(initial=0)
     least = curve.x[curve.y - 3 * curve.se > below].max(initial=0)
-    most = reliable.x[(reliable.y + QUANTILE * reliable.se < below) & (reliable.x > last_above)].min(initial=math.inf)
+    surely_under = reliable.y + QUANTILE * reliable.se < below
+    most = reliable.x[surely_under & (reliable.x > last_above)].min(initial=math.inf)
     if not last_above:
         first = min(most, curve.x.min(initial=math.inf))
         if first == math.inf or rate.low > 0:  # a curve that rises may yet pass `below`
@@ -170,7 +227,8 @@ def _width(measured: _Measured, below: float) -> tuple[float, float, float, bool
         _, _, high = _over_limit(curve, below, limit + QUANTILE * error)
     else:
         width, low, high = crossing(curve, below)
-        if extrapolated and rate.low > _LEVEL_SLOPE and rate.high >= 0 and low > 10 * curve.x[-1]:
+        has_levelled_off = rate.low > _LEVEL_SLOPE and rate.high >= 0
+        if extrapolated and has_levelled_off and low > 10 * curve.x[-1]:
             width = high = math.inf
         elif width == math.inf or (extrapolated and rate.low <= _LEVEL_SLOPE < rate.slope):
             width = math.nan  # it hardly falls yet, or the points are too few to tell

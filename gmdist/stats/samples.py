@@ -8,15 +8,19 @@ from typing import Any, NoReturn
 import numpy as np
 
 from gmdist.errors import GmdistError
+from gmdist.io.numbers import as_array, holds_real_numbers
 from gmdist.stats.moments import Extent
 from gmdist.stats.reduction import PIECE, add
 
 MAX_DIMENSIONS = 4096
+_MOST_NAMES_SHOWN = 5
 #: What pandas and R call the column of row numbers that they write.
 ROW_NUMBER_NAMES = ("Unnamed: 0", "rownames", "row.names")
 
 
 class Samples:
+    """Rows of one or more columns. A lazy array stays lazy, and `name` is what messages call it."""
+
     def __init__(self, name: str, values: Any) -> None:
         self.name = name
         self.columns = column_names(values)
@@ -24,16 +28,14 @@ class Samples:
             if column in ROW_NUMBER_NAMES:
                 raise GmdistError(f"{name}: its column {column!r} holds row numbers, not samples; drop that column")
         self._order: list[int] | slice = slice(None)
-        if hasattr(values, "detach"):  # torch
-            values = values.detach().cpu()
-            values = (values.float() if values.element_size() < 4 else values).numpy()
-        elif hasattr(values, "dims") and hasattr(values, "data"):  # xarray, whose data may be lazy
+        if hasattr(values, "dims") and hasattr(values, "data"):  # xarray, whose data may be lazy
             values = (values.transpose("sample", ...) if "sample" in values.dims else values).data
-        if not hasattr(values, "chunks"):
+        is_lazy = hasattr(values, "chunks")  # Dask, Zarr or HDF5
+        if not is_lazy:
             values = self._in_memory(values)
-        if values.dtype.kind not in "biuf":
+        if not holds_real_numbers(values):
             raise GmdistError(f"{name}: must hold real numbers, not {values.dtype}")
-        if values.ndim not in (1, 2) or 0 in values.shape or not values.shape[0] >= 2:
+        if values.ndim not in (1, 2) or 0 in values.shape or not values.shape[0] >= 2:  # Dask's length may be NaN
             raise GmdistError(f"{name}: must have shape (n,) or (n, m), with at least 2 samples; got {values.shape}")
         self._values = values
         self.count = int(values.shape[0])
@@ -44,14 +46,12 @@ class Samples:
             )
 
     def _in_memory(self, values: Any) -> np.ndarray:
-        if np.ma.isMaskedArray(values):
+        if np.ma.isMaskedArray(values):  # as NaN, the first masked value is refused by its index
             return np.ma.filled(values.astype(float), np.nan)
-        try:
-            array = np.asarray(values)
-        except ValueError:
-            raise GmdistError(f"{self.name}: its rows have different lengths; give shape (n,) or (n, m)") from None
+        array = as_array(self.name, values, "must have shape (n,) or (n, m)")
         if array.dtype.kind not in "OUS":
             return array
+        # Objects and text are read one by one, so that a message can name the first that is no number.
         numbers = np.empty(array.shape)
         for index, value in np.ndenumerate(array):
             try:
@@ -91,8 +91,11 @@ class Samples:
 
     def raise_not_finite(self) -> NoReturn:
         for piece, start in self.pieces():
-            for row, column in np.argwhere(~np.isfinite(piece))[:1]:
-                self._refuse((start + row, column)[: self._values.ndim], str(piece[row, column]))
+            not_finite = np.argwhere(~np.isfinite(piece))
+            if len(not_finite):
+                row, column = not_finite[0]
+                index = (start + row,) if self._values.ndim == 1 else (start + row, column)
+                self._refuse(index, str(piece[row, column]))
         raise GmdistError(f"{self.name}: its range is too large for float64; rescale it")
 
     def _refuse(self, index: tuple[int, ...], value: str) -> NoReturn:
@@ -125,13 +128,19 @@ def order_of_columns(owner: str, names: list[Hashable] | None, samples: Samples)
     if set(names) != set(wanted):
         if list(range(len(names))) in (names, wanted):  # pandas numbers columns that have no names
             return slice(None)
-        lone = [(owner, names, set(wanted)), (samples.name, wanted, set(names))]
-        differences = [(who, [repr(each) for each in own if each not in others]) for who, own, others in lone]
-        listed = " and ".join(
-            f"only {who} has {', '.join(extra[:5])}{', …' * (len(extra) > 5)}" for who, extra in differences if extra
-        )
+        differences = _only_in(owner, names, wanted), _only_in(samples.name, wanted, names)
+        listed = " and ".join(each for each in differences if each)
         raise GmdistError(f"{owner}: columns match by name, but {listed}; rename or drop them")
     if not len(set(names)) == len(names) == len(wanted):
         raise GmdistError(f"{owner}: columns match by name, but a name repeats; give each column its own")
     positions = {name: position for position, name in enumerate(names)}
     return [positions[name] for name in wanted]
+
+
+def _only_in(owner: str, names: list[Hashable], others: list[Hashable]) -> str:
+    """For a message: the first few names that the other side lacks. It is empty if there are none."""
+    shared = set(others)
+    extra = [repr(name) for name in names if name not in shared]
+    if len(extra) > _MOST_NAMES_SHOWN:
+        extra = [*extra[:_MOST_NAMES_SHOWN], "…"]
+    return f"only {owner} has {', '.join(extra)}" if extra else ""

@@ -6,7 +6,7 @@ import numpy as np
 
 from gmdist.runtime.jit import inline, kernel
 from gmdist.stats.bins import INVERSE_FACTORIALS, ORDER, add_moments
-from gmdist.stats.jackknife import BLOCKS, replicates
+from gmdist.stats.jackknife import FOLDS, replicates
 from gmdist.stats.moments import Extent
 
 # A bin is the exponent and top three mantissa bits of V/mean + _OFFSET, so it is at most an eighth of its
@@ -19,6 +19,8 @@ _FIRST_CODE = int(np.float64(_OFFSET).view(np.int64)) >> _SHIFT
 _U = np.arange(-7.5, 10.6, 0.3)
 FREQUENCIES = 0.75 * np.log1p(np.exp(_U))
 _STEPS = 0.3 * 0.75 / (1 + np.exp(-_U))
+#: exp is taken as zero below this. Above, it is a short series at y / 2⁷, squared seven times.
+_LEAST_EXPONENT, _SQUARINGS = -42.0, 7
 _EXP_SERIES = tuple(1 / math.factorial(k) for k in range(11, 0, -1))
 
 
@@ -28,13 +30,15 @@ def frequency_weights(stretch: np.ndarray) -> np.ndarray:
 
 
 def _centres(count: int) -> np.ndarray:
+    """Of the first bins. The middle of one is the float with its code and then a single 1 bit."""
     codes = np.arange(count - 1, dtype=np.int64) + _FIRST_CODE
     return np.r_[0.0, ((2 * codes + 1) << (_SHIFT - 1)).view(np.float64) - _OFFSET]
 
 
 @kernel
 def _bin_of(v: float) -> int:
-    return int((np.float64(v + _OFFSET).view(np.int64) >> _SHIFT) - _FIRST_CODE + 1) * (v > 0)
+    code = np.float64(v + _OFFSET).view(np.int64) >> _SHIFT
+    return int(code - _FIRST_CODE + 1) if v > 0 else 0
 
 
 @kernel
@@ -42,33 +46,33 @@ def _fill(
     v: np.ndarray,
     scale: float,
     weights: np.ndarray,
-    blocks: np.ndarray,
+    folds: np.ndarray,
     centres: np.ndarray,
     table: np.ndarray,
 ) -> None:
     for i in range(len(v)):
         k = min(np.uint32(_bin_of(v[i] * scale)), np.uint32(len(centres) - 1))
-        add_moments(table, blocks[i] * len(centres) + k, v[i] * scale - centres[k], weights[i] if len(weights) else 1.0)
+        add_moments(table, folds[i] * len(centres) + k, v[i] * scale - centres[k], weights[i] if len(weights) else 1.0)
 
 
-def scale_sums(v: np.ndarray, extent: Extent, blocks: np.ndarray, weights: np.ndarray | None = None) -> np.ndarray:
-    """Weighted moments over (block, bin, order) of variances `v`, in units of their mean."""
+def scale_sums(v: np.ndarray, extent: Extent, folds: np.ndarray, weights: np.ndarray | None = None) -> np.ndarray:
+    """Weighted moments over (fold, bin, order) of variances `v`, in units of their mean."""
     scale = 1 / extent.mean if extent.mean else 0.0
-    table = np.zeros((BLOCKS, _bin_of(extent.high * scale) + 2, ORDER))
-    _fill(v, scale, np.empty(0) if weights is None else weights, blocks, _centres(table.shape[1]), table)
+    table = np.zeros((FOLDS, _bin_of(extent.high * scale) + 2, ORDER))
+    _fill(v, scale, np.empty(0) if weights is None else weights, folds, _centres(table.shape[1]), table)
     return table
 
 
 @inline
 def _decay(y: float) -> float:
     """exp(y) for y ≤ 0, to about 1e-14. Unlike the library's, it vectorises."""
-    x, grown = max(y, -42.0) / 128, 0.0
+    x, grown = max(y, _LEAST_EXPONENT) / 2**_SQUARINGS, 0.0
     for factor in _EXP_SERIES:
         grown = (grown + factor) * x
     value = 1 + grown
-    for _ in range(7):
+    for _ in range(_SQUARINGS):
         value *= value
-    return value if y > -42 else 0.0
+    return value if y > _LEAST_EXPONENT else 0.0
 
 
 @kernel

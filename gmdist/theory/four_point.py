@@ -12,7 +12,9 @@ from gmdist.network import Activation, Affine, Chain, Law
 from gmdist.network.inputs import Inputs
 from gmdist.network.quadrature import characteristic_function, law_rule, unit_mean
 
-_GRID = 2048
+#: The points at which a first-layer density is found, and how many standard deviations they span.
+_GRID, _GRID_SPAN = 2048, 48
+#: The largest terms of w·x, which keep their own law.
 _EXACT_TERMS = 8
 #: In the logarithm of a variance. A parabola through three knots is good to about 1e-6.
 _KNOT_STEP = 1 / 32
@@ -58,7 +60,8 @@ def _powers(chain: Chain, layer: Affine, spread: float) -> tuple[float, float, f
         position = math.log(spread) / _KNOT_STEP
         knot = round(min(max(position, -_LAST_KNOT), _LAST_KNOT))
         below, at, above = (at_knot(knot + step) for step in (-1, 0, 1))
-        x, bend = position - knot, (above - 2 * at + below) * (abs(position - knot) < 1)
+        x = position - knot
+        bend = above - 2 * at + below if abs(x) < 1 else 0.0  # past the last knot, the line goes straight on
         slope = (above - below) / 2 + x * bend
         logs = at + x * (slope - x * bend / 2)
     return np.exp(logs[0]), np.exp(logs[1] - 2 * logs[0]), slope[0] / _KNOT_STEP
@@ -76,6 +79,7 @@ def _at_one_input(chain: Chain, row: np.ndarray) -> float:
     for layer in middle:
         second, flatness, slope = _powers(chain, layer, chain.weight_variance * second)
         fluctuation = (flatness - 1) / layer.width + (slope**2 * fluctuation if slope else 0)
+    # The weights' share of the output's variance. Fourth cumulants add, each in proportion to its share squared.
     share = chain.weight_variance * second / (chain.weight_variance * second + readout.bias_variance)
     from_weights = 3 * fluctuation + chain.weight_law.cumulant * flatness / readout.fan_in
     return float(share**2 * from_weights + chain.bias_law.cumulant * (1 - share) ** 2)
@@ -87,7 +91,8 @@ def _first_layer_powers(chain: Chain, layer: Affine, row: np.ndarray) -> tuple[f
 
     sizes = np.sort(np.abs(row[row != 0]))[::-1] * math.sqrt(layer.weight_variance)
     terms = [(chain.weight_law, size) for size in sizes[:_EXACT_TERMS]]
-    terms += [(chain.bias_law, math.sqrt(layer.bias_variance))] * bool(layer.bias_variance)
+    if layer.bias_variance:
+        terms.append((chain.bias_law, math.sqrt(layer.bias_variance)))
     if len(terms) <= 2 or (all(law.lattice for law, _ in terms) and len(sizes) <= _EXACT_TERMS):
         z, weights = np.zeros(1), np.ones(1)
         for law, size in terms:
@@ -96,7 +101,7 @@ def _first_layer_powers(chain: Chain, layer: Affine, row: np.ndarray) -> tuple[f
     else:
         # The sum's density, from its characteristic function. The smallest terms count as one
         # Gaussian, widened to three grid steps so that the transform does not ring.
-        step = 48 * math.sqrt(sizes @ sizes + layer.bias_variance) / _GRID
+        step = _GRID_SPAN * math.sqrt(sizes @ sizes + layer.bias_variance) / _GRID
         t = 2 * np.pi * np.fft.rfftfreq(_GRID, step)
         rest = max(sizes[_EXACT_TERMS:] @ sizes[_EXACT_TERMS:], (1.5 * step) ** 2)
         transform = np.exp(-rest * t * t / 2)

@@ -11,10 +11,12 @@ import numpy as np
 from gmdist.network import Activation, Ending, Law
 from gmdist.network.quadrature import bias_rule, unit_mean
 
+#: The range of log s over which a `PowerCurve` is tabulated.
 _LOG_LOW, _LOG_HIGH = -28.0, 24.0
 #: A float32 shifted right by this is its exponent and first mantissa bits, which spares a logarithm.
 SLOPE_SHIFT = 21
-SLOPE_COUNT = 255 << 23 - SLOPE_SHIFT
+#: A float32 has 255 finite exponents, above 23 bits of mantissa.
+SLOPE_COUNT = 255 << (23 - SLOPE_SHIFT)
 
 
 def _is_as_if_gaussian(ending: Ending) -> bool:
@@ -39,8 +41,11 @@ def unit_power(ending: Ending, spread: np.ndarray, fourth: np.ndarray | None) ->
     if activation.sides is None:
         return power_curve(activation, bias, layer.bias_variance)(spread)
     q = spread + layer.bias_variance if layer.bias_variance else spread
-    if activation.growth < 2:
-        return activation.side_moment(2) * (q if activation.growth else q > 0)
+    if activation.growth == 0:
+        return np.where(q > 0, activation.side_moment(2), 0.0)
+    if activation.growth == 1:
+        return activation.side_moment(2) * q
+    # E z⁴ is 3q², plus the fourth cumulants of w·h and of the bias.
     weights_part = 0 if fourth is None else layer.laws.weight_law.cumulant * layer.weight_variance**2 * fourth
     return activation.side_moment(2) * (3 * q * q + weights_part + bias.cumulant * layer.bias_variance**2)
 
@@ -66,7 +71,8 @@ class PowerCurve:
         spline = CubicSpline(knots, np.log(values))
         self._pieces = np.ascontiguousarray(spline.c.T)
         self._ends = np.round(spline(knots[[0, -1]], 1))
-        middles = ((np.arange(SLOPE_COUNT, dtype=np.int32) * 2 + 1) << SLOPE_SHIFT - 1).view(np.float32)
+        # The float32 in the middle of those that share each pattern of leading bits.
+        middles = ((np.arange(SLOPE_COUNT, dtype=np.int32) * 2 + 1) << (SLOPE_SHIFT - 1)).view(np.float32)
         logs = np.log(middles.astype(float)).clip(_LOG_LOW + 12, _LOG_HIGH)
         #: The derivative near each s, by its leading bits.
         self.slopes_by_bits = (spline(logs, 1) * np.exp(spline(logs) - logs)).clip(-1e6, 1e6).astype(np.float32)

@@ -11,7 +11,7 @@ from scipy.spatial.distance import cdist
 from gmdist import GmdistError, mmd_to_gaussian
 from gmdist.stats import null, pairs, samples
 from gmdist.stats.gaussian_null import _simulate, gaussian_null
-from gmdist.stats.jackknife import blocks_of, jackknife
+from gmdist.stats.jackknife import folds_of, jackknife
 
 
 def double_sum(x, cov=None, bandwidth=1.0, unbiased=False):
@@ -66,8 +66,8 @@ def test_the_double_sum_is_matched_at_any_size_and_scale(shape, n, bandwidth, co
     ("shape", "cov", "bandwidth"), [("skewed", None, 1), ("skewed", None, 0.05), ("cauchy", 400, 1)]
 )
 def test_the_jackknife_equals_one_by_brute_force(shape, cov, bandwidth):
-    x, blocks = SHAPES[shape](np.random.default_rng(1), 400), blocks_of(0, 400)
-    subsets = [x, *(x[blocks != block] for block in range(64))]
+    x, folds = SHAPES[shape](np.random.default_rng(1), 400), folds_of(0, 400)
+    subsets = [x, *(x[folds != fold] for fold in range(64))]
     values = np.array([double_sum(each, cov, bandwidth, unbiased=cov is not None) for each in subsets])
     expected, se = jackknife(values, np.array([len(each) for each in subsets]))
     result = mmd_to_gaussian(x, cov, bandwidth)
@@ -140,7 +140,7 @@ def test_error_bars_cover_the_truth(m, cov):
     assert np.mean([abs(each.mmd2 - truth) < 1.96 * each.se for each in results]) > 0.9
     # Laplace samples, sorted: here the error is of first order, and must not be too large either.
     rng = np.random.default_rng(7)
-    draws = [rng.laplace(size=(n, m)) for n in range(1500, 2300, 2)]  # each size has its own blocks
+    draws = [rng.laplace(size=(n, m)) for n in range(1500, 2300, 2)]  # each size has its own folds
     results = [mmd_to_gaussian(x[np.argsort(x[:, 0])], cov) for x in draws]
     mean = np.mean([each.mmd2 for each in results])
     assert 0.9 < np.mean([abs(each.mmd2 - mean) < 1.96 * each.se for each in results]) < 0.98

@@ -29,13 +29,15 @@ def fingerprints(names: Iterable[str], sources: Mapping[str, Source]) -> dict[st
     """For each definition that these "module:function" reach, and for each module's other statements."""
     statements = [(module, node) for module in sources for node in _one_by_one(sources[module])]
     # Python itself calls a module's __getattr__.
-    used, reached = {"__getattr__", *(part for name in names for part in re.split(r"[.:]", name))}, set[int]()
+    used = {"__getattr__", *(part for name in names for part in re.split(r"[.:]", name))}
+    reached: set[int] = set()
     while newly := [i for i, (_, node) in enumerate(statements) if i not in reached and _is_needed(node, used)]:
         reached.update(newly)
         used.update(each for i in newly for each in _names_in(statements[i][1]))
     code: dict[str, list[Any]] = defaultdict(list, {module: [] for module in sources})
     for module, node in (statements[i] for i in sorted(reached)):
-        code[f"{module}:{name}" if (name := _only_defines(node)) else module].append(_plain(node))
+        defined = _only_defines(node)
+        code[f"{module}:{defined}" if defined else module].append(_plain(node))
     return {key: hashlib.sha256(ascii(trees).encode()).hexdigest()[:16] for key, trees in sorted(code.items())}
 
 

@@ -83,4 +83,5 @@ def _is_a_library(place: str) -> bool:
     path = Path(place).absolute()
     if path.parent.name in ("site-packages", "dist-packages") or path.is_relative_to(sysconfig.get_path("stdlib")):
         return True
-    return any(path.parent.glob("*.dist-info")) or any(itertools.islice(path.rglob("*.py"), _MOST_FILES, None))
+    files_past_the_limit = itertools.islice(path.rglob("*.py"), _MOST_FILES, None)
+    return any(path.parent.glob("*.dist-info")) or any(files_past_the_limit)

@@ -15,6 +15,7 @@ from gmdist.theory.mixing import SLOPE_SHIFT
 
 #: Gaps between inputs are not measured beyond this. It is a power of two, so that either type holds it exactly.
 FAR = 2.0**-10
+#: How many units of a layer are looked at first, to rule pairs of inputs out.
 _GLANCE = 32
 
 
@@ -52,6 +53,7 @@ class Address(NamedTuple):
 class Backend:
     """For any device with float64. A device's own kernels override what they do faster."""
 
+    #: The most weights, or distances, that are held at once.
     _PATCH = 2**24
     #: Whether a network's numbers depend on its index alone, and not on its block. Such a backend holds layers in
     #: float64, since a choice of precision would be the whole block's.
@@ -92,6 +94,7 @@ class Backend:
         """scale · W h, where W is a corner of a uniform orthogonal matrix. The Gaussian `g` has its narrower side.
 
         The mirrors that QR would find in a Gaussian matrix are themselves made of independent Gaussian vectors.
+        `cpu/reflections.py` gives the sources.
         """
         (span, count, _), widens = g.shape, len(h) <= width
         x = h.new_zeros(span, *h.shape[1:])
@@ -167,8 +170,9 @@ class Backend:
             parts.append(distances.masked_fill_(distances < tie, 0).min(2))
         gaps, which = (torch.cat(each).T.contiguous() for each in zip(*parts, strict=True))
         gaps = gaps.clamp(max=FAR).to(h.dtype)
-        partners = ((which % inputs) * (gaps < FAR)).to(h.dtype)
-        factors = (torch.where(which < inputs, 1, -1) * (gaps == 0)).to(h.dtype)
+        signs = torch.where(which < inputs, 1, -1)  # the negated inputs come second
+        partners = torch.where(gaps < FAR, which % inputs, 0).to(h.dtype)
+        factors = torch.where(gaps == 0, signs, 0).to(h.dtype)
         return Nearest.of(gaps, partners, factors)
 
     def copy_twins(self, values: Tensor, twins: Nearest) -> Tensor:

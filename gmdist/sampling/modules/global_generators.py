@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
+#: Torch's CPU generator is a Mersenne Twister. Its saved state has this many words, each stored in 64 bits, after
+#: this many bytes of seed and position.
 _MERSENNE_WORDS, _MERSENNE_OFFSET = 624, 24
 _GLOBAL_GENERATORS = threading.Lock()
 
@@ -28,7 +30,7 @@ def borrowed_generators(device: str) -> Iterator[None]:
 
 def key_generators(key: list[int], device: str) -> int:
     """`manual_seed` keeps 32 bits on the CPU, so blocks would collide. The whole state is set instead."""
-    words = np.random.Philox(key).random_raw(_MERSENNE_WORDS + 4)
+    words = np.random.Philox(key).random_raw(_MERSENNE_WORDS + 4)  # the last four are the other seeds
     seed = int(words[-1])
     state = torch.Generator().manual_seed(seed).get_state()
     state.numpy()[_MERSENNE_OFFSET:].view(np.uint64)[:_MERSENNE_WORDS] = words[:_MERSENNE_WORDS] >> np.uint64(32)

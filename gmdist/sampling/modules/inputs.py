@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map, tree_map_only
 
 from gmdist.errors import GmdistError
+from gmdist.io.numbers import as_array
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,7 +83,12 @@ def _argument(field: str, value: Any) -> Any:
 
 
 def _tensor(field: str, value: Any) -> Tensor:
+    """It keeps its type, since a module may take indices or a mask."""
+    if isinstance(value, Tensor):
+        return value
+    expected = "must be an array of numbers whose first axis is the batch"
+    array = as_array(field, value, expected)
     try:
-        return value if isinstance(value, Tensor) else torch.from_numpy(np.array(value))
-    except (TypeError, ValueError, RuntimeError):
-        raise GmdistError(f"{field}: must be an array of numbers whose first axis is the batch") from None
+        return torch.from_numpy(np.array(array))  # a copy, since torch takes no read-only or reversed array
+    except (TypeError, ValueError):
+        raise GmdistError(f"{field}: {expected}; got values of type {array.dtype}") from None

@@ -41,9 +41,12 @@ class _Mode(NamedTuple):
     casts: bool = False
 
     def after(self, error: Exception) -> "_Mode | None":
+        """The mode to try next, if there is one."""
         if isinstance(error, RuntimeError) and "grad" in str(error) and not self.autograd_in_factory:
             return self._replace(autograd_in_forward=True, autograd_in_factory=self.autograd_in_forward)
-        return None if self.casts or isinstance(error, GmdistError) else _Mode(casts=True)
+        if self.casts or isinstance(error, GmdistError):
+            return None
+        return _Mode(casts=True)
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,8 +71,9 @@ class ModuleEnsemble:
                     if name not in result:
                         require_memory("n", 8.0 * len(wanted) * values[0].size, name, "draw fewer, or run a sweep")
                         result[name] = np.empty((len(wanted), *values.shape[1:]))
-                    kept = values[max(wanted.start - start, 0) :]
-                    result[name][max(start - wanted.start, 0) :][: len(kept)] = kept
+                    first = max(start, wanted.start)  # the first block may begin before what is wanted
+                    kept, row = values[first - start :], first - wanted.start
+                    result[name][row : row + len(kept)] = kept
         if result["output"].shape[2] == 1:
             result["output"] = result["output"][..., 0]
         return result
@@ -151,7 +155,8 @@ class ModuleEnsemble:
                 raise GmdistError(_SETS_A_SEED)
             if module is previous:
                 raise GmdistError(_ALL_THE_SAME)
-            yield (previous := module)
+            previous = module
+            yield module
 
 
 def _placed(device: str, dtype: torch.dtype | None, tensor: Tensor) -> Tensor:
@@ -206,9 +211,38 @@ def sample_module(
 ) -> xr.Dataset:
     """Build `n` modules, and evaluate each on `inputs`, in the mode that `factory` leaves it in.
 
-    `inputs` is a batch, a tuple of positional arguments or a dict of keywords.
-    `output` is over (sample, input), and `unit` too if there are several outputs. Each submodule named in `record`
-    adds a variable of that name. The caller's random state is left as it was.
+    The caller's random state is left as it was.
+
+    Parameters
+    ----------
+    factory : callable
+        It builds a new `torch.nn.Module` each time that it is called, and sets no seed.
+    n : int
+        The number of modules.
+    inputs : array_like, tuple or dict
+        A batch, a tuple of positional arguments or a dict of keywords.
+    seed : int, default 0
+        With the same seed, a larger `n` starts with the same draws.
+    record : list of str, optional
+        The names of submodules whose outputs are kept too.
+    device : str, default "cpu"
+        Where the modules run: "cpu", "cuda" or "auto".
+
+    Returns
+    -------
+    xarray.Dataset
+        `output` is over (sample, input), and `unit` too if there are several outputs. Each submodule named in
+        `record` adds a variable of that name.
+
+    Examples
+    --------
+    >>> import gmdist
+    >>> from torch import nn
+    >>> def factory():
+    ...     return nn.Sequential(nn.Linear(2, 8), nn.Tanh(), nn.Linear(8, 1))
+    >>> draws = gmdist.sample_module(factory, 100, inputs=[[1.0, 0.5]], record=["0"])
+    >>> draws.output.shape, draws["0"].shape
+    ((100, 1), (100, 1, 8))
     """
     if isinstance(factory, nn.Module) or not callable(factory):
         raise GmdistError("factory: must be a function that builds a new module, such as `lambda: MyModel(8)`")

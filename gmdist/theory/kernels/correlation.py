@@ -15,6 +15,7 @@ from torch import Tensor
 from gmdist.network import Activation
 from gmdist.theory.kernels import cpu_loops, hermite, torch_loops
 
+#: The entries that a closed form takes through every layer at once, so that they stay in the CPU's cache.
 _CPU_PATCH = 2**16
 
 
@@ -36,8 +37,9 @@ class Scales:
 def mean_square(activation: Activation, variances: np.ndarray) -> np.ndarray:
     """E φ(z)² for Gaussian z."""
     if activation.sides is not None:
-        gaussian_moment = math.prod(range(1, 2 * activation.growth, 2))
-        return activation.side_moment(2) * gaussian_moment * variances**activation.growth * (variances > 0)
+        gaussian_moment = math.prod(range(1, 2 * activation.growth, 2))  # E G^(2p) = (2p − 1)!!
+        powers = activation.side_moment(2) * gaussian_moment * variances**activation.growth
+        return np.where(variances == 0, 0.0, powers)  # a step is 0 at 0, where 0⁰ would give 1
     if activation.product is not None:
         q = torch.from_numpy(variances)
         return activation.product(torch.ones_like(q), q, q).numpy()
@@ -79,7 +81,8 @@ class _Side:
         if self.device.type == "cpu":
             return torch.from_numpy(table.coefficients(self.scales.variances[layer], terms))
         # A card evaluates the spline itself, or it would wait for the host to make and upload every term.
-        self._spline_basis = self._spline_basis or [*map(self._placed, table.spline_basis(self.scales.variances[:-1]))]
+        if not self._spline_basis:
+            self._spline_basis = [self._placed(each) for each in table.spline_basis(self.scales.variances[:-1])]
         rows, weights = self._spline_basis
         return loops.coefficients(table.spline_on(self.device), rows[layer], weights[layer], terms)
 
@@ -119,9 +122,11 @@ def propagate(activation: Activation, cosines: Tensor, rows: Scales, columns: Sc
     for start in range(0, len(cosines), step):
         c, own = cosines[start : start + step], _Side(rows[start : start + step], device)
         for layer in range(len(rows.shares)):
-            if layer and series:
-                _by_series(activation, c, own, others, layer - 1, loops)
-            after = _closed_form(activation, c, own, others, layer - 1) if layer and not series else c
+            after = c  # the first map reads the inputs, with no activation before it
+            if layer > 0 and series:
+                _by_series(activation, c, own, others, layer - 1, loops)  # in place
+            elif layer > 0:
+                after = _closed_form(activation, c, own, others, layer - 1)
             loops.mix_rows(after, c, own.shares[layer], others.shares[layer])
 
 
@@ -133,7 +138,7 @@ def _closed_form(activation: Activation, c: Tensor, rows: _Side, columns: _Side,
 
 
 def by_sides(activation: Activation, c: Tensor) -> Tensor:
-    """The correlation after a function that is a power on each side of zero: the arc-cosine kernels of Cho and Saul."""
+    """The correlation after a function that is a power on each side of zero. `cpu_loops` gives the source."""
     if activation.growth == 2:
         return cpu_loops.after_square(c)
     opposite, kink = _two_sided(activation)

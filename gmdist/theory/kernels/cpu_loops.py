@@ -1,30 +1,40 @@
-"""The theory's inner loops on the CPU. Each works in place, most on rows of the NNGP's correlations."""
+"""The theory's inner loops on the CPU. Each works in place, most on rows of the NNGP's correlations.
+
+A function that is linear on each side of zero has the arc-cosine kernel of Cho and Saul, "Kernel methods for deep
+learning" (NIPS 2009). At the angle θ it is a multiple of the cosine, plus one of the remainder sin θ − θ cos θ.
+"""
 
 import math
 from typing import Any
 
 import numpy as np
+from numpy.polynomial import chebyshev
 
 from gmdist.runtime.jit import inline, kernel
 
 #: Correlations this close to ±1 are ±1. Rounding must not part two equal inputs, since layers can magnify the gap.
 SAME = 1e-14
+#: The cubic pieces of an angle table, for each sign of the cosine.
 TABLE_INTERVALS = 1024
+#: The entries of a row that stay in cache through every layer, and through every term of a series.
+_LAYERS_STRETCH, _SERIES_STRETCH = 512, 256
 
 
 def _remainder_ratio(u: np.ndarray) -> np.ndarray:
     """(sin θ − θ cos θ) / u^(3/2), where u = 1 − cos θ, by its series in θ so that nothing cancels."""
     angle = 2 * np.arcsin(np.sqrt(u / 2))
-    return (
-        sum((-1) ** (k + 1) * 2 * k * angle ** (2 * k + 1) / math.factorial(2 * k + 1) for k in range(1, 16)) / u**1.5
-    )
+    terms = ((-1) ** (k + 1) * 2 * k * angle ** (2 * k + 1) / math.factorial(2 * k + 1) for k in range(1, 16))
+    return sum(terms) / u**1.5
 
 
-# Interpolated in x = 2u − 1, and good to rounding.
-_X = np.polynomial.chebyshev.chebpts1(16)
-_P = tuple(np.polynomial.chebyshev.cheb2poly(np.polynomial.chebyshev.chebfit(_X, _remainder_ratio((_X + 1) / 2), 15)))
+def _remainder_polynomial() -> tuple[float, ...]:
+    """That ratio as a polynomial in x = 2u − 1, which is good to rounding."""
+    x = chebyshev.chebpts1(16)
+    return tuple(chebyshev.cheb2poly(chebyshev.chebfit(x, _remainder_ratio((x + 1) / 2), len(x) - 1)))
+
+
 #: Its coefficients, lowest first.
-REMAINDER_POLYNOMIAL = _P
+REMAINDER_POLYNOMIAL = _remainder_polynomial()
 
 
 @kernel
@@ -55,7 +65,9 @@ def place(c: np.ndarray, std: np.ndarray, others_std: np.ndarray, out: np.ndarra
         source, row, scale = c[i], out[top + i], std[top + i]
         for j in range(len(source)):
             row[j] = source[j] * scale * others_std[j]
-    for j in range(c.shape[1] * mirror):
+    if not mirror:
+        return
+    for j in range(c.shape[1]):
         column, scale = out[j], others_std[j]
         for i in range(max(j + 1 - top, 0), len(c)):
             column[top + i] = c[i, j] * std[top + i] * scale
@@ -63,18 +75,21 @@ def place(c: np.ndarray, std: np.ndarray, others_std: np.ndarray, out: np.ndarra
 
 @kernel
 def _arc_cosine(row: np.ndarray, opposite: float, kink: float) -> None:
+    """The polynomial is written out, in independent halves, so that the loop vectorises."""
+    p = REMAINDER_POLYNOMIAL
     for j in range(len(row)):
         c = row[j]
         u = 1 - abs(c)
         x = 2 * u - 1
         x2 = x * x
         x4 = x2 * x2
-        low = _P[0] + _P[1] * x + x2 * (_P[2] + _P[3] * x) + x4 * (_P[4] + _P[5] * x + x2 * (_P[6] + _P[7] * x))
-        high = _P[8] + _P[9] * x + x2 * (_P[10] + _P[11] * x) + x4 * (_P[12] + _P[13] * x + x2 * (_P[14] + _P[15] * x))
+        low = p[0] + p[1] * x + x2 * (p[2] + p[3] * x) + x4 * (p[4] + p[5] * x + x2 * (p[6] + p[7] * x))
+        high = p[8] + p[9] * x + x2 * (p[10] + p[11] * x) + x4 * (p[12] + p[13] * x + x2 * (p[14] + p[15] * x))
         row[j] = (c if c > 0 else -opposite * c) + kink * u * math.sqrt(u) * (low + x4 * x4 * high)
 
 
 def after_square(c: Any) -> Any:
+    """E u²v² / E u⁴ = (1 + 2c²) / 3, for Gaussians of correlation c."""
     return c * c * (2 / 3) + 1 / 3
 
 
@@ -86,9 +101,9 @@ def power_layers(
     c: np.ndarray, shares: np.ndarray, others: np.ndarray, growth: int, opposite: float, kink: float
 ) -> None:
     """Every layer on one stretch of a row while it is in cache. Shares are over (map, weights or bias, input)."""
-    for start in range(0, c.shape[1], 512):
+    for start in range(0, c.shape[1], _LAYERS_STRETCH):
         for i in range(len(c)):
-            row = c[i, start : start + 512]
+            row = c[i, start : start + _LAYERS_STRETCH]
             for layer in range(len(shares)):
                 if layer and growth == 2:
                     for j in range(len(row)):
@@ -109,7 +124,7 @@ def _horner_step(total: np.ndarray, c: np.ndarray, own: np.ndarray, others: np.n
 @kernel
 def mehler_series(c: np.ndarray, own: np.ndarray, others: np.ndarray) -> None:
     """Σₖ own[i, k] others[k, j] cᵏ, for an even number of terms."""
-    total = np.empty(256)
+    total = np.empty(_SERIES_STRETCH)
     for start in range(0, c.shape[1], len(total)):
         for i in range(len(c)):
             row = c[i, start : start + len(total)]
@@ -121,19 +136,23 @@ def mehler_series(c: np.ndarray, own: np.ndarray, others: np.ndarray) -> None:
 
 
 @kernel
-def look_up(c: np.ndarray, table: np.ndarray) -> int:
-    """Cubic pieces in ±√(1 − |c|). Where a piece is NaN, c is left there, shifted by 4; returns their count."""
-    skipped = 0
+def look_up(c: np.ndarray, table: np.ndarray) -> np.ndarray:
+    """Replace cosines by the table's values, which are cubic pieces in √(1 − |c|).
+
+    Returns where it missed. There the piece is NaN, and the cosine is left as it was.
+    """
+    missed = np.empty(c.shape, np.bool_)
     for i in range(len(c)):
-        row = c[i]
+        row, missed_in_row = c[i], missed[i]
         for j in range(len(row)):
             position = math.sqrt(1 - abs(_snap(row[j]))) * TABLE_INTERVALS
             piece = min(np.uint32(position), np.uint32(TABLE_INTERVALS - 1))
-            x, k = position - piece, np.uint32(piece + TABLE_INTERVALS * (row[j] < 0))
+            x = position - piece
+            k = np.uint32(piece + TABLE_INTERVALS * (row[j] < 0))  # negative cosines have the second half
             value = ((table[k, 3] * x + table[k, 2]) * x + table[k, 1]) * x + table[k, 0]
-            skipped += value != value
-            row[j] = value if value == value else row[j] + 4
-    return skipped
+            missed_in_row[j] = math.isnan(value)
+            row[j] = row[j] if math.isnan(value) else value
+    return missed
 
 
 @kernel
@@ -143,8 +162,5 @@ def spline_values(x: np.ndarray, pieces: np.ndarray, start: float, step: float, 
         inside = min(max(x[i], start), start + step * (len(pieces) - 1e-9))
         k = np.uint32((inside - start) * (1 / step))
         t, beyond = inside - (start + k * step), x[i] - inside
-        x[i] = (
-            ((pieces[k, 0] * t + pieces[k, 1]) * t + pieces[k, 2]) * t
-            + pieces[k, 3]
-            + beyond * end_slopes[int(beyond > 0)]
-        )
+        end_slope = end_slopes[int(beyond > 0)]
+        x[i] = ((pieces[k, 0] * t + pieces[k, 1]) * t + pieces[k, 2]) * t + pieces[k, 3] + beyond * end_slope

@@ -1,5 +1,7 @@
 """E φ(u)φ(v) for any activation, by Mehler's formula: Σₖ aₖ(p) aₖ(q) cᵏ, with aₖ the Hermite coefficients of φ.
 
+That is the dual activation of Daniely, Frostig and Singer, arXiv:1602.05897, with a variance for each argument.
+
 Where the series has not converged, which takes a large variance and c near ±1, a double integral takes over.
 """
 
@@ -19,10 +21,13 @@ MAX_TERMS = 512
 _NEGLIGIBLE = 1e-10
 #: An entry whose error could exceed this share is integrated instead.
 TOLERANCE = 2e-8
+#: The knots of the spline in log q, and its degree.
 _LOG_VARIANCES = np.arange(-40, 40.01, 0.125)
 _DEGREE = 7
 #: Entries that are integrated at once. The CPU's must fit its cache, and a card's must be worth their launches.
 _AT_ONCE_ON_CPU, _AT_ONCE_ON_CARD = 16, 512
+#: The double integral ends at this radius, in standard deviations.
+_RADIUS = 8.5
 
 
 def _half_line(smooth: bool) -> tuple[np.ndarray, np.ndarray]:
@@ -41,29 +46,34 @@ def _logs(variances: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return logs, logs.clip(_LOG_VARIANCES[0], _LOG_VARIANCES[-1])
 
 
+def _hermite_polynomials(g: np.ndarray) -> np.ndarray:
+    """Over (degree, point). They are orthonormal under the standard Gaussian."""
+    basis = np.ones((MAX_TERMS, len(g)))
+    basis[1] = g
+    for k in range(2, MAX_TERMS):
+        basis[k] = (g * basis[k - 1] - math.sqrt(k - 1) * basis[k - 2]) / math.sqrt(k)
+    return basis
+
+
 class HermiteTable:
     """The coefficients of φ(√q g), over √(E φ²), interpolated in log q."""
 
     def __init__(self, activation: Activation) -> None:
         g, weights = _half_line(activation.smooth)
-        basis = np.ones((MAX_TERMS, len(g)))
-        basis[1] = g
-        for k in range(2, MAX_TERMS):
-            basis[k] = (g * basis[k - 1] - math.sqrt(k - 1) * basis[k - 2]) / math.sqrt(k)
+        basis = _hermite_polynomials(g)
         z = torch.from_numpy(np.exp(_LOG_VARIANCES / 2)[:, None] * g)
         right, left = (activation.function(side).nan_to_num().clamp(-1e140, 1e140).numpy() for side in (z, -z))
-        parts = [(right + left) / 2, (right - left) / 2]
+        parts = [(right + left) / 2, (right - left) / 2]  # even and odd, which have the terms of that parity
         powers = np.stack([2 * part**2 @ weights for part in parts], axis=1)
-        # A user's function may vanish near zero.
-        total = (
-            powers.sum(axis=1, keepdims=True)
-            + 1e-14 * (not activation.smooth) * np.exp(_LOG_VARIANCES.clip(max=0))[:, None]
-        )
+        total = powers.sum(axis=1, keepdims=True)
+        if not activation.smooth:  # a user's function may vanish near zero, and its logarithm is taken below
+            total += 1e-14 * np.exp(_LOG_VARIANCES.clip(max=0))[:, None]
         coefficients = np.empty((len(z), MAX_TERMS))
         for parity, part in enumerate(parts):
             coefficients[:, parity::2] = 2 * (part * weights) @ basis[parity::2].T / np.sqrt(total)
         left_out = powers.sum(axis=1, keepdims=True) / total - np.cumsum(coefficients**2, axis=1)
-        self._terms = np.minimum((left_out > _NEGLIGIBLE).sum(axis=1) // 2 * 2 + 2, MAX_TERMS)
+        needed = (left_out > _NEGLIGIBLE).sum(axis=1)
+        self._terms = np.minimum(needed // 2 * 2 + 2, MAX_TERMS)  # the next even number, since terms go in pairs
         self._series = make_interp_spline(_LOG_VARIANCES, np.hstack([powers / total, coefficients]), k=_DEGREE)
         self._log_power = make_interp_spline(_LOG_VARIANCES, np.log(total[:, 0]), k=_DEGREE)
         self._end_slopes = np.round(self._log_power(_LOG_VARIANCES[[0, -1]], 1))
@@ -73,21 +83,22 @@ class HermiteTable:
     def power(self, variances: np.ndarray) -> np.ndarray:
         """E φ², continued as a power law beyond the table."""
         logs, inside = _logs(variances)
-        value = np.exp(self._log_power(inside) + (logs - inside) * self._end_slopes.take(logs > inside))
+        slope_below, slope_above = self._end_slopes
+        value = np.exp(self._log_power(inside) + (logs - inside) * np.where(logs > inside, slope_above, slope_below))
         return np.where(variances > 0, value, self._at_zero)
 
     def terms(self, *variances: np.ndarray) -> int:
+        """How many the series needs, anywhere in the range of these variances."""
         knots = np.searchsorted(_LOG_VARIANCES, _logs(np.concatenate(variances))[1])
         return int(self._terms[max(knots.min() - 1, 0) : knots.max() + 1].max())
 
     def coefficients(self, variances: np.ndarray, terms: int) -> np.ndarray:
         """Over (terms + 2, point). The last two hold all that is left of each parity, so that c = ±1 is exact."""
         series = self._series
-        values = type(series)(series.t, series.c[:, : terms + 2], series.k)(_logs(variances)[1]).T
-        left = [
-            np.sqrt(np.maximum(values[parity] - (values[2 + parity :: 2] ** 2).sum(axis=0), 0)) for parity in (0, 1)
-        ]
-        return np.vstack([values[2:], *left])
+        values = BSpline(series.t, series.c[:, : terms + 2], series.k)(_logs(variances)[1]).T
+        shares, kept = values[:2], values[2:]
+        left = [shares[parity] - (kept[parity::2] ** 2).sum(axis=0) for parity in (0, 1)]
+        return np.vstack([kept, np.sqrt(np.maximum(left, 0))])
 
     def spline_basis(self, variances: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For each variance, along a new last axis: which of the spline's rows it mixes, and their weights."""
@@ -107,8 +118,8 @@ hermite_table = lru_cache(maxsize=32)(HermiteTable)
 def integrate(activation: Activation, c: Tensor, p: Tensor, q: Tensor) -> Tensor:
     """E φ(u)φ(v) for vectors of entries, in polar coordinates, with the kinks at the ends of the arcs."""
     nodes, weights = (torch.from_numpy(each).to(c.device) for each in unit_rule(0.1 if activation.smooth else 0.05))
-    radius = 8.5 * nodes
-    radial = 8.5 * weights * radius * (-radius * radius / 2).exp() / (2 * math.pi)
+    radius = _RADIUS * nodes
+    radial = _RADIUS * weights * radius * (-radius * radius / 2).exp() / (2 * math.pi)
     results, at_once = [], _AT_ONCE_ON_CPU if c.is_cpu else _AT_ONCE_ON_CARD
     for angle, left, right in zip(*(each.split(at_once) for each in (c.acos(), p.sqrt(), q.sqrt())), strict=True):
         total = torch.zeros_like(angle)

@@ -23,17 +23,15 @@ _CARD_TILE = 2048
 #: Inputs of equal norm need the layers only at a table of angles, which pays from this many entries.
 _TABLE_FROM = 200_000
 _TABLE_ERROR = 1e-11
+_COSINES_AT_ONCE = 4096
 ONLY_FOR_CHAINS = "the NNGP kernel is known only for dense layers that share their laws and their activation"
 
 
 def why_no_kernel(chain: Chain) -> str | None:
     """The formula takes every pre-activation to be Gaussian. No width makes the first layer's so, nor a bias."""
-    gaussian = chain.weight_law.rotation_invariant and chain.bias_law.rotation_invariant
-    return (
-        None
-        if gaussian
-        else "the NNGP kernel is the wide limit only for normal or orthogonal weights and normal biases"
-    )
+    if chain.weight_law.rotation_invariant and chain.bias_law.rotation_invariant:
+        return None
+    return "the NNGP kernel is the wide limit only for normal or orthogonal weights and normal biases"
 
 
 def require_kernel(network: Network) -> Chain:
@@ -98,27 +96,30 @@ def prepare(chain: Chain, x: np.ndarray, partners: int = 0) -> Points:
 
 
 def _scales(chain: Chain, power: np.ndarray, nonzero: np.ndarray, features: int) -> Scales:
+    """Follow each input's variance through the layers, from its mean square `power`."""
     variances, powers, shares = [], [], []
     for layer in range(chain.depth + 1):
-        bias = chain.bias_variance_after(np.inf if layer else features)
-        variance = chain.weight_variance * power + bias
-        if not np.isfinite(variance).all() or (nonzero & (variance < 1e-300) & chain.nonlinearity.smooth).any():
+        from_weights = chain.weight_variance * power
+        from_bias = np.full_like(power, chain.bias_variance_after(np.inf if layer else features))
+        variance = from_weights + from_bias
+        # A user's activation may truly vanish, so only a built-in one's zero is taken for underflow.
+        underflows = chain.nonlinearity.smooth and (nonzero & (variance < 1e-300)).any()
+        if underflows or not np.isfinite(variance).all():
             raise GmdistError(
                 f"network: the variance leaves float64's range at layer {layer + 1}; "
                 "rescale the inputs, lower the depth, or move weight_variance towards its critical value"
             )
-        shares.append(
-            np.sqrt(np.stack([chain.weight_variance * power, np.full_like(power, bias)]) / np.maximum(variance, 1e-300))
-        )
+        shares.append(np.sqrt(np.stack([from_weights, from_bias]) / np.maximum(variance, 1e-300)))
         variances.append(variance)
         if layer < chain.depth:
-            powers.append(power := mean_square(chain.nonlinearity, variance))
+            power = mean_square(chain.nonlinearity, variance)
+            powers.append(power)
     return Scales(np.array(variances), np.array(powers), np.array(shares))
 
 
 def _at_cosines(points: Points, cosines: np.ndarray) -> np.ndarray:
     """The output correlation between the first point and others of its norm."""
-    values = np.array_split(cosines.ravel().copy(), 1 + cosines.size // 4096)
+    values = np.array_split(cosines.ravel().copy(), 1 + cosines.size // _COSINES_AT_ONCE)
     for part in values:
         scales = points.scales[np.zeros(len(part), int)]
         propagate(points.chain.nonlinearity, torch.from_numpy(part[None]), scales[:1], scales)
@@ -143,7 +144,8 @@ def _table_for(rows: Points, columns: Points) -> np.ndarray | None:
 
 def kernel_tile(rows: Points, columns: Points | None, device: str, threads: int = 1) -> Any:
     """A NumPy array on the CPU, a tensor elsewhere. With no `columns`: of `rows` with themselves."""
-    symmetric, columns = columns is None, columns or rows
+    symmetric = columns is None
+    columns = columns or rows
     if device != "cpu":
         return _tile_on_card(rows, columns, device, symmetric=symmetric)
     out, std, others_std = np.empty((len(rows), len(columns))), np.sqrt(rows.variance), np.sqrt(columns.variance)
@@ -155,11 +157,13 @@ def kernel_tile(rows: Points, columns: Points | None, device: str, threads: int 
         c = rows.directions[start:stop] @ columns.directions[:end].T
         if table is None:
             propagate(rows.chain.nonlinearity, torch.from_numpy(c), rows.scales[start:stop], columns.scales[:end])
-        elif cpu_loops.look_up(c, table):
-            c[c > 2] = _at_cosines(rows, c[c > 2] - 4)
+        else:
+            missed = cpu_loops.look_up(c, table)
+            if missed.any():
+                c[missed] = _at_cosines(rows, c[missed])
         cpu_loops.place(c, std, others_std, out, start, symmetric)
 
-    in_threads(fill, range(0, len(rows), _ROWS_AT_ONCE)[::-1], threads)
+    in_threads(fill, range(0, len(rows), _ROWS_AT_ONCE)[::-1], threads)  # a triangle's longest rows go first
     if symmetric:
         np.fill_diagonal(out, rows.variance)
     return out
@@ -187,7 +191,8 @@ def _tile_on_card(rows: Points, columns: Points, device: str, *, symmetric: bool
 
 def _kernel_by_card(rows: Points, columns: Points | None, device: str) -> np.ndarray:
     """Tile by tile, so that the card holds little. With no `columns`, only those up to the diagonal are made."""
-    symmetric, columns = columns is None, columns or rows
+    symmetric = columns is None
+    columns = columns or rows
     out = np.empty((len(rows), len(columns)))
     for top in range(0, len(rows), _CARD_TILE):
         down = slice(top, top + _CARD_TILE)
@@ -207,10 +212,34 @@ def nngp_kernel(
 ) -> np.ndarray:
     """The covariance of the outputs at rows `x1` and `x2` as every hidden layer grows, in float64.
 
-    The network's own widths are not used. `diagonal=True` gives only the variance at each row of `x1`.
+    Parameters
+    ----------
+    network : Network
+        Its own widths are not used.
+    x1 : array_like of shape (n1, features)
+    x2 : array_like of shape (n2, features), optional
+        By default it is `x1`.
+    diagonal : bool, default False
+        Whether to give only the variance at each row of `x1`.
+    device : str, default "cpu"
+        Where the work is done: "cpu", "cuda" or "auto".
+
+    Returns
+    -------
+    numpy.ndarray
+        Of shape (n1, n2), or (n1,) with `diagonal`.
+
+    Examples
+    --------
+    >>> import gmdist
+    >>> gmdist.nngp_kernel(gmdist.Network(depth=1), [[1.0, 0.0], [0.0, 1.0]]).round(3)
+    array([[1.   , 0.318],
+           [0.318, 1.   ]])
     """
     chain = require_kernel(network)
-    x1, x2, device = as_rows("x1", x1), None if x2 is None else as_rows("x2", x2), resolve_device(device)
+    x1 = as_rows("x1", x1)
+    x2 = None if x2 is None else as_rows("x2", x2)
+    device = resolve_device(device)
     if diagonal:
         if x2 is not None:
             raise GmdistError("x2: cannot be given with diagonal=True; leave it out")
@@ -221,7 +250,8 @@ def nngp_kernel(
     require_memory(
         "x1", 8 * len(x1) * partners, "the kernel", "use fewer rows, or NNGPRegressor, which keeps half of it"
     )
-    rows, columns = prepare(chain, x1, partners), None if x2 is None else prepare(chain, x2)
+    rows = prepare(chain, x1, partners)
+    columns = None if x2 is None else prepare(chain, x2)
     if device == "cpu":
         return np.asarray(kernel_tile(rows, columns, device, default_threads()))
     return _kernel_by_card(rows, columns, device)

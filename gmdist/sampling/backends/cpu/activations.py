@@ -43,7 +43,8 @@ def compiled_probe(activation: Activation, dtype: np.dtype) -> Any:
         zs, hs, rows = carray(z, units * columns), carray(h, units * columns), carray(out, 2 * columns)
         for column in range(0, columns, LANES):
             q = load(rows, column)
-            bits = at_most(view(convert(q, float32), uint32) << 1 >> SLOPE_SHIFT + 1, SLOPE_COUNT - 1)
+            without_sign = view(convert(q, float32), uint32) << 1
+            bits = at_most(without_sign >> (SLOPE_SHIFT + 1), SLOPE_COUNT - 1)
             slope, size = convert(take(carray(slopes, SLOPE_COUNT), bits), zs.dtype), at_most(at_least(q, least), most)
             inverse, first = 1.0 / convert(size, zs.dtype), full(0.0, zs.dtype)
             total = squares = full(0.0, float64)

@@ -61,7 +61,8 @@ def nearest(
             closest = reach
             for i in range(j):  # without a branch, since most inputs have no neighbour at all
                 closest = at_most(closest, _apart(shadows, i, even, odd))
-            for i in range(j if any_above(reach - closest, 0.0) else 0):
+            candidates = j if any_above(reach - closest, 0.0) else 0
+            for i in range(candidates):
                 if not any_above(if_less(_apart(shadows, i, even, odd), reach, gap, 0.0), 0.0):
                     continue
                 for sign in range(1, -2 if signed else 0, -2):
@@ -88,5 +89,7 @@ def copy_twins(values: np.ndarray, partners: np.ndarray, factors: np.ndarray) ->
                 continue
             for network in range(first, first + LANES):
                 partner, factor = int(partners[j, network]), factors[j, network]
-                for unit in range(units if factor != 0 else 0):
+                if factor == 0:
+                    continue
+                for unit in range(units):
                     values[unit, j, network] = values[unit, partner, network] * factor

@@ -15,11 +15,13 @@ from gmdist.sampling.backends.cpu.generator import next_pair, philox
 #: One stream serves this many consecutive units of one network.
 UNITS_PER_STREAM = 64
 _LANE_INDEX = np.arange(LANES, dtype=uint32)
+#: With several inputs, the weights of this many rows are kept while every input uses them.
 ROWS_AT_ONCE = 64
 
 
 @inline
 def start_stream(address: Any, network: int, unit: int) -> Any:
+    """The generator's state for each of the networks from `network` on, at the group of units that holds `unit`."""
     key0, key1, first_network, first_unit, tile, stream = address
     networks = load(_LANE_INDEX, 0) + (first_network + network)
     group = full((first_unit + unit) // UNITS_PER_STREAM, uint32)
@@ -28,6 +30,7 @@ def start_stream(address: Any, network: int, unit: int) -> Any:
 
 @inline
 def aligned(size: int, dtype: Any) -> np.ndarray:
+    """At least `size` zeros that start on a cache line of 64 bytes."""
     spare = np.zeros(size + LANES, dtype)
     return spare[(64 - spare.ctypes.data % 64) % 64 // spare.itemsize :]
 

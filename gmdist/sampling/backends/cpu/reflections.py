@@ -1,6 +1,8 @@
 """Householder reflections across lanes. LAPACK spends longer starting on a small matrix than these take to finish.
 
-Arrays are (unit, input, network), as in `products`.
+Arrays are (unit, input, network), as in `products`. The QR factor is from Householder, "Unitary triangularization of a
+nonsymmetric matrix", JACM 5 (1958). The uniform orthogonal matrix is from Stewart, "The efficient generation of random
+orthogonal matrices with an application to condition estimators", SIAM J. Numer. Anal. 17 (1980).
 """
 
 from typing import Any
@@ -47,9 +49,8 @@ def triangular_factor(h: np.ndarray, out: np.ndarray) -> None:
             copy_lanes(h, i * networks + network, inputs * networks, columns, at, LANES, rows)
             for j in range(min(i, rank)):
                 _reflect(columns, (j * rows + j) * LANES, columns, at + j * LANES, rows - j, rows - j)
-                store(
-                    out, (j * inputs + i) * networks + network, load(columns, at + j * LANES) * load(signs, j * LANES)
-                )
+                entry = load(columns, at + j * LANES) * load(signs, j * LANES)
+                store(out, (j * inputs + i) * networks + network, entry)
             if i < rank:
                 image = _make_mirror(columns, at + i * LANES, rows - i)
                 store(signs, i * LANES, copy_sign(full(1.0, float64), image))
@@ -78,7 +79,8 @@ def rotate(g: np.ndarray, h: np.ndarray, scale: float, out: np.ndarray) -> None:
                 j = count - 1 - step if widens else step
                 if widens:
                     store(x, j * LANES, load(x, j * LANES) * load(signs, j * LANES))
-                _reflect(mirrors, j * span * LANES, x, j * LANES, span - j, (span if step + 1 < count else width) - j)
+                wanted = span if step + 1 < count else width  # after the last mirror, only the output is read
+                _reflect(mirrors, j * span * LANES, x, j * LANES, span - j, wanted - j)
                 if not widens:
                     store(x, j * LANES, load(x, j * LANES) * load(signs, j * LANES))
             copy_lanes(x, 0, LANES, out, i * networks + network, inputs * networks, width)

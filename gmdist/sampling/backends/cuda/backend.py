@@ -112,7 +112,7 @@ class FusedCuda(Backend):
     def nearest(self, h: Tensor, norms: Tensor, offset: float, *, signed: bool, tie: float = 0.0) -> Nearest:
         sizes, out = (norms + offset).clamp_(min=LEAST_NORM).sqrt_(), h.new_empty(3, *norms.shape)
         arguments = h.contiguous(), sizes, out, tie, h.shape[2], len(h)
-        self._over_columns(sums.nearest_kernel, h, *arguments, FAR=FAR, SIGNS=1 + signed)
+        self._over_columns(sums.nearest_kernel, h, *arguments, FAR=FAR, SIGNS=2 if signed else 1)
         return Nearest.of(*out)
 
     def _over_columns(self, kernel: Any, layer: Tensor, *arguments: Any, **constants: Any) -> None:

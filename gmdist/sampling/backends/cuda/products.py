@@ -1,4 +1,4 @@
-"""The fused layer for CUDA. It makes the CPU's weights: the same counters, generator and order as `fused`."""
+"""The fused layer for CUDA. It makes the CPU's weights: see `cpu/generator.py`, and `cpu/products.py` for the order."""
 
 import triton
 import triton.language as tl
@@ -73,6 +73,7 @@ def _pair(a: tl.tensor, b: tl.tensor, c: tl.tensor, counter: tl.tensor, dof: tl.
         elif LAW == "truncated_normal":
             first, second = _cut_normal(u), _cut_normal(v)
         else:
+            tl.static_assert(LAW == "student_t", "this law has no draw here")
             a, b, c, counter, w = _next(a, b, c, counter)
             first = _student(v, w, u >> 16, dof)
             a, b, c, counter, v = _next(a, b, c, counter)

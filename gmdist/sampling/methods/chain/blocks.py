@@ -25,7 +25,9 @@ def card_block_size(plan: ChainPlan) -> int:
         units = max([units, *(layer.fan_in for layer in plan.layers if layer.width > tile)])
     elif inputs > 1:  # the triangular factor so far lies on top of a tile
         units += min(inputs, max(layer.fan_in for layer in plan.layers))
-    kept = len(kept_sizes(plan.ensemble)) + plan.ensemble.by_layer * plan.chain.depth + plan.chain.outputs - 1
+    kept = len(kept_sizes(plan.ensemble)) + plan.chain.outputs - 1
+    if plan.ensemble.by_layer:
+        kept += plan.chain.depth
     return max(1, min(_CARD_NETWORKS, _CARD_VALUES // (inputs * max(units, kept))))
 
 

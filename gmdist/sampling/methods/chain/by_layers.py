@@ -105,11 +105,10 @@ def _forward(
     random_map = partial(RandomMap, plan.ensemble.key_words, backend, networks, tile=plan.tile)
     tiles = _input_tiles(plan, random_map(0, layers[0], dtype))
     for index, layer in enumerate(layers):
-        fourth_powers = (index == last and needs_fourth_powers(plan.ending)) or (
-            index > last and not chain.weight_law.independent
-        )
+        for_mixing = index == last and needs_fourth_powers(plan.ending)
+        for_orthogonal_readout = index > last and not chain.weight_law.independent
         hidden = separations if index else None  # the inputs themselves were compared beforehand
-        incoming = _Incoming(tiles, backend, hidden, fourth_powers=fourth_powers)
+        incoming = _Incoming(tiles, backend, hidden, fourth_powers=for_mixing or for_orthogonal_readout)
         # Going on from here, and not starting again, keeps the choice from depending on what is yet to be drawn.
         if hidden and hidden.measure(layer, incoming.first, incoming.norm):
             dtype = torch.float64

@@ -31,11 +31,13 @@ def forward_norms(plan: ChainPlan, networks: range) -> Trace:
         if left == right:
             chi_square = right * rng.chisquare(layer.width, count)
         else:
+            # χ²(k) is 2 Gamma(k/2), which unlike `chisquare` allows k = 0.
             positive = _fair_coins(rng, layer.width, count)
             chi_square = 2 * right * rng.standard_gamma(positive / 2)
             if left:
                 chi_square += 2 * left * rng.standard_gamma((layer.width - positive) / 2)
-        norm = np.maximum(q * chi_square, ((norm > 0) & (chi_square > 0)) * LEAST_NORM)
+        is_alive = (norm > 0) & (chi_square > 0)  # then underflow must not make the layer pass for a dead one
+        norm = np.maximum(q * chi_square, np.where(is_alive, LEAST_NORM, 0.0))
     return trace
 
 
@@ -45,6 +47,7 @@ def _input_norm(rows: np.ndarray) -> float:
 
 
 def _fair_coins(rng: np.random.Generator, coins: int, count: int) -> np.ndarray:
+    """The number of heads, `count` times over. Up to 64 coins are the bits of one word."""
     if coins > 64:
         return rng.binomial(coins, 0.5, count)
     return np.bitwise_count(rng.bit_generator.random_raw(count) >> np.uint64(64 - coins))

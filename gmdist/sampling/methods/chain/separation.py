@@ -64,7 +64,9 @@ def _stay_dependent(plan: ChainPlan, x: Tensor) -> bool:
         return False
     if phi.odd:  # a linear network
         rank = min(int(torch.linalg.matrix_rank(x, rtol=FAR)), *chain.widths)
-        return rank + bool(chain.bias_variance) < plan.inputs.count
+        if chain.bias_variance:
+            rank += 1
+        return rank < plan.inputs.count
     return min(chain.widths) == 1 and not chain.bias_variance
 
 
@@ -112,7 +114,7 @@ class Separations:
             at_the_inputs = relations.nearest._replace(partners=in_every_network(relations.nearest.partners))
             self.lost_gaps.follow(at_the_inputs, in_every_network(lost))
         # Sums of ± terms can be equal and still round differently.
-        self._tie = 4 * EPSILON * plan.drops_ties
+        self._tie = 4 * EPSILON if plan.drops_ties else 0.0
         #: Whether distinct inputs can become exactly equal, as in ReLU's flat part, and not only through rounding.
         self._can_merge = phi.sides is not None or plan.drops_ties
         #: Nothing is known of a user's activation, so float32's merging is distrusted and float64's believed.

@@ -42,6 +42,7 @@ _NORMAL = Normal()
 #: No single layer has this stream.
 _STREAM = 2**32 - 1
 _SIGN_BIT = uint64(2**63)
+#: The rows of `for_mixing`.
 _MEAN, _SCATTER, _ROOT_FOURTH = range(3)
 
 
@@ -183,7 +184,7 @@ class FusedNetworks:
             np.array([(each.width, each.weight_variance**0.5, each.bias_variance**0.5) for each in plan.layers]),
             slopes_for(plan.ending) if self._probed else NO_SLOPES,
             chain.weight_law.rotation_invariant,
-            TIE * plan.drops_ties,
+            TIE if plan.drops_ties else 0.0,
         )
         self._in_type = cache(self._arguments_in)
 
@@ -191,7 +192,10 @@ class FusedNetworks:
         phi, rows = self._plan.chain.nonlinearity, self._plan.inputs.rows
         x = np.empty(0, dtype) if rows is None else rows[0].astype(dtype)
         sides = phi.sides if phi.homogeneous else None
-        activation = (0, *map(float, sides)) if sides else (compiled_activation(phi, x.dtype).address, 0.0, 0.0)
+        if sides:
+            activation = 0, float(sides[0]), float(sides[1])
+        else:
+            activation = compiled_activation(phi, x.dtype).address, 0.0, 0.0
         probe = compiled_probe(phi, x.dtype).address if self._probed else 0
         return *self._shared, x, activation, (probe, self._plan.probe_units, self._fourth_powers)
 
@@ -203,13 +207,15 @@ class FusedNetworks:
 
     def __call__(self, networks: range) -> Trace:
         """A block's first networks, in whole lanes. None depends on those after it."""
-        plan, last, (low, high) = self._plan, self._plan.chain.depth - 1, FLOAT32_NORMS
+        plan, last = self._plan, self._plan.chain.depth - 1
+        low, high = FLOAT32_NORMS
         norms, firsts, for_mixing = self._run(networks, np.float32 if plan.suits_float32 else np.float64)
-        in_range, trace = plan.ensemble.is_moderate and not any_outside(norms, low, high), ChainTrace(plan.ensemble)
-        if plan.suits_float32 and not in_range:
-            kept = ((norms == 0) | (norms >= low) & (norms < high)).all(axis=0)
+        in_range = plan.ensemble.is_moderate and not any_outside(norms, low, high)
+        if plan.suits_float32 and not in_range:  # the networks that left float32's range take their float64 values
+            kept = ((norms == 0) | ((norms >= low) & (norms < high))).all(axis=0)
             pairs = zip((norms, firsts, for_mixing), self._run(networks, np.float64), strict=True)
-            norms, firsts, for_mixing = (np.where(kept, *pair) for pair in pairs)
+            norms, firsts, for_mixing = (np.where(kept, single, double) for single, double in pairs)
+        trace = ChainTrace(plan.ensemble)
         for index in range(last if in_range else 0, last + 2):
             fourth = for_mixing[_ROOT_FOURTH] if self._fourth_powers and index == last else None
             trace.enter(index, norms[index], fourth, checked=in_range)
