@@ -10,8 +10,9 @@ from torch import Tensor, nn
 
 from gmdist.errors import GmdistError
 from gmdist.network import Affine, Architecture, Law, Network, Shape
-from gmdist.network.layers.base import Weighted
-from gmdist.network.run import Margins, Run, grouped_convolution
+from gmdist.network.layers.dense import Dense
+from gmdist.network.parameters import Window
+from gmdist.network.run import Run, padded
 from gmdist.runtime.memory import require_memory
 
 #: The most rows that are evaluated at once, and the most values in one of their layers.
@@ -21,13 +22,13 @@ _BYTES_PER_PARAMETER = 40
 
 
 def architecture_for(network: Network, input_shape: Sequence[int], targets: int) -> Architecture:
-    """A network with one output gets one for each target."""
+    """A dense readout with one output gets one for each target."""
     if not isinstance(network, Network):
         raise GmdistError(f"network: must be a gmdist.Network, not {type(network).__name__}")
     if network.has_infinite_layers:
         raise GmdistError("width: an infinite network cannot be trained; give every layer a finite width")
     *hidden, last = network.layers
-    if isinstance(last, Weighted) and last.width == 1:
+    if isinstance(last, Dense) and last.width == 1:
         last = replace(last, width=targets)
     architecture = Architecture([*hidden, last], Shape(input_shape[0], tuple(input_shape[1:])))
     if architecture.outputs != targets:
@@ -76,7 +77,9 @@ class _RunWithParameters(Run):
     def affine(self, affine: Affine, h: Tensor) -> Tensor:
         return nn.functional.linear(h.movedim(2, -1), *next(self._parameters)).movedim(-1, 2)
 
-    def convolve(self, affine: Affine, h: Tensor, size: int, stride: int, margins: Margins) -> Tensor:
+    def convolve(self, affine: Affine, h: Tensor, window: Window) -> Tensor:
         weights, biases = next(self._parameters)
-        filters = weights.unflatten(1, (*[size] * len(margins), -1))
-        return grouped_convolution(h, filters[None], biases[None], stride, margins)
+        axes = len(window.margins)
+        filters = weights.unflatten(1, (*[window.size] * axes, -1)).movedim(-1, 1)
+        convolve = nn.functional.conv1d if axes == 1 else nn.functional.conv2d
+        return convolve(padded(h[:, 0], window), filters, biases, window.stride)[:, None]
