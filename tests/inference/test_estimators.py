@@ -17,8 +17,8 @@ from sklearn.utils.estimator_checks import check_estimator
 import gmdist
 from gmdist import GmdistError, Network, NNGPClassifier, NNGPRegressor, nngp_kernel
 from gmdist.inference import posterior, tile_algebra
+from gmdist.inference.finite_network import FiniteNetwork, architecture_for
 from gmdist.inference.preprocessing import standardise_rows
-from gmdist.inference.training import FiniteNetwork
 from tests.literal import agreement, literal_outputs
 
 SETTINGS = {"depth": 2, "activation": "erf", "weight_variance": 1.5, "bias_variance": 0.2}
@@ -168,8 +168,9 @@ def test_the_reference_accuracies(name, n, settings, accuracy):
 )
 def test_a_finite_network_starts_from_the_networks_own_law(fields):
     network, generator, x = Network((2, 4), **fields), torch.Generator().manual_seed(0), [[1.0, -2, 0.5]]
+    architecture = architecture_for(network, [3], 1)
     with torch.no_grad():
-        ours = np.array([FiniteNetwork(network, 3, 1, generator)(torch.tensor(x)).item() for _ in range(2000)])
+        ours = np.array([FiniteNetwork(architecture, generator)(torch.tensor(x)).item() for _ in range(2000)])
     assert agreement(ours[:, None], literal_outputs(network, 20_000, x)) > 1e-4
 
 

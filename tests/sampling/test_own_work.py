@@ -22,8 +22,8 @@ from gmdist.report.export import export
 from gmdist.sampling.modules import global_generators
 from gmdist.sweep.status import status
 from tests import literal
+from tests.literal_kernels import X, gaussian_product
 from tests.specs import SMALL, cli, draws_of, write_spec
-from tests.theory.test_kernel import X, gaussian_product
 
 INPUTS = [[1.0, -2.0], [0.5, 1.0]]
 
