@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gmdist.stats.jackknife import BLOCKS, Estimate, blocks_of, jackknife, plug_in, replicates
+from gmdist.stats.jackknife import FOLDS, Estimate, folds_of, jackknife, plug_in, replicates
 from gmdist.stats.moments import MIN_EFFECTIVE_SAMPLES, Extent
 from gmdist.stats.reduction import Statistic
 
@@ -15,15 +15,15 @@ def covariance_rows(extents: list[Extent], rows: slice) -> Statistic[np.ndarray,
     varies = np.array([each.std > 0 for each in extents])
 
     def add_up(x: np.ndarray, start: int) -> list[np.ndarray]:
-        """For each block: its count, and the sums and products of its standardised columns."""
-        blocks, by_block = blocks_of(start, len(x)), []
-        for block in range(BLOCKS):
-            y = (x[blocks == block] - centres) / units
-            by_block.append((float(len(y)), y.sum(axis=0), y[:, rows].T @ y))
-        return [np.stack(each) for each in zip(*by_block, strict=True)]
+        """For each fold: its count, and the sums and products of its standardised columns."""
+        folds, by_fold = folds_of(start, len(x)), []
+        for fold in range(FOLDS):
+            y = (x[folds == fold] - centres) / units
+            by_fold.append((float(len(y)), y.sum(axis=0), y[:, rows].T @ y))
+        return [np.stack(each) for each in zip(*by_fold, strict=True)]
 
-    def finish(by_block: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-        counts, sums, products = map(replicates, by_block)
+    def finish(by_fold: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+        counts, sums, products = map(replicates, by_fold)
         n = counts[:, None, None]
         values = (products - sums[:, rows, None] * sums[:, None, :] / np.maximum(n, 1)) / np.maximum(n - 1, 1)
         scale = np.outer(units[rows], units)
@@ -37,7 +37,7 @@ def covariance_rows(extents: list[Extent], rows: slice) -> Statistic[np.ndarray,
 class PairSums(NamedTuple):
     """A sample's term is the mean of xₐ x_b over its pairs of distinct columns."""
 
-    #: By block: the number of samples, the sum of their terms, and the sum of each column.
+    #: By fold: the number of samples, the sum of their terms, and the sum of each column.
     counts: np.ndarray
     terms: np.ndarray
     columns: np.ndarray
@@ -46,12 +46,12 @@ class PairSums(NamedTuple):
     squares: float
 
 
-def pair_sums(x: np.ndarray, blocks: np.ndarray) -> PairSums:
+def pair_sums(x: np.ndarray, folds: np.ndarray) -> PairSums:
     """For x over (sample, column), with its columns about centred and at most about 1 in size."""
     terms = _mean_over_pairs(x)
-    columns = np.stack([np.bincount(blocks, column, BLOCKS) for column in x.T], axis=1)
-    counts = np.bincount(blocks, minlength=BLOCKS)
-    return PairSums(counts, np.bincount(blocks, terms, BLOCKS), columns, np.abs(terms).sum(), terms @ terms)
+    columns = np.stack([np.bincount(folds, column, FOLDS) for column in x.T], axis=1)
+    counts = np.bincount(folds, minlength=FOLDS)
+    return PairSums(counts, np.bincount(folds, terms, FOLDS), columns, np.abs(terms).sum(), terms @ terms)
 
 
 def mean_pair_covariance(sums: PairSums) -> Estimate:

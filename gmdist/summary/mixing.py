@@ -36,7 +36,7 @@ class Noise(NamedTuple):
 def _binned(part: Part, variance: str, weights: np.ndarray | None = None) -> np.ndarray:
     from gmdist.stats.scale_mixture import scale_sums
 
-    return scale_sums(part.values[variance], part.at.extent(variance), part.blocks, weights)
+    return scale_sums(part.values[variance], part.at.extent(variance), part.folds, weights)
 
 
 def _over_the_mean_of_v(part: Part, values: np.ndarray) -> np.ndarray:

@@ -36,7 +36,7 @@ def _add_up_outputs(part: Part) -> PairSums:
     from gmdist.stats.covariance import pair_sums
 
     means = np.array([each.mean for each in part.at.extents["output"]])
-    return pair_sums((part.values["output"] - means) / (_scale(part.at) or 1.0), part.blocks)
+    return pair_sums((part.values["output"] - means) / (_scale(part.at) or 1.0), part.folds)
 
 
 def _add_up_squares(part: Part) -> PairSums:
@@ -44,7 +44,7 @@ def _add_up_squares(part: Part) -> PairSums:
 
     scale = _scale(part.at) or 1.0
     means = np.array([(math.hypot(each.mean, each.std) / scale) ** 2 for each in part.at.extents["output"]])
-    return pair_sums((part.values["output"] / scale) ** 2 - means, part.blocks)
+    return pair_sums((part.values["output"] / scale) ** 2 - means, part.folds)
 
 
 _OF_OUTPUTS = Sums(PER_INPUT, ("output",), _add_up_outputs)

@@ -23,11 +23,11 @@ if TYPE_CHECKING:
 
 
 def _pair_deficit(part: Part) -> np.ndarray:
-    """By block: U² less the mean of Y₁² Y₂² given the last hidden layer, over the squared mean of U."""
-    from gmdist.stats.jackknife import BLOCKS
+    """By fold: U² less the mean of Y₁² Y₂² given the last hidden layer, over the squared mean of U."""
+    from gmdist.stats.jackknife import FOLDS
 
     squares = (part.values["readout_variance"] / (part.at.extent("readout_variance").mean or math.inf)) ** 2
-    return np.bincount(part.blocks, squares * (1 - part.values["readout_pair"]), BLOCKS)
+    return np.bincount(part.folds, squares * (1 - part.values["readout_pair"]), FOLDS)
 
 
 _PAIR_DEFICIT = Sums(PER_INPUT, ("readout_variance", "readout_pair"), _pair_deficit)

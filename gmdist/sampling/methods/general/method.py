@@ -1,4 +1,4 @@
-"""The general method: what it can draw, in which blocks, and by which way for each affine map. No torch here."""
+"""The general method: what it can draw, and in which blocks. No torch here."""
 
 from __future__ import annotations
 
@@ -14,33 +14,17 @@ from gmdist.runtime.memory import reuse_freed_arrays
 from gmdist.sampling.ensemble import Ensemble
 from gmdist.sampling.methods import work
 from gmdist.sampling.methods.base import Blocks, Workload
+from gmdist.sampling.methods.general.maps import MAX_VALUES_HELD, goes_by_factor
 
 if TYPE_CHECKING:
     import numpy as np
 
     from gmdist.sampling.trace import Trace
 
-#: A layer is held whole, for all inputs. Sixteen networks of this many float64 values are 512 MB.
-MAX_VALUES_HELD = 2**22
 #: Work for each value of each step: its activation, its copies and the checks on it.
 _WORK_PER_VALUE = 0.3
 _WORK_PER_PRODUCT = 0.015
 _WORK_PER_STEP = 3e5
-
-
-def goes_by_factor(affine: Affine, inputs: int) -> bool:
-    """Whether a map is applied to a thin factor of its columns, which are its positions at every input.
-
-    That is exact for a law that rotations leave alone. Otherwise each weight is made in a register and used at once.
-    """
-    columns, law = inputs * affine.uses, affine.laws.weight_law
-    if math.inf in (affine.fan_in, affine.width):
-        return True
-    if not law.independent:
-        return 2 * columns < min(affine.fan_in, affine.width)
-    # At several positions the windows must be copied out for the factor, so it has to save much more.
-    is_worth_copying = affine.uses == 1 or 8 * columns < affine.width
-    return law.rotation_invariant and is_worth_copying and work.factor_pays(affine, columns)
 
 
 class GeneralMethod:
@@ -115,7 +99,8 @@ def _check_limit(before: Step | None, step: Step) -> None:
         )
     if not step.affines and before is not None and not before.affines:
         raise GmdistError(f"{place}: an infinite layer can be sampled through one activation only; give it a width")
-    for affine in (each for each in step.affines if each.width == math.inf):
+    if step.output_shape.channels == math.inf and step.affines:
+        (affine,) = step.affines
         gaussian_sum = affine.fan_in == math.inf or affine.laws.weight_law.rotation_invariant
         if not gaussian_sum or (affine.bias_variance and not affine.laws.bias_law.rotation_invariant):
             raise GmdistError(

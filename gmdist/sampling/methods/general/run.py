@@ -16,7 +16,7 @@ from gmdist.runtime.floats import TIE
 from gmdist.sampling.backends.base import Backend
 from gmdist.sampling.ensemble import Ensemble
 from gmdist.sampling.methods.general.layout import as_columns, as_layer, as_units, is_shared, like, networks_last
-from gmdist.sampling.methods.general.method import MAX_VALUES_HELD, goes_by_factor
+from gmdist.sampling.methods.general.maps import MAX_VALUES_HELD, goes_by_factor
 from gmdist.sampling.methods.general.precision import Precision
 from gmdist.sampling.methods.random_map import Purpose, RandomMap, thin_factor
 
