@@ -83,7 +83,7 @@ def trial(
 ) -> dict[str, Any]:
     """Scores of the NNGP if the network is infinitely wide, and otherwise of the trained network."""
     network, (train, validation, (x_test, y_test)) = prior.network, parts
-    if math.inf not in network.widths:
+    if not network.has_infinite_layers:
         trained = train_network(network, *train, *validation, seed=seed, max_epochs=max_epochs, device=place.device)
         predict, scores = trained.predict, {"learning_rate": trained.learning_rate, "epochs": trained.epochs}
         return (

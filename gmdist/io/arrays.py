@@ -12,6 +12,17 @@ from gmdist.io.formats import read_table
 
 def read_numbers(path: Path) -> Any:
     """An array whose first axis is the rows. A .npy file is mapped and a Zarr array is lazy; neither is loaded."""
+    values = _as_saved(path)
+    return values.squeeze() if is_array(path) and path.is_dir() else values
+
+
+def read_inputs(path: Path) -> Any:
+    """Rows, sequences or images. An axis of length one stays, since it may be the only input or channel."""
+    values = _as_saved(path)
+    return values[:, None] if values.ndim == 1 else values
+
+
+def _as_saved(path: Path) -> Any:
     if not is_array(path):
         return read_table(path).numbers()
     with reading(path):
@@ -33,4 +44,4 @@ def _zarr_array(path: Path) -> Any:
         if len(names) != 1:
             raise GmdistError(f"{path}: is a group of arrays ({', '.join(names[:5])}); name one, as {path / 'NAME'}")
         node = node[names[0]]
-    return dask.array.from_zarr(node).squeeze()
+    return dask.array.from_zarr(node)

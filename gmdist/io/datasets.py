@@ -15,7 +15,9 @@ from gmdist.io.files import reading
 from gmdist.io.formats import read_table
 from gmdist.io.numbers import as_rows
 
-IMAGES = ("mnist", "cifar10", "digits")
+#: The named data sets. A row is one image of this shape, over (channel, row, column), in C order.
+IMAGE_SHAPES = {"mnist": (1, 28, 28), "cifar10": (3, 32, 32), "digits": (1, 8, 8)}
+IMAGES = tuple(IMAGE_SHAPES)
 SOURCES = {
     "mnist": (
         "https://ossci-datasets.s3.amazonaws.com/mnist/",

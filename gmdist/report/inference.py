@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 import xarray as xr
 
+from gmdist.inference.tuning import tuned_axes
 from gmdist.io.attributes import table_in
 from gmdist.report.drawing import COLOURS, Plot, finish_x, legend, legend_below, log_scale, x_values
 from gmdist.report.prior import Curves, heat_map
@@ -17,9 +18,7 @@ _VARIANCES = ["weight_variance", "bias_variance"]
 def inference_plots(stats: xr.Dataset) -> Iterator[Plot]:
     score = "accuracy" if "test_accuracy" in stats else "error"
     network = table_in(stats.attrs, "spec").get("network", {})
-    tuned = [
-        axis for axis in grid_axes(stats) if axis in [network.get(field) for field in ("depth", "init", *_VARIANCES)]
-    ]
+    tuned = tuned_axes(network, grid_axes(stats))
     numbers = stats.drop_vars(["note", "selected"])
     chosen = numbers.where(stats["selected"]).mean(tuned) if tuned else numbers
     chosen = chosen.assign_attrs(stats.attrs)

@@ -127,7 +127,38 @@ def run(
 ) -> xr.Dataset:
     """Run a sweep on Dask, without Prefect, and return its statistics. Only what the store lacks is drawn.
 
-    `spec` is a TOML file, a preset's name or a dict. Without a `client`, a `cluster` lasts for the call.
+    Parameters
+    ----------
+    spec : str, Path or dict
+        A TOML file, a preset's name, or a dict with the same keys.
+    store : str or Path, optional
+        A folder or an s3:// URL. By default it is runs/NAME.zarr, after the spec's file or preset, or else "sweep".
+    client : distributed.Client, optional
+        A cluster of your own. Without one, `cluster` is started for the call.
+    cluster : str, default "local"
+        "local", "cuda", "slurm", or a Dask scheduler's address.
+    workers : int, optional
+        How many to start: one a core by default, GPUs for "cuda", and jobs for "slurm".
+    device : {"cpu", "auto", "cuda"}, optional
+        "auto" uses GPUs where they clearly win, and "cuda" for all that they can draw.
+    report : bool, default False
+        Whether to write the figures and their page too, in NAME-report beside the store.
+
+    Returns
+    -------
+    xarray.Dataset
+        The statistics of every cell in the store, over the grid's axes, which are sorted.
+
+    Examples
+    --------
+    >>> import tempfile, gmdist
+    >>> block = {"layer": "residual", "repeat": "blocks", "branch": ["relu", "dense"]}
+    >>> network = {"width": 16, "layers": ["dense", block, "relu", "dense"]}
+    >>> spec = {"samples": 1000, "network": network, "grid": {"blocks": [1, 4]}}
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     stats = gmdist.run(spec, f"{folder}/blocks.zarr", workers=1)
+    >>> stats.mmd2.idxmax().item() == 4
+    True
     """
     request = make_request(spec, store)
     options = Options(cluster, workers, device) if client is None else Options(device=device)

@@ -1,9 +1,7 @@
 """The layout that has room for a request beside all that a store holds, or the reason why there is none."""
 
-import json
 import math
 import uuid
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple, NoReturn
 
@@ -12,10 +10,12 @@ import numpy as np
 from gmdist.errors import GmdistError
 from gmdist.io.own_code.witnesses import first_that_differs
 from gmdist.network.template import own_activations, spelt_out
-from gmdist.sweep.experiments.base import ArraySpec, Needs
+from gmdist.sweep.differences import differences
+from gmdist.sweep.experiments.base import Needs
+from gmdist.sweep.migration import with_cell_digests, with_proven_inputs
 from gmdist.sweep.request import Request
 from gmdist.sweep.spec.grid import Axes, check_size, describe, kind_of
-from gmdist.sweep.store import format_1
+from gmdist.sweep.store.arrays import ArraySpec
 from gmdist.sweep.store.geometry import Geometry
 from gmdist.sweep.store.inventory import Inventory
 from gmdist.sweep.store.layout import Layout, digest
@@ -39,13 +39,13 @@ def checked_against(old: Layout, found: Inventory, request: Request, objects: Ob
         _refuse(key, old.identity.get(key), experiment.identity.get(key))
     _check_activations_are_named(old, request)
     if old.format == 1:
-        old = format_1.with_proven_inputs(objects, format_1.with_cell_digests(old, experiment), found, experiment)
-    for difference in _differences("", old.identity, experiment.identity):
+        old = with_proven_inputs(objects, with_cell_digests(old, experiment), found, experiment)
+    for difference in differences("", old.identity, experiment.identity):
         _refuse(*difference)
     for cell in np.flatnonzero(old.n_samples).tolist():
         point = old.geometry.point(cell)
         if digest(now := experiment.cell_identity(point)) != old.cell_digests[cell]:
-            for difference in _differences("", experiment.cell_identity(point, old.network), now):
+            for difference in differences("", experiment.cell_identity(point, old.network), now):
                 _refuse(*difference)
             raise GmdistError(f"store: at {describe(point)}, it was drawn with another network; choose another --store")
     for name, fingerprint in old.fingerprints.items():
@@ -100,14 +100,17 @@ def _check_axes(stored: Axes, asked: Axes) -> None:
             )
         spellings = {value: value for value in stored[name]}
         for value in values:  # a factory can tell 1 from 1.0
-            for difference in _differences(f"grid.{name}", spellings.get(value, value), value):
+            for difference in differences(f"grid.{name}", spellings.get(value, value), value):
                 _refuse(*difference)
 
 
 def _check_activations_are_named(old: Layout, request: Request) -> None:
     """A run uses every cell of the store, but only the spec may choose what is imported."""
-    named = own_activations(request.experiment.network_table, request.experiment.axes)
-    for name in (name for name in own_activations(old.network, old.geometry.axes) if name not in named):
+    table = request.experiment.network_table
+    named = own_activations(table, request.experiment.axes)
+    # The store's coordinates fill in the spec's table too, which may use an axis in another place.
+    stored = [name for each in (old.network, table) for name in own_activations(each, old.geometry.axes)]
+    for name in (name for name in stored if name not in named):
         raise GmdistError(
             f"network.activation: the store was drawn with {name!r:.80}, which the spec does not name; "
             "name it too, or choose another --store"
@@ -120,8 +123,13 @@ def _with_room(stored: dict[str, ArraySpec], needs: dict[int, Needs]) -> dict[st
     for each in needs.values():
         arrays |= {name: max(spec, arrays.get(name, spec)) for name, spec in each.arrays.items()}
     for name, spec in stored.items():
-        if arrays[name].shape != spec.shape:
-            _refuse(f"the stored shape.{name}", spec.shape, arrays[name].shape)
+        room = dict(zip(spec.dims, spec.shape, strict=True))
+        for dim, size in zip(arrays[name].dims, arrays[name].shape, strict=True):
+            if size != room.get(dim, 1):
+                raise GmdistError(
+                    f"store: the stored shape of `{name}` has room for {room.get(dim, 1):,} along `{dim}`, but the "
+                    f"spec needs {size:,}; choose another --store, and put the largest network in its first run"
+                )
     return arrays
 
 
@@ -130,14 +138,6 @@ def _agreed_witnesses(known: dict[str, list[float]], needs: dict[int, Needs]) ->
     if name := first_that_differs(known, found):
         raise GmdistError(f"{name} gives other values than when the store was drawn; {_WAY_OUT}")
     return known | {name: values for name, values in found.items() if name not in known}
-
-
-def _differences(field: str, was: Any, now: Any) -> Iterator[tuple[str, Any, Any]]:
-    if isinstance(was, dict) and isinstance(now, dict):
-        for key in was | now:
-            yield from _differences(f"{field}.{key}" if field else key, was.get(key), now.get(key))
-    elif json.dumps(was, sort_keys=True) != json.dumps(now, sort_keys=True):
-        yield field, was, now
 
 
 def _refuse(field: str, was: Any, now: Any) -> NoReturn:

@@ -19,10 +19,30 @@ from gmdist.sweep.store.store import Store
 def paired_difference(store: str | Path, against: Mapping[str, Any], score: str | None = None) -> xr.Dataset:
     """Each cell's test score less that of a reference cell, with the standard error of that difference.
 
-    `against` gives the reference's value on some axes of the grid; on the others it has the cell's own. So
-    `{"width": inf}` compares each trained network with its NNGP. `score` is "test_accuracy" or "test_error"; by
-    default the first if the sweep has it. The result has `difference`, `difference_se`, `n_samples` (the repeats that
-    both cells have) and `note`, over the grid.
+    Parameters
+    ----------
+    store : str or Path
+        That of an inference sweep which has been run.
+    against : dict
+        The reference's value on some axes of the grid; on the others it has the cell's own. So `{"width": inf}`
+        compares each trained network with its NNGP.
+    score : {"test_accuracy", "test_error"}, optional
+        By default the first, if the sweep has it.
+
+    Returns
+    -------
+    xarray.Dataset
+        `difference`, `difference_se`, `n_samples` (the repeats that both cells have) and `note`, over the grid.
+
+    Examples
+    --------
+    >>> import tempfile, gmdist
+    >>> spec = {"samples": 2, "inference": {"data": "digits"}, "network": {"depth": 1}}
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     stats = gmdist.run(spec | {"grid": {"train_size": [20, 200]}}, f"{folder}/sizes.zarr", workers=1)
+    ...     gain = gmdist.paired_difference(f"{folder}/sizes.zarr", against={"train_size": 20}).sel(train_size=200)
+    >>> bool(gain.difference > 3 * gain.difference_se)
+    True
     """
     location = locate(store)
     stats = Store(location).require_statistics()

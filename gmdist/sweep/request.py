@@ -9,7 +9,7 @@ from gmdist.io.own_code.snapshot import Snapshot
 from gmdist.network.template import own_activations
 from gmdist.sweep.experiments.base import Experiment, Needs
 from gmdist.sweep.experiments.prior import PriorExperiment
-from gmdist.sweep.spec.grid import points
+from gmdist.sweep.spec.grid import Point, describe, points
 from gmdist.sweep.spec.schema import Spec, SpecSource, load_spec
 from gmdist.sweep.store.layout import Layout
 
@@ -71,8 +71,17 @@ def make_request(source: SpecSource, store: str | Path | None = None) -> Request
     with code.imported():
         experiment = _experiment(spec, code)
         _check_names(spec, experiment)
-        needs = [experiment.cell(point).needs for point in points(experiment.axes)]
+        needs = [_needs_at(experiment, point) for point in points(experiment.axes)]
     return Request(spec, experiment, needs, location, code, code.complete())
+
+
+def _needs_at(experiment: Experiment, point: Point) -> Needs:
+    try:
+        return experiment.cell(point).needs
+    except GmdistError as error:
+        if "layers" not in experiment.network_table or not point:
+            raise
+        raise GmdistError(f"{error} (at {describe(point)})") from None  # layers may fit at other points
 
 
 def _check_names(spec: Spec, experiment: Experiment) -> None:

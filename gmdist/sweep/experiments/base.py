@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
+
+from gmdist.sweep.store.arrays import ArraySpec
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -15,30 +17,6 @@ if TYPE_CHECKING:
     from gmdist.summary.sections import Pass
     from gmdist.sweep.spec.grid import Axes, Point
     from gmdist.sweep.store.layout import Layout
-
-
-class ArraySpec(NamedTuple):
-    """What is stored of each sample. A store has room for the largest that any cell needs."""
-
-    dims: tuple[str, ...]
-    shape: tuple[int, ...]
-    long_name: str
-
-    def padded(self, values: np.ndarray) -> np.ndarray:
-        """A cell's values over (sample, ...) in this shape, with NaN for the layers or units that it lacks."""
-        if values.shape[1:] == self.shape:
-            return values
-        result = np.full((len(values), *self.shape), np.nan)
-        result[_corner(values.shape[1:], len(self.shape))] = values
-        return result
-
-    def unpadded(self, stored: np.ndarray) -> np.ndarray:
-        """The reverse, given the cell's own spec."""
-        return stored[_corner(self.shape, stored.ndim - 1)]
-
-
-def _corner(shape: tuple[int, ...], dimensions: int) -> tuple[Any, ...]:
-    return slice(None), *map(slice, shape), *[0] * (dimensions - len(shape))
 
 
 @dataclass(frozen=True)

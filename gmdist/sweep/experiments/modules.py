@@ -27,9 +27,10 @@ from gmdist.summary.passes import check_columns, module_extents, module_statisti
 from gmdist.summary.result import CellResult
 from gmdist.summary.sections import Pass, whole_pass
 from gmdist.summary.variables import ALL_NAMES, OF_OUTPUTS, assemble, result_bytes
-from gmdist.sweep.experiments.base import ArraySpec, Needs
+from gmdist.sweep.experiments.base import Needs
 from gmdist.sweep.spec.grid import Point, checked_axes, distinct
 from gmdist.sweep.spec.schema import Spec
+from gmdist.sweep.store.arrays import ArraySpec
 from gmdist.sweep.store.layout import Layout
 
 _MAX_RECORDED_VALUES = 2**16

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from gmdist.errors import whole_number
-from gmdist.io.arrays import read_numbers
+from gmdist.io.arrays import read_inputs
 from gmdist.network import Network
 from gmdist.network.inputs import REDRAWN, Inputs, as_inputs
 from gmdist.network.template import NetworkTemplate, fields_at
@@ -22,9 +22,10 @@ from gmdist.sampling.methods.choice import method_for
 from gmdist.sampling.observables import OBSERVABLES, kept_sizes
 from gmdist.summary.result import CellResult
 from gmdist.summary.variables import ALL_NAMES, OF_OUTPUTS, OF_STRUCTURE, JointSettings, assemble, result_bytes
-from gmdist.sweep.experiments.base import ArraySpec, Needs
+from gmdist.sweep.experiments.base import Needs
 from gmdist.sweep.spec.grid import Point, checked_axes, distinct
 from gmdist.sweep.spec.schema import Spec
+from gmdist.sweep.store.arrays import ArraySpec
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -105,5 +106,4 @@ class PriorExperiment:
 def _inputs_of(spec: Spec, folder: Path) -> Inputs:
     if not isinstance(spec.inputs, str | Path) or spec.inputs == REDRAWN:
         return as_inputs(spec.inputs)
-    rows = read_numbers(folder / Path(spec.inputs).expanduser())
-    return as_inputs(rows[:, None] if rows.ndim == 1 else rows)
+    return as_inputs(read_inputs(folder / Path(spec.inputs).expanduser()))

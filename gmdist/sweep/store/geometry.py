@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gmdist.sweep.experiments.base import ArraySpec
 from gmdist.sweep.spec.grid import Axes, Point
+from gmdist.sweep.store.arrays import ArraySpec
 
 #: The most float64 values in a chunk, and in what a sampling task holds of one array.
 MAX_CHUNK_VALUES = 2**20

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from gmdist.sweep.experiments.base import ArraySpec
+from gmdist.sweep.store.arrays import ArraySpec
 from gmdist.sweep.store.geometry import Geometry, KeyStyle
 
 FORMAT = 2

@@ -76,21 +76,16 @@ def _describe_samples(group: zarr.Group, layout: Layout, n_samples: np.ndarray, 
 
 def _add_dataset(group: zarr.Group, dataset: xr.Dataset, style: KeyStyle) -> None:
     """One chunk a variable, written even if it is all fill, so that a missing one is known to be lost."""
-    for name, variable in dataset.variables.items():
-        values = variable.values
-        extra = [
-            str(other) for other in dataset[name].coords if other not in dataset.dims and name in dataset.data_vars
-        ]
-        array = group.create_array(
-            str(name),
-            shape=values.shape,
-            chunks=values.shape,
-            dtype=str if values.dtype.kind in "OUT" else values.dtype,
-            fill_value=np.nan if values.dtype.kind == "f" else None,
-            compressors=Crc32cCodec(),
-            chunk_key_encoding=style._asdict(),
-            dimension_names=[str(dim) for dim in variable.dims],
-            attributes=variable.attrs | ({"coordinates": " ".join(extra)} if extra else {}),
-            config={"write_empty_chunks": True},
-        )
-        array[...] = values
+    encoding = {
+        name: {
+            "chunks": variable.shape,
+            "compressors": Crc32cCodec(),
+            "chunk_key_encoding": style._asdict(),
+            "_FillValue": None,  # Zarr's own fill value is enough, and xarray would add this attribute
+            "fill_value": np.nan if variable.dtype.kind == "f" else None,
+        }
+        for name, variable in dataset.variables.items()
+    }
+    dataset.drop_encoding().assign_attrs(group.attrs).to_zarr(
+        group.store, group=group.path, mode="a", encoding=encoding, consolidated=False, write_empty_chunks=True
+    )

@@ -11,23 +11,22 @@ import xarray as xr
 
 from gmdist.errors import GmdistError, whole_number
 from gmdist.inference.likelihood import VARIANCES, Prior
+from gmdist.inference.tuning import tuned_axes
 from gmdist.io.datasets import IMAGES, SOURCES, data_folder
 from gmdist.io.own_code.snapshot import Snapshot
 from gmdist.network import Network
-from gmdist.network.template import NetworkTemplate, fields_at
+from gmdist.network.template import NetworkTemplate, entries, fields_at
 from gmdist.sampling.identity import canonical_form
 from gmdist.summary.result import CellResult
 from gmdist.summary.variables import gather
 from gmdist.sweep.experiments.inference import results as results_of
-from gmdist.sweep.experiments.inference.cell import InferenceCell
+from gmdist.sweep.experiments.inference.cell import InferenceCell, Setting
 from gmdist.sweep.experiments.inference.data import Source, check_noise_units, design_for, note_on_copies, read_data
+from gmdist.sweep.experiments.inference.trained import architecture_on
 from gmdist.sweep.spec.grid import Point, checked_axes, distinct
 from gmdist.sweep.spec.schema import Inference, Spec
 from gmdist.sweep.store.layout import Layout
 from gmdist.theory.kernels.nngp import require_kernel
-
-#: Validation chooses among these. Other axes, such as width, are what is being compared.
-_TUNED = ("depth", "weight_variance", "bias_variance", "init")
 
 
 class InferenceExperiment:
@@ -56,6 +55,7 @@ class InferenceExperiment:
         # The named sets keep the paper's settings, which interpolate. On a table, what is left out is fitted.
         self._is_table, self._precision = name not in IMAGES, spec.precision
         self._noise = 1e-10 if table.noise is None and not self._is_table else table.noise
+        self._targets = len(np.unique(np.r_[data.y_train, data.y_test])) if self.design.classify else 1
         self._target_variance = None if self.design.classify else float(data.y_train.var())
         self.estimates = tuple(score for score in results_of.SCORES if self.design.classify or score.endswith("error"))
         self._settings = {
@@ -101,7 +101,22 @@ class InferenceExperiment:
 
     def _left_out(self, table: Mapping[str, Any]) -> tuple[str, ...]:
         """The variances that an NNGP fits. An `init` gives both, and an axis stands in the table as its name."""
-        return tuple(name for name in VARIANCES if self._is_table and "init" not in table and table.get(name) is None)
+        given = {entry.key for entry in entries(table) if entry.value is not None}
+        return tuple(name for name in VARIANCES if self._is_table and given.isdisjoint([name, "init"]))
+
+    @property
+    def _setting(self) -> Setting:
+        return Setting(
+            source=self.source,
+            digest=self.digest,
+            design=self.design,
+            features=self.features,
+            validation_share=self.validation_share,
+            max_epochs=self.max_epochs,
+            scores=self.estimates,
+            keeps_groups=self.keeps_groups,
+            code=self.code,
+        )
 
     def cell(self, point: Point) -> InferenceCell:
         network, size = self._template.at(point), point.get("train_size", self._train_size)
@@ -110,21 +125,22 @@ class InferenceExperiment:
                 f"train_size: {size:,} is asked for, "
                 f"but {max(self._most, 0):,} rows are left after validation and testing"
             )
-        if math.inf not in network.widths:  # it is trained, so there is no likelihood to fit anything by
-            return InferenceCell(self, Prior(network, (), 0.0), size)
+        if not network.has_infinite_layers:  # it is trained, so there is no likelihood to fit anything by
+            architecture = architecture_on(network, self.source.name, self.features, self._targets)
+            return InferenceCell(self._setting, Prior(network, (), 0.0), size, architecture)
         require_kernel(network)
         if set(network.widths) != {math.inf}:
             raise GmdistError("widths: mixes finite and infinite layers; make them all one or the other")
         prior = Prior(network, self._left_out(self.network_table), self._noise)
         if self._target_variance is not None:
             check_noise_units(prior, self._target_variance)
-        return InferenceCell(self, prior, size)
+        return InferenceCell(self._setting, prior, size)
 
     def cell_identity(self, point: Point, network_table: Mapping[str, Any] | None = None) -> dict[str, Any]:
         """A variance that is fitted is None, as the noise is in `identity`."""
         table = network_table or self.network_table
         network = Network(**fields_at(table, point))
-        fitted = self._left_out(table) if math.inf in network.widths else ()
+        fitted = self._left_out(table) if network.has_infinite_layers else ()
         # Format 1 has None where every row was used.
         return {
             "network": canonical_form(network) | dict.fromkeys(fitted),
@@ -141,8 +157,7 @@ class InferenceExperiment:
             )
         # Accuracy decides where there is one, and the error breaks its ties.
         merit = (stats.get("validation_accuracy", 0) - 1e-9 * stats["validation_error"]).fillna(-np.inf)
-        tuned = [axis for axis in coords if any(self._template.fields.get(field) == axis for field in _TUNED)]
-        selected = (merit == merit.max(tuned)) & np.isfinite(merit)
+        selected = (merit == merit.max(tuned_axes(self.network_table, coords))) & np.isfinite(merit)
         return stats.assign(
             selected=selected.drop_attrs().assign_attrs(long_name="whether validation chose this depth and variances")
         )

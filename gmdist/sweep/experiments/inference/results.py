@@ -7,7 +7,7 @@ import numpy as np
 from gmdist.inference import scores
 from gmdist.inference.trials import VARIANCE_BINS, Design
 from gmdist.summary.result import CellResult
-from gmdist.sweep.experiments.base import ArraySpec
+from gmdist.sweep.store.arrays import ArraySpec
 
 SCORES = {
     "validation_accuracy": "accuracy on the validation data",
