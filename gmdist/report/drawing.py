@@ -12,8 +12,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import xarray as xr
 
+from gmdist.summary.companions import EXACT, FIRST_ORDER, RELIABLE, RESOLVED, SE
+
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 _STYLE: dict[Any, Any] = {
     "font.size": 9,
@@ -55,29 +58,35 @@ class Plot:
 def render(plot: Plot) -> dict[str, bytes]:
     """The figure as PNG and as PDF."""
     import matplotlib
-    from matplotlib.figure import Figure
 
-    (rows, columns), (width, height) = plot.panels, plot.panel_size
+    files = {}
     with _MATPLOTLIB, matplotlib.rc_context(_STYLE):
-        below = 0.17 * plot.legend_lines
-        tall = rows * height + below
-        figure = Figure((columns * width, tall))
-        # Margins in inches. A layout engine would draw everything twice more.
-        left, right, bottom, top = 0.72, 0.18, 0.55, 0.35
-        grid = {
-            "left": left / (columns * width),
-            "right": 1 - right / (columns * width),
-            "bottom": (bottom + below) / tall,
-            "top": 1 - top / tall,
-            "wspace": (left + right) / (width - left - right),
-            "hspace": (bottom + top) / (height - bottom - top),
-        }
-        plot.draw(figure.subplots(rows, columns, squeeze=False, gridspec_kw=grid))
-        files = {}
+        figure = figure_of(plot)
         for kind, options in _FORMATS.items():
             figure.savefig(buffer := io.BytesIO(), format=kind, **options)
             files[kind] = buffer.getvalue()
     return files
+
+
+def figure_of(plot: Plot) -> Figure:
+    from matplotlib.figure import Figure
+
+    (rows, columns), (width, height) = plot.panels, plot.panel_size
+    below = 0.17 * plot.legend_lines
+    tall = rows * height + below
+    figure = Figure((columns * width, tall))
+    # Margins in inches. A layout engine would draw everything twice more.
+    left, right, bottom, top = 0.72, 0.18, 0.55, 0.35
+    grid = {
+        "left": left / (columns * width),
+        "right": 1 - right / (columns * width),
+        "bottom": (bottom + below) / tall,
+        "top": 1 - top / tall,
+        "wspace": (left + right) / (width - left - right),
+        "hspace": (bottom + top) / (height - bottom - top),
+    }
+    plot.draw(figure.subplots(rows, columns, squeeze=False, gridspec_kw=grid))
+    return figure
 
 
 def tick_label(value: float, position: object = None) -> str:
@@ -118,18 +127,20 @@ def finish_x(ax: Axes, coordinate: xr.DataArray) -> None:
     values = coordinate.values
     if values.dtype.kind in "iuf" and np.isfinite(values).all() and values.max() >= 8 * values.min() > 0:
         log_scale(ax, "x")
+    elif values.dtype.kind in "iu":
+        ax.locator_params("x", integer=True)
 
 
 def estimates(
     ax: Axes, x: np.ndarray, curve: xr.Dataset, name: str, colour: str, label: str | None, *, log: bool = True
 ) -> None:
     """One statistic along one axis, with its marks, and theory's curve where there is one."""
-    y, se, resolved, reliable = (curve.variables[name + end].values for end in ("", "_se", "_resolved", "_reliable"))
+    y, se, resolved, reliable = (curve.variables[name + end].values for end in ("", SE, RESOLVED, RELIABLE))
     if log:
         y = np.where(resolved, np.abs(y), y)
     theory = [
         (curve.variables[name + end].values, style)
-        for end, style in (("_exact", "-"), ("_first_order", "--"))
+        for end, style in ((EXACT, "-"), (FIRST_ORDER, "--"))
         if name + end in curve
     ]
     theory = [(np.where(values != 0, np.abs(values), np.nan) if log else values, style) for values, style in theory]

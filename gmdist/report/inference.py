@@ -11,6 +11,7 @@ from gmdist.io.attributes import table_in
 from gmdist.report.drawing import COLOURS, Plot, finish_x, legend, legend_below, log_scale, x_values
 from gmdist.report.prior import Curves, heat_map
 from gmdist.report.slices import curves, grid_axes, name_of
+from gmdist.summary.companions import SE
 
 _VARIANCES = ["weight_variance", "bias_variance"]
 
@@ -53,12 +54,12 @@ def _scores(lines: Curves, axis: str, name: str, panels: np.ndarray) -> None:
     for (text, curve), colour in zip(lines, COLOURS, strict=False):
         if curve[axis].values[-1] == np.inf:
             limit, curve = curve.isel({axis: -1}), curve.isel({axis: slice(-1)})
-            value, se = float(limit[name]), float(np.nan_to_num(limit[f"{name}_se"]))
+            value, se = float(limit[name]), float(np.nan_to_num(limit[name + SE]))
             ax.axhline(value, color=colour, linestyle="--")
             ax.axhspan(value - se, value + se, color=colour, alpha=0.12, linewidth=0)
         x = x_values(ax, curve[axis])
         ax.errorbar(
-            x, curve[name].values, np.nan_to_num(curve[f"{name}_se"].values), fmt="o:", color=colour, label=text or None
+            x, curve[name].values, np.nan_to_num(curve[name + SE].values), fmt="o:", color=colour, label=text or None
         )
     finish_x(ax, curve[axis])
     ax.set(ylabel=name.replace("_", " "))

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import xarray as xr
 
 from gmdist.io.attributes import table_in
@@ -24,7 +25,7 @@ class Report:
     main_figure: Path | None
 
 
-def _plots(stats: xr.Dataset) -> list[Plot]:
+def plots_of(stats: xr.Dataset) -> list[Plot]:
     from gmdist.report.inference import inference_plots
     from gmdist.report.paper import paper_plots
     from gmdist.report.prior import prior_plots
@@ -43,11 +44,11 @@ def write_report(
     from jinja2 import Environment, PackageLoader
 
     check_folder(folder)
-    plots = _plots(stats)
+    plots = plots_of(stats)
     rendered = list(apply(render, plots))
     spec = table_in(stats.attrs, "spec")
-    if isinstance(rows := spec.get("inputs"), list) and len(rows) * len(rows[0]) > _SHOWN_INPUT_VALUES:
-        spec["inputs"] = f"{len(rows)} rows of {len(rows[0])}, in the store's attributes"
+    if isinstance(rows := spec.get("inputs"), list) and np.size(rows) > _SHOWN_INPUT_VALUES:
+        spec["inputs"] = f"an array of shape {np.shape(rows)}, in the store's attributes"
     page = (
         Environment(loader=PackageLoader("gmdist.report", "."), autoescape=True)
         .get_template("page.html")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import textwrap
 from collections.abc import Iterator
 from functools import partial
 from typing import TYPE_CHECKING
@@ -22,9 +23,10 @@ from gmdist.report.drawing import (
     tick_label,
     x_values,
 )
-from gmdist.report.slices import curves, grid_axes, is_numeric, name_of, only, spread
+from gmdist.report.slices import curves, grid_axes, is_numeric, name_of, only, spread, with_values
 from gmdist.report.table import label
 from gmdist.stats.rates import fit_rate, usable
+from gmdist.summary.companions import EXACT, FIRST_ORDER, RESOLVED
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -35,61 +37,79 @@ _TITLES = {
     "mmd2_mixture": "Distance to the limit mixture",
     "mmd2_joint": "Joint law against the NNGP",
 }
+_THEORY = {EXACT: "Solid lines are exact.", FIRST_ORDER: "Dashed lines are first order in 1/width."}
+#: The most characters on a line of a small panel's title.
+_TITLE_WIDTH = 36
 Curves = list[tuple[str, xr.Dataset]]
 
 
 def prior_plots(stats: xr.Dataset) -> Iterator[Plot]:
+    """Only statistics that some cell has get a panel, and a caption names only lines that are there."""
     axes = grid_axes(stats)
-    distances = [name for name in _TITLES if name in stats]
-    moments = [name for name in ("variance", "excess_kurtosis", "mixing_cv2") if name in stats]
+    distances = with_values(stats, *_TITLES) or ["mmd2"]
     for axis in axes[:_MOST_AXES]:
-        lines = curves(only(stats, *distances, "mmd2_limit"), axis)
-        yield Plot(
-            f"distances-{axis}",
-            f"Squared MMD against {axis}. Dashed lines are the limit mixture's own distance to a Gaussian. "
-            + f"Slopes are those that the curves tend to as {axis} grows, with 95% intervals. "
-            * is_numeric(stats, axis)
-            + MARKS,
-            partial(_distances, lines, axis, distances),
-            (1, len(distances)),
-            legend_lines=len(lines),
-        )
+        # Two numbers, such as a skip that is on or off, are already two curves of the first figure.
+        if axis == axes[0] or stats.sizes[axis] > 2 or not is_numeric(stats, axis):
+            yield _distances_plot(stats, axis, distances)
     if axes:
-        yield Plot(
-            "moments",
-            f"Moments against {axes[0]}. Solid lines are exact; dashed lines are first order in 1/width. {MARKS}",
-            partial(_moments, curves(only(stats, *moments), axes[0]), axes[0], moments),
-            (1, len(moments)),
-            (3.7, 3.2),
-        )
+        moments = with_values(stats, "variance", "excess_kurtosis", "mixing_cv2") or ["variance"]
+        yield _moments_plot("moments", f"Moments against {axes[0]}.", stats, axes[0], moments)
+    if axes and (of_pairs := with_values(stats, "unit_covariance", "unit_square_covariance")):
+        caption = f"Two outputs of one network, against {axes[0]}. Their squares covary if they share a random scale."
+        yield _moments_plot("outputs", caption, stats, axes[0], of_pairs)
     cells = _cells(only(stats, "histogram", "histogram_mixture"), axes)
+    has_a_mixture = any(with_values(cell, "histogram_mixture") for _, cell in cells)
     yield Plot(
         "densities",
-        "The standardised output (steps) against the Gaussian (black) and the limit mixture (dashed): the centre, and "
-        "below it the tails. A point mass at zero falls in the central bin.",
+        "The standardised output (steps) against the Gaussian (black)"
+        + " and the limit mixture (dashed)" * has_a_mixture
+        + ": the centre, and below it the tails. A point mass at zero falls in the central bin.",
         partial(_densities, cells),
         (2, len(cells)),
         (3.4, 2.6),
     )
     if len(axes) > 1:
         rest = dict.fromkeys(axes[2:], -1)
+        shown = only(stats, *distances).isel(rest)
+        names = with_values(shown, *distances) or ["mmd2"]
         yield Plot(
             "heat-maps",
             f"Squared MMD over {axes[0]} and {axes[1]}{' at ' * bool(rest)}{name_of(stats, rest)}. "
             "Grey cells are within noise of zero, or their error bars cannot be trusted.",
-            partial(_heat_maps, only(stats, *distances).isel(rest), axes[0], axes[1], distances),
-            (1, len(distances)),
+            partial(_heat_maps, shown, axes[0], axes[1], names),
+            (1, len(names)),
         )
-    if "layer" in stats.dims:
-        names = ["layer_variance", "layer_excess_kurtosis", "layer_dead_fraction"]
-        draw = partial(_moments, curves(only(stats, *names), None), "layer", names)
-        yield Plot("layers", f"Each hidden layer. Solid lines are exact. {MARKS}", draw, (1, 3), (3.7, 3.2))
+    if of_layers := with_values(stats, "layer_variance", "layer_excess_kurtosis", "layer_dead_fraction"):
+        yield _moments_plot("layers", "Each hidden layer.", stats, "layer", of_layers)
+
+
+def _distances_plot(stats: xr.Dataset, axis: str, names: list[str]) -> Plot:
+    lines = curves(only(stats, *names, "mmd2_limit"), axis)
+    sentences = [f"Squared MMD against {axis}."]
+    if with_values(stats, "mmd2_limit"):
+        sentences.append("Dashed lines are the limit mixture's own distance to a Gaussian.")
+    if is_numeric(stats, axis):
+        sentences.append(f"Slopes are those that the curves tend to as {axis} grows, with 95% intervals.")
+    draw = partial(_distances, lines, axis, names)
+    return Plot(f"distances-{axis}", " ".join([*sentences, MARKS]), draw, (1, len(names)), legend_lines=len(lines))
+
+
+def _moments_plot(name: str, caption: str, stats: xr.Dataset, axis: str, names: list[str]) -> Plot:
+    lines = curves(only(stats, *names), axis)
+    sentences = [caption]
+    for suffix, sentence in _THEORY.items():
+        if with_values(stats, *(each + suffix for each in names)):
+            sentences.append(sentence)
+    draw = partial(_moments, lines, axis, names)
+    return Plot(name, " ".join([*sentences, MARKS]), draw, (1, len(names)), (3.7, 3.2), legend_lines=len(lines))
 
 
 def _distances(lines: Curves, axis: str, names: list[str], panels: np.ndarray) -> None:
     for ax, name in zip(panels[0], names, strict=True):
         for (text, curve), colour in zip(lines, COLOURS, strict=False):
             x = x_values(ax, curve[axis])
+            if not with_values(curve, name):
+                continue
             slope = _draw_slope(ax, curve, name, axis, colour) if is_numeric(curve, axis) else ""
             estimates(ax, x, curve, name, colour, ": ".join(filter(None, [text, slope])) or None)
             if name == "mmd2" and "mmd2_limit" in curve:
@@ -121,7 +141,7 @@ def _draw_slope(ax: Axes, curve: xr.Dataset, name: str, axis: str, colour: str) 
 
 def _moments(lines: Curves, axis: str, names: list[str], panels: np.ndarray) -> None:
     for ax, name in zip(panels[0], names, strict=True):
-        values = np.concatenate([curve[name].values[curve[f"{name}_resolved"].values] for _, curve in lines])
+        values = np.concatenate([curve[name].values[curve[name + RESOLVED].values] for _, curve in lines])
         log = bool(len(values) and values.max() > 10 * values.min() > 0)
         for (text, curve), colour in zip(lines, COLOURS, strict=False):
             estimates(ax, x_values(ax, curve[axis]), curve, name, colour, text or None, log=log)
@@ -137,7 +157,7 @@ def _moments(lines: Curves, axis: str, names: list[str], panels: np.ndarray) -> 
                 log_scale(ax, "y")
         else:
             ax.yaxis.set_major_formatter(tick_label)
-    legend(panels[0, 0], loc="best")
+    legend_below(panels[0, 0])
 
 
 def _cells(stats: xr.Dataset, axes: list[str]) -> Curves:
@@ -160,7 +180,7 @@ def draw_density(ax: Axes, cell: xr.Dataset, reach: float, colour: str = COLOURS
         color=colour,
         label=text,
     )
-    if "histogram_mixture" in inner:
+    if with_values(inner, "histogram_mixture"):
         ax.plot(centre, inner["histogram_mixture"].values / width, "--", color=COLOURS[1], label="limit mixture")
     x = np.linspace(-min(reach, 7), min(reach, 7), 121)
     ax.plot(x, np.exp(-x * x / 2) / math.sqrt(2 * math.pi), color="black", linewidth=0.8, label="Gaussian")
@@ -172,7 +192,7 @@ def _densities(cells: Curves, panels: np.ndarray) -> None:
         draw_density(centre, cell, 4)
         seen = np.abs(cell["bin"].values[cell["histogram"].values > 0])
         draw_density(tails, cell, max(5, 1.1 * seen[np.isfinite(seen)].max(initial=0)))
-        centre.set(title=text[:48], ylim=(0, None))
+        centre.set(title=textwrap.fill(text, _TITLE_WIDTH, max_lines=2, placeholder=" …"), ylim=(0, None))
         tails.set_ylim(0.1 / max(int(cell["n_samples"]), 10), 10)
         log_scale(tails, "y")
     legend(panels[0, 0], loc="upper right", fontsize=7)

@@ -8,6 +8,7 @@ import xarray as xr
 
 from gmdist.io.attributes import table_in
 from gmdist.report.table import label
+from gmdist.summary.companions import COMPANIONS
 
 _MOST_CURVES = 8
 _DIAGONAL_STEPS = 4
@@ -20,6 +21,11 @@ def grid_axes(stats: xr.Dataset) -> list[str]:
     last = widths[-1] if isinstance(widths, list) else widths
     axes = [str(dim) for dim in stats["n_samples"].dims if stats.sizes[dim] > 1]
     return sorted(axes, key=lambda axis: (not is_numeric(stats, axis), axis != last))
+
+
+def with_values(stats: xr.Dataset, *names: str) -> list[str]:
+    """Those of these statistics that some cell has."""
+    return [name for name in names if name in stats and stats[name].notnull().any()]
 
 
 def is_numeric(stats: xr.Dataset | xr.DataArray, axis: str) -> bool:
@@ -59,5 +65,5 @@ def name_of(stats: xr.Dataset, index: dict[str, int]) -> str:
 
 def only(stats: xr.Dataset, *names: str) -> xr.Dataset:
     """These statistics with their companions, so that a figure carries little data to a worker."""
-    ends = ("", "_se", "_resolved", "_reliable", "_exact", "_first_order", "_floor")
-    return stats[["n_samples", *(name + end for name in names for end in ends if name + end in stats)]]
+    variables = (name + suffix for name in names for suffix in ("", *COMPANIONS))
+    return stats[["n_samples", *(each for each in variables if each in stats)]]

@@ -6,11 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 import xarray as xr
 
+from gmdist.summary.companions import RELIABLE, RESOLVED, SE
+
 _BRIEF = ("excess_kurtosis", "mmd2", "mmd2_mixture", "mmd2_joint", "validation_accuracy", "test_accuracy", "test_error")
 _FULL = (
     *("n_samples", "variance", "excess_kurtosis", "mmd2", "p_value", "mmd2_mixture", "mmd2_limit", "mixing_cv2"),
     *("mmd2_joint", "validation_accuracy", "test_accuracy", "validation_error", "test_error"),
-    *("fitted_weight_variance", "fitted_bias_variance"),
+    *("unit_covariance", "unit_square_covariance", "fitted_weight_variance", "fitted_bias_variance"),
 )
 
 
@@ -44,10 +46,13 @@ def summary_table(stats: xr.Dataset, most_rows: int, *, brief: bool = False) -> 
     """Evenly spaced rows, when there are more than `most_rows`."""
     names = [name for name in (_BRIEF if brief else _FULL) if name in stats]
     widest = max((stats[name] for name in names), key=lambda array: array.ndim, default=stats["n_samples"])
-    # Of an inference sweep that does not fit, the settings that validation chose matter most.
-    rows = (
-        np.flatnonzero(stats["selected"]) if "selected" in stats and widest.size > most_rows else np.arange(widest.size)
-    )
+    rows = np.arange(widest.size)
+    if "unit" in widest.dims:  # a cell with fewer outputs than another has no rows for the rest
+        is_own = stats["variance"].notnull() | (stats["unit"] == stats["unit"][0])
+        rows = np.flatnonzero(is_own.transpose(*widest.dims))
+    total = len(rows)
+    if "selected" in stats and total > most_rows:  # the settings that validation chose matter most
+        rows = np.flatnonzero(stats["selected"])
     picked = rows[np.unique(np.linspace(0, len(rows) - 1, min(len(rows), most_rows)).round().astype(int))]
     index = dict(zip(widest.dims, np.unravel_index(picked, widest.shape or 1), strict=False))
 
@@ -61,12 +66,12 @@ def summary_table(stats: xr.Dataset, most_rows: int, *, brief: bool = False) -> 
     for name in names:
         parts = (
             column(name),
-            column(f"{name}_se", math.nan),
-            column(f"{name}_resolved", True),
-            column(f"{name}_reliable", True),
+            column(name + SE, math.nan),
+            column(name + RESOLVED, True),
+            column(name + RELIABLE, True),
         )
         columns[name] = [_cell(*each) for each in zip(*parts, strict=True)]
-    shown = f"{len(picked):,} of {widest.size:,} rows. " if len(picked) < widest.size else ""
+    shown = f"{len(picked):,} of {total:,} rows. " if len(picked) < total else ""
     marks = "; ~ within noise of zero; ! the error bar cannot be trusted" * ("mmd2" in stats)
     legend = f"{shown}± one standard error{marks}."
     return SummaryTable(list(columns), [list(row) for row in zip(*columns.values(), strict=True)], legend)

@@ -3,29 +3,23 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
+from gmdist.sweep.batching import batches, task_seconds
 from gmdist.sweep.experiments.base import Needs
 from gmdist.sweep.request import Request
 from gmdist.sweep.routing import Routing, choose_routing
 from gmdist.sweep.store.inventory import Inventory
 from gmdist.sweep.store.layout import Layout
 
-Item = TypeVar("Item")
-
 _FILE_SECONDS, _BYTE_SECONDS, _DISK_BLOCK = 2e-4, 1.5e-9, 4096
 #: A reduction takes time for each value that it reads, and for each statistic that it finishes.
 _REDUCE_VALUE_SECONDS, _RESULT_BYTE_SECONDS = 2e-8, 2e-6
-# Long enough to hide Dask's few milliseconds, short enough that little is lost with a worker.
-_TASK_SECONDS = (0.1, 2.0)
-_TASKS_PER_THREAD = 32
-#: On a large cluster tasks are made longer, so that the scheduler sees no more than this many.
-_TASKS_PER_SECOND = 50
 #: What a GPU's launches and waits take for a chunk, however few its draws.
 _GPU_CHUNK_SECONDS = 2e-3
 
@@ -226,21 +220,3 @@ class Plan:
         start, stop = (end * self.layout.geometry.chunk_length for end in (chunks.start, chunks.stop))
         pieces = self.inventory.carried.get(cell, [])
         return Run(cell, chunks, tuple(piece for piece in pieces if piece.start < stop and start < piece.stop))
-
-
-def task_seconds(total: float, threads: int) -> float:
-    longest = max(_TASK_SECONDS[1], threads / _TASKS_PER_SECOND)
-    return float(np.clip(total / (_TASKS_PER_THREAD * max(threads, 1)), _TASK_SECONDS[0], longest))
-
-
-def batches(items: Iterable[tuple[Item, float]], target: float) -> Iterator[tuple[list[Item], float]]:
-    batch: list[Item] = []
-    total = 0.0
-    for item, seconds in items:
-        if batch and total + seconds > target:
-            yield batch, total
-            batch, total = [], 0.0
-        batch.append(item)
-        total += seconds
-    if batch:
-        yield batch, total

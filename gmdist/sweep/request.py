@@ -70,8 +70,9 @@ def make_request(source: SpecSource, store: str | Path | None = None) -> Request
     code = Snapshot(_own_functions(spec), path.parent)
     with code.imported():
         experiment = _experiment(spec, code)
-        _check_names(spec, experiment)
+        _check_axis_names(experiment)
         needs = [_needs_at(experiment, point) for point in points(experiment.axes)]
+        _check_precision(spec, experiment)
     return Request(spec, experiment, needs, location, code, code.complete())
 
 
@@ -84,16 +85,21 @@ def _needs_at(experiment: Experiment, point: Point) -> Needs:
         raise GmdistError(f"{error} (at {describe(point)})") from None  # layers may fit at other points
 
 
-def _check_names(spec: Spec, experiment: Experiment) -> None:
+def _check_axis_names(experiment: Experiment) -> None:
     for name in experiment.axes:
         if name in experiment.reserved or name in _DIMENSIONS:
             raise GmdistError(f"grid.{name}: the results use this name; give the axis another")
-    if (precision := spec.precision) is not None:
-        if precision.statistic not in experiment.estimates:
-            fix = suggest(precision.statistic, experiment.estimates)
-            raise GmdistError(f"precision.statistic: {precision.statistic!r} is unknown; {fix}")
-        if precision.max_samples < spec.samples:
-            raise GmdistError(f"precision.max_samples: must be at least samples, {spec.samples:,}")
+
+
+def _check_precision(spec: Spec, experiment: Experiment) -> None:
+    if (precision := spec.precision) is None:
+        return
+    if (name := precision.statistic) not in (known := experiment.estimates):
+        if name in experiment.reserved:  # such as the mixture's, for networks that have none
+            raise GmdistError(f"precision.statistic: no cell has an estimate {name!r}; use one of {', '.join(known)}")
+        raise GmdistError(f"precision.statistic: {name!r} is unknown; {suggest(name, known)}")
+    if precision.max_samples < spec.samples:
+        raise GmdistError(f"precision.max_samples: must be at least samples, {spec.samples:,}")
 
 
 def report_folder(location: str) -> Path:

@@ -18,7 +18,8 @@ from gmdist.sampling.ensemble import MIN_SAMPLES
 from gmdist.summary.result import CellResult
 from gmdist.summary.sections import Batch, Pass, most_samples
 from gmdist.sweep import tasks
-from gmdist.sweep.plan import Plan, batches, task_seconds
+from gmdist.sweep.batching import batches, task_seconds
+from gmdist.sweep.plan import Plan
 from gmdist.sweep.store.chunks import Chunks
 from gmdist.sweep.store.layout import FORMAT
 from gmdist.sweep.store.provenance import Span, origins, versions, versions_that_drew, within

@@ -3,7 +3,9 @@ import re
 import shutil
 import subprocess
 
+import numpy as np
 import pytest
+from matplotlib.image import imread
 
 import gmdist
 from gmdist import GmdistError
@@ -36,6 +38,8 @@ def test_any_grid_gets_a_self_contained_page_and_both_kinds_of_picture(name, tmp
     assert len(pictures) == page.count('src="data:image/png') > 0
     assert not re.search(r'(src|href)="(?!data:|#)', page)
     assert all(picture.with_suffix(".pdf").read_bytes().startswith(b"%PDF") for picture in pictures)
+    for picture in pictures if name != "all NaN" else ():  # axes and text are grey, and only data have colour
+        assert (np.ptp(imread(picture)[..., :3], axis=-1) > 0.3).sum() > 20, picture.name
     assert ({f"figure-{i}" for i in range(2, 7)} <= {picture.stem for picture in pictures}) == (name == "paper")
 
 

@@ -93,7 +93,9 @@ def test_any_value_of_a_layer_may_be_an_axis_and_has_one_spelling(layer, key, wr
 
 @given(st.integers(1, 50), st.sampled_from([int, float, np.int32, np.float32]), st.sampled_from([str.upper, str.title]))
 def test_a_cell_is_the_same_on_an_axis_or_written_in_place_however_it_is_spelt(width, number, case):
-    on_axes = request([{"layer": "dense", "width": "w"}, "f", "layer_norm", "dense"], {"w": [number(width)], "f": [case("elu")]})
+    on_axes = request(
+        [{"layer": "dense", "width": "w"}, "f", "layer_norm", "dense"], {"w": [number(width)], "f": [case("elu")]}
+    )
     in_place = request([{"layer": case("dense"), "width": number(width)}, "elu", case("layer_norm"), "dense"])
     assert on_axes.experiment.cell_identity({"w": width, "f": "elu"}) == in_place.experiment.cell_identity({})
 

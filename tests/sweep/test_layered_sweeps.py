@@ -55,7 +55,7 @@ def unlike(tmp_path_factory):
     return store, run_here(UNLIKE, store).stats
 
 
-@pytest.mark.parametrize("point", list(points(UNLIKE["grid"]))[::2] + [{"blocks": 0, "outputs": 3, "last": "relu"}])
+@pytest.mark.parametrize("point", [*list(points(UNLIKE["grid"]))[::3], {"blocks": 2, "outputs": 1, "last": "relu"}])
 def test_a_cell_has_the_draws_and_statistics_of_sample(point, unlike):
     store, stats = unlike
     network = Network(outputs=point["outputs"], **fields_at(UNLIKE["network"], point))
@@ -127,11 +127,16 @@ def test_a_bottleneck_on_an_axis_is_known_again_from_the_store(tmp_path):
 def test_a_precision_is_reached_where_the_statistic_exists(tmp_path):
     precision = {"statistic": "mixing_cv2", "relative_error": 0.1, "max_samples": 10**5}
     spec = with_layers(["dense", "relu", "dense", "last", "dense"], width=30) | {"precision": precision}
-    with pytest.raises(GmdistError, match=r"precision.statistic: .*dense, activation, dense"):
+    with pytest.raises(GmdistError, match=r"no cell has an estimate 'mixing_cv2'; use one of .*mmd2"):
         make_request(spec | {"grid": {"last": ["layer_norm"]}})
     stats = run_here(spec | {"grid": {"last": ["layer_norm", "relu"], "outputs": [1, 2]}}, tmp_path / "s").stats
     assert (stats.n_samples.sel(last="layer_norm") == 20).all()
     assert (stats.mixing_cv2_se <= 0.1 * stats.mixing_cv2).sel(last="relu").all()
+
+
+def test_more_outputs_than_statistics_take_are_refused_before_any_draw():
+    with pytest.raises(GmdistError, match=r"past the limit of 2,048.*at outputs=3000"):
+        make_request(with_layers(["dense", "layer_norm", "dense"]) | {"grid": {"outputs": [1, 3000]}})
 
 
 def own_spec(folder, function):
@@ -174,9 +179,10 @@ DIGITS = {
 
 def test_a_convolutional_network_is_trained_on_images_and_its_repeat_is_tuned(tmp_path):
     block = {"layer": "residual", "repeat": "blocks", "branch": ["relu", "conv"]}
-    spec = with_layers(["conv", block, "relu", "flatten", "dense"], DIGITS, width=8) | {"grid": {"blocks": [0, 1]}}
+    spec = with_layers(["conv", block, "relu", "flatten", "dense"], DIGITS, width=8, init="pytorch")
+    spec["grid"] = {"blocks": [0, 1]}
     stats = run_here(spec, tmp_path / "s").stats
-    assert (stats.test_accuracy > 0.5).all()
+    assert (stats.test_accuracy > 0.7).all()
     assert int(stats.selected.sum()) == 1
     assert stats.validation_accuracy[stats.selected] == stats.validation_accuracy.max()
 

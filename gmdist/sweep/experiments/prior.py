@@ -21,9 +21,9 @@ from gmdist.sampling.identity import canonical_form
 from gmdist.sampling.methods.choice import method_for
 from gmdist.sampling.observables import OBSERVABLES, kept_sizes
 from gmdist.summary.result import CellResult
-from gmdist.summary.variables import ALL_NAMES, OF_OUTPUTS, OF_STRUCTURE, JointSettings, assemble, result_bytes
+from gmdist.summary.variables import ALL_NAMES, JointSettings, assemble, check_columns, estimates_of, result_bytes
 from gmdist.sweep.experiments.base import Needs
-from gmdist.sweep.spec.grid import Point, checked_axes, distinct
+from gmdist.sweep.spec.grid import Point, checked_axes, distinct, points
 from gmdist.sweep.spec.schema import Spec
 from gmdist.sweep.store.arrays import ArraySpec
 
@@ -47,6 +47,7 @@ class PriorCell:
             name: ArraySpec(tuple(sizes), tuple(sizes.values()), OBSERVABLES[name].description)
             for name, sizes in kept_sizes(ensemble).items()
         }
+        check_columns(arrays["output"].shape)
         layers = len(architecture.hidden) if ensemble.by_layer else 0
         return Needs(
             arrays,
@@ -86,9 +87,13 @@ class PriorExperiment:
         self._inputs, self._seed, self._by_layer = _inputs_of(spec, folder), spec.seed, spec.by_layer
         self._joint = JointSettings(spec.joint.bandwidth, spec.joint.noise)
         self.axes, self.network_table = distinct(self._template.axes), self._template.fields
-        self.estimates = OF_OUTPUTS + OF_STRUCTURE + ("mmd2_joint",) * (self._inputs.count > 1)
         self.identity = {"seed": spec.seed, "inputs": self._inputs.plain(), "by_layer": spec.by_layer}
         self.description = self.identity | {"joint": spec.joint.model_dump(exclude_none=True)}
+
+    @cached_property
+    def estimates(self) -> tuple[str, ...]:
+        """Those that any cell has."""
+        return tuple(dict.fromkeys(name for at in points(self.axes) for name in estimates_of(self.cell(at).ensemble)))
 
     def continuing(self, old: Layout) -> Self:
         return self

@@ -293,7 +293,10 @@ def model(**grid):
         (model(norm=["batch"], units=[1]), "grid.norm: the spec has strings, but the store has booleans"),
         (model(norm=[0, 2], units=[1]), "grid.norm: the spec has numbers"),
         (model(norm=[True], units=[1.0]), "grid.units: the spec has 1.0, but the store was drawn with 1"),
-        (model(norm=[True], units=[3]), "the stored shape of `output` has room for . along `unit`, but the spec needs 3"),
+        (
+            model(norm=[True], units=[3]),
+            "the stored shape of `output` has room for . along `unit`, but the spec needs 3",
+        ),
         (model(samples=[1]), "grid.samples: the results use this name"),
         (model(other=[2**70]), "must fit in 64 bits"),
         (model(**{f"a{i}": [1] for i in range(70)}), "has 70 axes, past the limit"),
