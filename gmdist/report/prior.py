@@ -39,7 +39,7 @@ _TITLES = {
 }
 _THEORY = {EXACT: "Solid lines are exact.", FIRST_ORDER: "Dashed lines are first order in 1/width."}
 #: The most characters on a line of a small panel's title.
-_TITLE_WIDTH = 36
+_TITLE_WIDTH = 40
 Curves = list[tuple[str, xr.Dataset]]
 
 
@@ -96,6 +96,7 @@ def _distances_plot(stats: xr.Dataset, axis: str, names: list[str]) -> Plot:
 
 def _moments_plot(name: str, caption: str, stats: xr.Dataset, axis: str, names: list[str]) -> Plot:
     lines = curves(only(stats, *names), axis)
+    lines = [(text, curve) for text, curve in lines if with_values(curve, *names)] or lines
     sentences = [caption]
     for suffix, sentence in _THEORY.items():
         if with_values(stats, *(each + suffix for each in names)):
@@ -192,7 +193,8 @@ def _densities(cells: Curves, panels: np.ndarray) -> None:
         draw_density(centre, cell, 4)
         seen = np.abs(cell["bin"].values[cell["histogram"].values > 0])
         draw_density(tails, cell, max(5, 1.1 * seen[np.isfinite(seen)].max(initial=0)))
-        centre.set(title=textwrap.fill(text, _TITLE_WIDTH, max_lines=2, placeholder=" …"), ylim=(0, None))
+        centre.set_title(textwrap.fill(text, _TITLE_WIDTH, max_lines=2, placeholder=" …"), fontsize=8.5, pad=3)
+        centre.set_ylim(0, None)
         tails.set_ylim(0.1 / max(int(cell["n_samples"]), 10), 10)
         log_scale(tails, "y")
     legend(panels[0, 0], loc="upper right", fontsize=7)

@@ -44,7 +44,12 @@ def _of_layers(field: str, was: Sequence[dict[str, Any]], now: Sequence[dict[str
             return
     for place, (old, new) in enumerate(zip(was, now, strict=True)):
         for key in old | new:
-            default = math.inf if key == "width" else getattr(KINDS.get(old["layer"]), key, None)  # tables omit these
+            default = _default(old["layer"], key)
             before, after, where = old.get(key, default), new.get(key, default), f"{field}[{place}].{key}"
             holds_layers = isinstance(before, list) or isinstance(after, list)
             yield from (_of_layers if holds_layers else differences)(where, before, after)
+
+
+def _default(kind: str, key: str) -> Any:
+    """What a canonical table means by leaving a field out."""
+    return math.inf if key == "width" else getattr(KINDS.get(kind), key, None)

@@ -44,7 +44,7 @@ CHEAP_GPUS = {
     "gmdist.sweep.routing.START_SECONDS": -1,
     "gmdist.sweep.cluster.machine.CPU_COUNT": 2,
     "gmdist.sweep.chunk_length.MAX_CHUNK_VALUES": 200,
-    "gmdist.sweep.plan._TASK_SECONDS": (0.005, 0.005),
+    "gmdist.sweep.batching._TASK_SECONDS": (0.005, 0.005),
 }
 
 
