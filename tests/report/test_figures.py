@@ -46,7 +46,7 @@ def has_line(ax, style, y):
 
 @pytest.fixture(scope="module")
 def chain(tmp_path_factory):
-    grid = {"d1": [20, 40], "d2": [20, 40], "d3": [10, 20, 40]}
+    grid = {"d1": [200, 400], "d2": [200, 400], "d3": [20, 40, 80]}
     return swept(tmp_path_factory, {"samples": 20_000, "network": {"widths": ["d1", "d2", "d3"]}, "grid": grid})
 
 
@@ -60,10 +60,10 @@ def layered(tmp_path_factory):
 
 def test_distances_and_moments_are_drawn_with_their_errors_and_their_theory(chain):
     stats, plots = chain
-    curve, distances, moments = stats.sel(d1=40, d2=20), panels(plots["distances-d3"]), panels(plots["moments"])
+    curve, distances, moments = stats.sel(d1=400, d2=200), panels(plots["distances-d3"]), panels(plots["moments"])
     assert [*distances, *moments] == ["mmd2", "mmd2_mixture", "variance", "excess_kurtosis", "mixing_cv2"]
     for ax in (*distances.values(), *moments.values()):
-        assert_shows_statistic(ax, "d1 = 40, d2 = 20", curve, "d3")
+        assert_shows_statistic(ax, "d1 = 400, d2 = 200", curve, "d3")
     assert has_line(distances["mmd2"], "--", curve.mmd2_limit)
     assert has_line(moments["excess_kurtosis"], "-", curve.excess_kurtosis_exact)
 
@@ -75,15 +75,15 @@ def test_densities_and_heat_maps_are_of_the_cells_that_they_name(chain):
     cell = stats.sel(point).sel(bin=slice(-3.99, 3.99))
     np.testing.assert_allclose(np.nan_to_num(ax.patches[0].get_data().values), cell.histogram / cell.bin_width)
     assert has_line(ax, "--", cell.histogram_mixture / cell.bin_width)
-    assert "at d2 = 40" in plots["heat-maps"].caption
+    assert "at d2 = 400" in plots["heat-maps"].caption
     mesh = figure_of(plots["heat-maps"]).axes[0].collections[0]
-    np.testing.assert_allclose(mesh.get_array().filled(np.nan), stats.mmd2.sel(d2=40).transpose("d1", "d3"))
+    np.testing.assert_allclose(mesh.get_array().filled(np.nan), stats.mmd2.sel(d2=400).transpose("d1", "d3"))
 
 
 def test_the_papers_figures_are_of_its_diagonal(chain):
     stats, plots = chain
-    assert_shows_statistic(panels(plots["figure-3"])["mmd2"], "d1 = d2 = 40", stats.sel(d1=40, d2=40), "d3")
-    diagonal = [stats.cov_y2_exact.sel(d1=d, d2=d, d3=10).item() for d in (20, 40)]
+    assert_shows_statistic(panels(plots["figure-3"])["mmd2"], "d1 = d2 = 400", stats.sel(d1=400, d2=400), "d3")
+    diagonal = [stats.cov_y2_exact.sel(d1=d, d2=d, d3=20).item() for d in (200, 400)]
     assert has_line(figure_of(plots["figure-6"]).axes[0], "-", diagonal)
 
 
