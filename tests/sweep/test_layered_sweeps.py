@@ -18,6 +18,7 @@ from gmdist.sweep.request import make_request
 from gmdist.sweep.shards import run_shard
 from gmdist.sweep.spec.grid import points
 from gmdist.sweep.status import status
+from gmdist.sweep.store.store import Store
 from tests.specs import assert_same_store, draws_of
 from tests.stores import run_here
 
@@ -210,3 +211,18 @@ def test_layers_that_inference_cannot_use_are_refused(tmp_path):
     given = {"layer": "dense", "weight_variance": 1.5}
     prior = make_request(with_layers([given, "relu", given], table, width=math.inf)).experiment.cell({}).prior
     assert prior.fitted_variances == ("bias_variance",)
+
+
+def test_cells_that_are_the_same_network_are_all_complete_and_keep_their_draws_as_chunks_lengthen(tmp_path):
+    block = {"layer": "residual", "branch_scale": "scale", "branch": ["relu", "dense"]}
+    spec, store = with_layers(["dense", block, "dense"]) | {"grid": {"scale": [1, "1/sqrt(repeat)"]}}, tmp_path / "s"
+    run_here(spec, store)
+    assert "cells: 2 of 2 complete" in status(str(store)).lines()
+    assert run_here(spec, store).chunks_drawn == 0
+    before = Store(str(store)).require_layout().geometry.chunk_length
+    run_here(spec | {"samples": 250_000}, store)
+    assert Store(str(store)).require_layout().geometry.chunk_length > before
+    assert run_here(spec, store).chunks_drawn == 0
+    expected = gmdist.sample(Network(**fields_at(spec["network"], {"scale": 1})), 3000).output
+    for output in draws_of(store).output:
+        np.testing.assert_array_equal(output[:3000], expected)

@@ -74,17 +74,26 @@ def take_inventory(objects: Objects, layout: Layout) -> Inventory:
     if layout.format == 1:
         needed, carried = 0, {}
     else:
-        cells = {layout.stamp(cell): cell for cell in np.flatnonzero(layout.n_samples).tolist()}
+        cells = _cells_by_stamp(layout)
         for key, _ in objects.sizes(RECEIPTS):
             if (label := LABEL.fullmatch(key.partition("/")[2])) and label[1] in cells:
                 chunk = int(label[2]) // geometry.chunk_length
                 if geometry.samples(chunk) == range(int(label[2]), int(label[3])):
-                    count(cells[label[1]], chunk)
+                    for cell in cells[label[1]]:
+                        count(cell, chunk)
         needed, carried = 1, _carried(objects, layout, cells)
     present = {
         cell: np.frombuffer(counts, np.uint8) == needed + len(layout.arrays_of(cell)) for cell, counts in files.items()
     }
     return Inventory({cell: there for cell, there in present.items() if there.any()}, carried, frozenset(styles))
+
+
+def _cells_by_stamp(layout: Layout) -> dict[str, list[int]]:
+    """Several points of a grid may be one network. They have the same draws, and so share their receipts."""
+    cells = defaultdict(list)
+    for cell in np.flatnonzero(layout.n_samples).tolist():
+        cells[layout.stamp(cell)].append(cell)
+    return dict(cells)
 
 
 def chunk_files(objects: Objects, name: str) -> Iterator[tuple[str, KeyStyle, str, int]]:
@@ -105,12 +114,13 @@ def _place(geometry: Geometry, name: str, index: str) -> tuple[int, int] | None:
     return sum(i * stride for i, stride in zip(numbers, geometry.strides, strict=False)), numbers[axes]
 
 
-def _carried(objects: Objects, layout: Layout, cells: dict[str, int]) -> dict[int, list[range]]:
+def _carried(objects: Objects, layout: Layout, cells: dict[str, list[int]]) -> dict[int, list[range]]:
     carried = defaultdict(set)
     for folder, arrays in Counter(key.split("/")[1] for key, _ in objects.sizes(CARRIED)).items():
         label = LABEL.fullmatch(folder)
-        if label and label[1] in cells and arrays >= len(layout.arrays_of(cells[label[1]])):
-            carried[cells[label[1]]].add(range(int(label[2]), int(label[3])))
+        if label and label[1] in cells and arrays >= len(layout.arrays_of(cells[label[1]][0])):
+            for cell in cells[label[1]]:
+                carried[cell].add(range(int(label[2]), int(label[3])))
     return {cell: _in_order(pieces) for cell, pieces in carried.items()}
 
 
