@@ -38,9 +38,10 @@ def _layer_tables(form: Mapping[str, Any]) -> list[dict[str, Any]]:
 
 def _of_layers(field: str, was: Sequence[dict[str, Any]], now: Sequence[dict[str, Any]]) -> Iterator[Difference]:
     """Kinds come first: a layer that is added or removed shifts the others, whose fields then differ too."""
-    for place, (old, new) in enumerate(zip_longest(was, now, fillvalue={"layer": "no layer"})):
-        if old["layer"] != new["layer"]:
-            yield Difference(f"{field}[{place}]", old["layer"], new["layer"])
+    kinds = ([table["layer"] for table in tables] for tables in (was, now))
+    for place, (old_kind, new_kind) in enumerate(zip_longest(*kinds, fillvalue="no layer")):
+        if old_kind != new_kind:
+            yield Difference(f"{field}[{place}]", old_kind, new_kind)
             return
     for place, (old, new) in enumerate(zip(was, now, strict=True)):
         for key in old | new:
