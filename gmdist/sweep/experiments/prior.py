@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from gmdist.errors import whole_number
-from gmdist.io.arrays import read_numbers
+from gmdist.io.arrays import read_inputs
 from gmdist.network import Network
 from gmdist.network.inputs import REDRAWN, Inputs, as_inputs
 from gmdist.network.template import NetworkTemplate, fields_at
@@ -21,10 +21,11 @@ from gmdist.sampling.identity import canonical_form
 from gmdist.sampling.methods.choice import method_for
 from gmdist.sampling.observables import OBSERVABLES, kept_sizes
 from gmdist.summary.result import CellResult
-from gmdist.summary.variables import ALL_NAMES, OF_OUTPUTS, OF_STRUCTURE, JointSettings, assemble, result_bytes
-from gmdist.sweep.experiments.base import ArraySpec, Needs
-from gmdist.sweep.spec.grid import Point, checked_axes, distinct
+from gmdist.summary.variables import ALL_NAMES, JointSettings, assemble, check_columns, estimates_of, result_bytes
+from gmdist.sweep.experiments.base import Needs
+from gmdist.sweep.spec.grid import Point, checked_axes, distinct, points
 from gmdist.sweep.spec.schema import Spec
+from gmdist.sweep.store.arrays import ArraySpec
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -46,6 +47,7 @@ class PriorCell:
             name: ArraySpec(tuple(sizes), tuple(sizes.values()), OBSERVABLES[name].description)
             for name, sizes in kept_sizes(ensemble).items()
         }
+        check_columns(arrays["output"].shape)
         layers = len(architecture.hidden) if ensemble.by_layer else 0
         return Needs(
             arrays,
@@ -85,9 +87,13 @@ class PriorExperiment:
         self._inputs, self._seed, self._by_layer = _inputs_of(spec, folder), spec.seed, spec.by_layer
         self._joint = JointSettings(spec.joint.bandwidth, spec.joint.noise)
         self.axes, self.network_table = distinct(self._template.axes), self._template.fields
-        self.estimates = OF_OUTPUTS + OF_STRUCTURE + ("mmd2_joint",) * (self._inputs.count > 1)
         self.identity = {"seed": spec.seed, "inputs": self._inputs.plain(), "by_layer": spec.by_layer}
         self.description = self.identity | {"joint": spec.joint.model_dump(exclude_none=True)}
+
+    @cached_property
+    def estimates(self) -> tuple[str, ...]:
+        """Those that any cell has."""
+        return tuple(dict.fromkeys(name for at in points(self.axes) for name in estimates_of(self.cell(at).ensemble)))
 
     def continuing(self, old: Layout) -> Self:
         return self
@@ -105,5 +111,4 @@ class PriorExperiment:
 def _inputs_of(spec: Spec, folder: Path) -> Inputs:
     if not isinstance(spec.inputs, str | Path) or spec.inputs == REDRAWN:
         return as_inputs(spec.inputs)
-    rows = read_numbers(folder / Path(spec.inputs).expanduser())
-    return as_inputs(rows[:, None] if rows.ndim == 1 else rows)
+    return as_inputs(read_inputs(folder / Path(spec.inputs).expanduser()))
