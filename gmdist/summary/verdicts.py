@@ -1,12 +1,101 @@
-"""Whether a number of draws sees enough of a network's tail, judged without looking at those draws."""
+"""Whether a number of draws sees enough of a network's tail, judged without looking at those draws.
 
-from gmdist.sampling.ensemble import Ensemble
-from gmdist.theory.tails import Verdicts, verdicts
+A dense chain's laws come from theory, and any other network's from a pilot. `theory/tails.py` judges both.
+"""
+
+import math
+from functools import lru_cache
+
+import numpy as np
+
+from gmdist.network import Activation, Network, Shape
+from gmdist.network.inputs import as_inputs
+from gmdist.sampling.ensemble import MAX_SEED, Ensemble
+from gmdist.stats.moments import MIN_EFFECTIVE_SAMPLES
+from gmdist.theory.atoms import Atoms
+from gmdist.theory.scale_chain import Scale, log_mean_square, scale_of
+from gmdist.theory.tails import Trust, Verdicts, of_a_unit, of_a_variance, verdicts
+
+_DOUBTED = Trust(mean=False, spread=False)
+#: A relative variance below this, in a pilot, is that of a constant.
+_CONSTANT = 1e-10
 
 
-def tail_verdicts(ensemble: Ensemble, n: int) -> list[Verdicts] | None:
-    """One for each input, or None if only the sample can tell."""
-    if (chain := ensemble.network.chain) is None:
+def tail_verdicts(ensemble: Ensemble, n: int) -> list[Verdicts]:
+    """One for each input. A variable that the network does not have gets the verdict of its output."""
+    network, rows, by_layer = ensemble.network, ensemble.inputs.rows, ensemble.by_layer
+    if (chain := network.chain) is not None:
+        return [verdicts(chain.finite(), row, n, by_layer=by_layer) for row in ([None] if rows is None else rows)]
+    if n < MIN_EFFECTIVE_SAMPLES:  # no estimate from so few draws is reliable
+        layers = [_DOUBTED] * len(ensemble.architecture.hidden) * by_layer
+        return [Verdicts(_DOUBTED, _DOUBTED, _DOUBTED, _DOUBTED, layers)] * ensemble.inputs.count
+    activations, shape = tuple(network.nonlinearities), ensemble.inputs.shape
+    if rows is None:
+        return [_by_a_pilot(network, activations, None, shape, n, by_layer)]
+    kinds, chosen = [_kind(row) for row in rows], {}
+    for kind, row in zip(kinds, rows, strict=True):  # the choice does not depend on the order of the inputs
+        chosen[kind] = max(chosen.get(kind, b""), row.astype(float).tobytes())
+    found = {kind: _by_a_pilot(network, activations, row, shape, n, by_layer) for kind, row in chosen.items()}
+    return [found[kind] for kind in kinds]
+
+
+def _kind(row: np.ndarray) -> tuple[int, int] | None:
+    """Inputs share a pilot if their Σx² agree within a factor of 2, and their Σx⁴ / (Σx²)² within one of 4."""
+    if not (peak := float(np.abs(row).max())):
         return None
-    rows = ensemble.inputs.rows
-    return [verdicts(chain.finite(), row, n, by_layer=ensemble.by_layer) for row in ([None] if rows is None else rows)]
+    squares = (row.ravel() / peak) ** 2
+    norm = squares.sum()
+    return round(2 * math.log2(peak) + math.log2(norm)), round(math.log(squares @ squares / norm**2, 4))
+
+
+@lru_cache(maxsize=64)
+def _by_a_pilot(
+    network: Network,
+    activations: tuple[Activation, ...],  # a name can come to mean another function
+    row: bytes | None,
+    shape: Shape,
+    n: int,
+    by_layer: bool,
+) -> Verdicts:
+    from gmdist.sampling.pilot.pilot import Pilot  # which loads torch
+
+    x = None if row is None else np.frombuffer(row).reshape(1, shape.channels, *shape.positions)
+    ensemble = Ensemble(network, as_inputs("normal" if x is None else x), MAX_SEED)
+    architecture, pilot = ensemble.architecture, Pilot(ensemble, n)
+    last = len(architecture.steps) - 1
+    judged = {last, *(architecture.hidden if by_layer else ()), *([last - 2] if architecture.ending else ())}
+    units: dict[int, Trust] = {}
+    scales: dict[int, Scale] = {}
+    was_alive = False
+    for index, step in enumerate(architecture.steps):
+        # Networks that have all fallen silent show nothing of the rare one that has not.
+        has_died, was_alive = was_alive and pilot.is_silent, was_alive or not pilot.is_silent
+        # A flat dense layer's law given its input is known, out to the far tail.
+        is_known = index in judged and step.layer.kind == "dense" and not step.shape.positions
+        if is_known:
+            scales[index] = scale_of(step.affines[0], pilot.norms(), pilot.concentration())[0]
+        if not (is_known and index == last):
+            pilot.advance(step)
+        if index in judged:
+            squares = scales[index].squares() if is_known else pilot.unit_squares()
+            is_lost = has_died if is_known else was_alive and pilot.is_silent
+            units[index] = _DOUBTED if is_lost else of_a_unit(squares, n)
+
+    mixing = readout = preactivation = output = units[last]
+    if architecture.readout:
+        readout = _of_a_variance(scales[last].q, n, is_fixed=len(architecture.affines) == 1)
+    if architecture.ending:
+        q, is_fixed = scales[last - 2].q, architecture.last_hidden_follows_no_chance
+        v = Atoms(log_mean_square(architecture.ending.activation, q.logs), q.masses)
+        mixing, preactivation = (_of_a_variance(law, n, is_fixed=is_fixed) for law in (v, q))
+    if has_died:
+        mixing = readout = preactivation = _DOUBTED
+    layers = [units[index] for index in architecture.hidden if by_layer]
+    return Verdicts(output, mixing, readout, preactivation, layers)
+
+
+def _of_a_variance(law: Atoms, n: int, *, is_fixed: bool) -> Trust:
+    """One that only looks constant may have a spread from events too rare for a pilot, such as a dead layer."""
+    trust = of_a_variance(law, n)
+    looks_constant = law.masses @ (law.relative() - 1) ** 2 < _CONSTANT
+    return trust._replace(spread=False) if looks_constant and not is_fixed else trust

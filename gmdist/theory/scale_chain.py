@@ -14,6 +14,7 @@ import numpy as np
 
 from gmdist.network import Activation, Affine, Chain, Law
 from gmdist.network.laws import law
+from gmdist.network.parameters import ParameterLaws
 from gmdist.network.quadrature import law_rule
 from gmdist.theory.atoms import LOG_ZERO, Atoms
 from gmdist.theory.mixing import power_curve
@@ -60,10 +61,7 @@ def scales(chain: Chain, features: int, log_norm: float | None, concentration: f
     norm = _unit_squares(UnitLaw(_NORMAL, 0.0)) if log_norm is None else Atoms(np.array([log_norm]), np.ones(1))
     activation, layers = chain.nonlinearity, chain.affines(features)
     for index, layer in enumerate(layers):
-        log_bias = math.log(layer.bias_variance) if layer.bias_variance else LOG_ZERO
-        q = Atoms(np.logaddexp(norm.logs + math.log(layer.weight_variance), log_bias), norm.masses)
-        bias_share = math.exp(min(log_bias - q.log_mean, 0)) if layer.bias_variance else 0.0
-        scale = Scale(q, _unit_law(chain, concentration * (1 - bias_share) ** 2, bias_share**2))
+        scale, bias_share = scale_of(layer, norm, concentration)
         yield scale
         if index < chain.depth:
             orthogonal_share = 0.0 if chain.weight_law.independent else 1 - bias_share
@@ -72,9 +70,17 @@ def scales(chain: Chain, features: int, log_norm: float | None, concentration: f
             concentration = min((_FLATNESS if chain.weight_law.cumulant > 0 else 1.0) / layer.width, 1.0)
 
 
-def _unit_law(chain: Chain, of_weights: float, of_biases: float) -> UnitLaw:
+def scale_of(layer: Affine, norm: Atoms, concentration: float) -> tuple[Scale, float]:
+    """From the law of the Σh² that enters a map, and about its Σh⁴ / (Σh²)². With the bias's share of the mean q."""
+    log_bias = math.log(layer.bias_variance) if layer.bias_variance else LOG_ZERO
+    q = Atoms(np.logaddexp(norm.logs + math.log(layer.weight_variance), log_bias), norm.masses)
+    bias_share = math.exp(min(log_bias - q.log_mean, 0)) if layer.bias_variance else 0.0
+    return Scale(q, _unit_law(layer.laws, concentration * (1 - bias_share) ** 2, bias_share**2)), bias_share
+
+
+def _unit_law(laws: ParameterLaws, of_weights: float, of_biases: float) -> UnitLaw:
     """The heavier of the two laws, or else the one that counts more, with its share rounded to a power of two."""
-    choices = (chain.weight_law, of_weights), (chain.bias_law, of_biases)
+    choices = (laws.weight_law, of_weights), (laws.bias_law, of_biases)
     other, share = max(choices, key=lambda each: (min(max(each[0].cumulant, 0), 1e6) * each[1], each[1]))
     if other.rotation_invariant or share < 1e-4:
         return UnitLaw(_NORMAL, 0.0)

@@ -14,7 +14,7 @@ import numpy as np
 from gmdist.network import Activation, Chain
 from gmdist.runtime.jit import kernel
 from gmdist.theory.atoms import LOG_ZERO, Atoms
-from gmdist.theory.scale_chain import Scale, log_mean_square, scales
+from gmdist.theory.scale_chain import log_mean_square, scales
 
 _MISSED_DRAWS = 3
 #: In standard errors. For the variance of Gaussian outputs, this asks for about 90 draws.
@@ -66,16 +66,16 @@ def _verdicts(
     *hidden, readout = scales(chain, features, log_norm, concentration)
     q = hidden[-1].q
     return Verdicts(
-        _of_a_unit(readout, n),
-        _of_a_variance(Atoms(log_mean_square(activation, q.logs), q.masses), n),
-        _of_a_variance(readout.q, n),
-        _of_a_variance(q, n),
-        [_of_a_unit(scale, n) for scale in hidden if by_layer],
+        of_a_unit(readout.squares(), n),
+        of_a_variance(Atoms(log_mean_square(activation, q.logs), q.masses), n),
+        of_a_variance(readout.q, n),
+        of_a_variance(q, n),
+        [of_a_unit(scale.squares(), n) for scale in hidden if by_layer],
     )
 
 
-def _of_a_unit(scale: Scale, n: int) -> Trust:
-    law = scale.squares()
+def of_a_unit(law: Atoms, n: int) -> Trust:
+    """From the law of its square."""
     squares, masses = law.relative(), law.masses
     # A draw moves the kurtosis κ by z⁴ − 2κz², in standard units.
     influence = squares * (squares - 2 * (masses @ squares**2))
@@ -83,7 +83,8 @@ def _of_a_unit(scale: Scale, n: int) -> Trust:
     return Trust(has_mean, has_mean and _tail_is_seen(influence, masses, n))
 
 
-def _of_a_variance(law: Atoms, n: int) -> Trust:
+def of_a_variance(law: Atoms, n: int) -> Trust:
+    """From the law of a conditional variance, such as q."""
     values = law.relative()
     has_mean = _tail_is_seen(values, law.masses, n, least_error=1e-3 / math.sqrt(n))
     return Trust(has_mean, has_mean and _tail_is_seen((values - 1) ** 2, law.masses, n, RELATIVE_SPREAD_FLOOR))
