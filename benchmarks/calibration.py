@@ -56,10 +56,11 @@ def true_values(case, number):
     return truth(case.network, case.inputs, case.true_count, np.random.default_rng([2, number]), kernel)
 
 
-def comparisons(case, true, number):
+def comparisons(case, true, number, ratios=_SMALLER):
     """A record for each estimate of several samples. Of the layers, the first, the middle one and the last count."""
-    layers = sorted({0, case.network.depth // 2, case.network.depth - 1})
-    for seed, smaller in enumerate(_SMALLER * _SEEDS):
+    depth = len(true["layer_variance"][0])
+    layers = sorted({0, depth // 2, depth - 1})
+    for seed, smaller in enumerate(ratios * _SEEDS):
         n = max(case.true_count // smaller, 30)
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # two inputs may converge with depth
             draws = gmdist.sample(case.network, n, inputs=case.inputs, seed=seed, by_layer=True)

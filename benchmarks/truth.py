@@ -82,7 +82,7 @@ def _law_nodes(law, count):
     return nodes / np.sqrt(masses @ nodes**2), masses
 
 
-def _mixing_variance(network, h, rng):
+def mixing_variance(network, h, rng):
     """V = σw² E[φ(z)² | h], twice."""
     phi, bias_variance = ACTIVATIONS[network.activation], _bias_variance(network, h.shape[1])
     spread = network.weight_variance * np.mean(h[..., 0] ** 2, axis=1)
@@ -108,19 +108,25 @@ def _mixing_variance(network, h, rng):
     return network.weight_variance * np.stack([powers, powers])
 
 
+def split(size, weights, rng):
+    """Which networks go on, and their weights."""
+    count, size = len(size), size / (size.max() or 1)
+    worth = 1 + size / (weights @ size or 1) + size**2 / (weights @ size**2 or 1)
+    if np.sum((shares := weights * worth / (weights @ worth)) ** 2) <= 2 / count:
+        return slice(None), weights
+    kept = np.searchsorted(np.cumsum(shares), (np.arange(count) + rng.random()) / count).clip(max=count - 1)
+    return kept, 1 / worth[kept] / np.sum(1 / worth[kept])
+
+
 def simulate(network, inputs, count, rng):
     phi, h = ACTIVATIONS[network.activation], np.repeat(np.asarray(inputs, float).T[None], count, axis=0)
     weights, layers = np.full(count, 1 / count), []
     for index, width in enumerate(network.widths):
-        size = np.sum(h[..., 0] ** 2, axis=1)
-        size = size / (size.max() or 1)
-        worth = 1 + size / (weights @ size or 1) + size**2 / (weights @ size**2 or 1)
-        if np.sum((shares := weights * worth / (weights @ worth)) ** 2) > 2 / count:
-            kept = np.searchsorted(np.cumsum(shares), (np.arange(count) + rng.random()) / count).clip(max=count - 1)
-            h, weights = h[kept], 1 / worth[kept] / np.sum(1 / worth[kept])
+        kept, weights = split(np.sum(h[..., 0] ** 2, axis=1), weights, rng)
+        h = h[kept]
         if index == network.depth - 1:
             q = network.weight_variance * np.mean(h[..., 0] ** 2, axis=1) + _bias_variance(network, h.shape[1])
-            v = _mixing_variance(network, h, rng)
+            v = mixing_variance(network, h, rng)
             columns = {"q": q, "v": v if index else np.full_like(v, v.mean())}  # at a fixed input, it is a constant
         z = _affine(network, h, width, rng)[0]
         h = phi(z)
@@ -232,7 +238,12 @@ def _squared_norm(gaps):
 @np.errstate(all="ignore")
 def truth(network, inputs, count, rng, kernel=None):
     """Each statistic at the first input, with its standard error. `kernel` is the Gaussian of `mmd2_joint`."""
-    batches = [simulate(network, inputs, count // BATCHES, rng) for _ in range(BATCHES)]
+    return statistics_of(network, [simulate(network, inputs, count // BATCHES, rng) for _ in range(BATCHES)], kernel)
+
+
+@np.errstate(all="ignore")
+def statistics_of(network, batches, kernel=None):
+    """The network gives the laws, the activation and the width of the last hidden layer."""
     pooled = Batch(
         np.concatenate([each.weights for each in batches]) / BATCHES,
         np.concatenate([each.output for each in batches]),

@@ -44,12 +44,17 @@ class Atoms(NamedTuple):
 
     def compressed(self, bins: int) -> Atoms:
         """Two points for each bin of the logarithm. The first three moments are kept, and with them the tail."""
-        return Atoms(*_compressed(self.logs, self.masses, bins))
+        return Atoms(*_compressed(self.logs, self.masses, _bin_numbers(self.logs, self.masses, bins), bins))
+
+    def compressed_into(self, numbers: np.ndarray) -> Atoms:
+        """The same for a law with no zeros, given each point's bin. They are numbered from 0."""
+        bins = int(numbers.max()) + 1
+        kept = self.masses > _LEAST_MASS
+        return Atoms(*_compressed(self.logs[kept], self.masses[kept], numbers[kept], bins))
 
 
 @kernel
-def _compressed(logs: np.ndarray, masses: np.ndarray, bins: int) -> tuple[np.ndarray, np.ndarray]:
-    numbers = _bin_numbers(logs, masses, bins)
+def _compressed(logs: np.ndarray, masses: np.ndarray, numbers: np.ndarray, bins: int) -> tuple[np.ndarray, np.ndarray]:
     # Within a bin, values are in units of its largest, so that none overflows.
     tops = np.full(bins + 1, LOG_ZERO)
     for i in range(len(logs)):
@@ -81,7 +86,7 @@ def _compressed(logs: np.ndarray, masses: np.ndarray, bins: int) -> tuple[np.nda
     return new_logs[:count], new_masses[:count] / new_masses[:count].sum()
 
 
-@inline
+@kernel
 def _bin_numbers(logs: np.ndarray, masses: np.ndarray, bins: int) -> np.ndarray:
     """Zeros, and points of no mass to speak of, get the number `bins`."""
     kept, total, centre, variance = np.empty(len(logs), np.bool_), 1e-300, 0.0, 0.0

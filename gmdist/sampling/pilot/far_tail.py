@@ -5,19 +5,21 @@ states are scaled to a ladder of sizes and taken through the step. At each rung 
 the next size, and a gamma law with those moments, which is exact for a normal layer, supplies the tail.
 """
 
-import math
-
 import numpy as np
 import torch
 from torch import Tensor
 
 from gmdist.network.layers.sequence import Step
+from gmdist.sampling.pilot.splitting import DEEPEST
 from gmdist.sampling.pilot.stepper import LOG_RANGE, Stepper, log_sizes
 from gmdist.theory.atoms import Atoms
 
-_BINS = 48
-#: Rungs are this far apart in asinh(log size / 2): closest at a size of 1, where activations bend.
-_RUNG_STEP = 0.6
+#: The log sizes of the ladder. They are closest at a size of 1, where activations bend.
+_RUNGS = np.array([-14, -7, -4, -2.5, -1.5, -0.7, 0, 0.7, 1.5, 2.5, 4, 7, 14])
+#: A bin spans at most this much of asinh(log size / 2), and of √(−2 log p), where p is the chance of a larger size.
+_BIN_STEP, _BIN_STEP_IN_RARITY = 0.2, 0.35
+#: Against exact chains of SiLU, log p came out up to a fifth too low. So this share of it is believed.
+_BELIEVED = 0.75
 #: The standard normal, on a grid that reaches far to the right.
 _NODES = np.arange(-4.0, 15.0)
 _MASSES = np.exp(-(_NODES**2) / 2) / np.exp(-(_NODES**2) / 2).sum()
@@ -36,23 +38,33 @@ def law_after(stepper: Stepper, step: Step, law: Atoms, typical: Tensor) -> Atom
     log_means = np.maximum(tops + np.log(means), -LOG_RANGE)
     spreads = np.interp(logs, rungs, sizes.var(1, ddof=1) / means**2)
     after = np.interp(logs, rungs, log_means)[:, None] + _log_gamma(spreads)
-    return Atoms(after.ravel(), np.outer(law.masses, _MASSES).ravel()).compressed(_BINS)
+    return _compressed(after.ravel(), np.outer(law.masses, _MASSES).ravel())
 
 
 def with_tail_of(law: Atoms, other: Atoms, probability: float) -> Atoms:
     """With the other's largest values added, which have this much mass in all."""
     order = np.argsort(-other.logs)
-    masses = np.diff(np.minimum(np.cumsum(other.masses[order]), probability), prepend=0.0)
+    above = np.cumsum(other.masses[order])
+    above = np.maximum(above, DEEPEST * (above / DEEPEST) ** _BELIEVED)  # which raises only those beyond DEEPEST
+    masses = np.diff(np.minimum(above, probability), prepend=0.0)
     logs = np.concatenate([law.logs, other.logs[order][masses > 0]])
     return Atoms(logs, np.concatenate([law.masses * (1 - probability), masses[masses > 0]]))
+
+
+def _compressed(logs: np.ndarray, masses: np.ndarray) -> Atoms:
+    """A bin that spanned many decades of probability would lose its largest values, which are those that escape."""
+    order = np.argsort(-logs)
+    logs, masses = logs[order], masses[order]
+    above = np.clip(np.cumsum(masses), 1e-300, 1)
+    places = np.sqrt(-2 * np.log(above)) / _BIN_STEP_IN_RARITY + np.arcsinh(logs / 2) / _BIN_STEP
+    return Atoms(logs, masses).compressed_into((places - places[-1]).astype(np.int64))
 
 
 def _rungs(logs: np.ndarray, masses: np.ndarray) -> np.ndarray:
     """From the low end of the bulk to the top."""
     order = np.argsort(logs)
     lowest = logs[order][np.searchsorted(np.cumsum(masses[order]), 0.01)]
-    low, high = math.asinh(lowest / 2), math.asinh(logs.max() / 2)
-    return 2 * np.sinh(np.linspace(low, high, 1 + math.ceil((high - low) / _RUNG_STEP)))
+    return np.unique([lowest, *_RUNGS[(lowest < _RUNGS) & (logs.max() > _RUNGS)], logs.max()])
 
 
 def _log_gamma(spreads: np.ndarray) -> np.ndarray:
