@@ -13,7 +13,7 @@ from gmdist.network.inputs import as_inputs
 from gmdist.sampling.ensemble import MAX_SEED, Ensemble
 from gmdist.stats.moments import MIN_EFFECTIVE_SAMPLES
 from gmdist.theory.atoms import Atoms
-from gmdist.theory.scale_chain import Scale, log_mean_square, scale_of
+from gmdist.theory.scale_chain import log_mean_square, scale_of
 from gmdist.theory.tails import Trust, Verdicts, of_a_unit, of_a_variance, verdicts
 
 _DOUBTED = Trust(mean=False, spread=False)
@@ -63,39 +63,35 @@ def _by_a_pilot(
     ensemble = Ensemble(network, as_inputs("normal" if x is None else x), MAX_SEED)
     architecture, pilot = ensemble.architecture, Pilot(ensemble, n)
     last = len(architecture.steps) - 1
-    judged = {last, *(architecture.hidden if by_layer else ()), *([last - 2] if architecture.ending else ())}
+    recorded = architecture.hidden if by_layer else []
+    judged = {last, *recorded, *([last - 2] if architecture.ending else [])}
+    # By step: the verdict on one unit, and for a flat dense layer the law of q, unless the pilot is blind there.
     units: dict[int, Trust] = {}
-    scales: dict[int, Scale] = {}
-    was_alive = False
+    variances: dict[int, Atoms] = {}
     for index, step in enumerate(architecture.steps):
-        # Networks that have all fallen silent show nothing of the rare one that has not.
-        has_died, was_alive = was_alive and pilot.is_silent, was_alive or not pilot.is_silent
-        # A flat dense layer's law given its input is known, out to the far tail.
-        is_known = index in judged and step.layer.kind == "dense" and not step.shape.positions
-        if is_known:
-            scales[index] = scale_of(step.affines[0], pilot.norms(), pilot.concentration())[0]
-        if not (is_known and index == last):
+        is_flat_dense = step.layer.kind == "dense" and not step.shape.positions
+        if index in judged and is_flat_dense and not pilot.is_blind:  # its law is known, given what enters it
+            scale, _ = scale_of(step.affines[0], pilot.norms(), pilot.concentration())
+            units[index], variances[index] = of_a_unit(scale.squares(), n), scale.q
+        if index < last or not is_flat_dense:
             pilot.advance(step)
-        if index in judged:
-            squares = scales[index].squares() if is_known else pilot.unit_squares()
-            is_lost = has_died if is_known else was_alive and pilot.is_silent
-            units[index] = _DOUBTED if is_lost else of_a_unit(squares, n)
+        if index in judged and not is_flat_dense and not pilot.is_blind:
+            units[index] = of_a_unit(pilot.unit_squares(), n)
 
-    mixing = readout = preactivation = output = units[last]
+    mixing = readout = preactivation = output = units.get(last, _DOUBTED)
     if architecture.readout:
-        readout = _of_a_variance(scales[last].q, n, is_fixed=len(architecture.affines) == 1)
+        readout = _of_a_variance(variances.get(last), n, is_fixed=len(architecture.affines) == 1)
     if architecture.ending:
-        q, is_fixed = scales[last - 2].q, architecture.last_hidden_follows_no_chance
-        v = Atoms(log_mean_square(architecture.ending.activation, q.logs), q.masses)
+        q, is_fixed = variances.get(last - 2), architecture.last_hidden_follows_no_chance
+        v = None if q is None else Atoms(log_mean_square(architecture.ending.activation, q.logs), q.masses)
         mixing, preactivation = (_of_a_variance(law, n, is_fixed=is_fixed) for law in (v, q))
-    if has_died:
-        mixing = readout = preactivation = _DOUBTED
-    layers = [units[index] for index in architecture.hidden if by_layer]
-    return Verdicts(output, mixing, readout, preactivation, layers)
+    return Verdicts(output, mixing, readout, preactivation, [units.get(index, _DOUBTED) for index in recorded])
 
 
-def _of_a_variance(law: Atoms, n: int, *, is_fixed: bool) -> Trust:
+def _of_a_variance(law: Atoms | None, n: int, *, is_fixed: bool) -> Trust:
     """One that only looks constant may have a spread from events too rare for a pilot, such as a dead layer."""
+    if law is None:
+        return _DOUBTED
     trust = of_a_variance(law, n)
     looks_constant = law.masses @ (law.relative() - 1) ** 2 < _CONSTANT
     return trust._replace(spread=False) if looks_constant and not is_fixed else trust

@@ -30,7 +30,8 @@ def law_after(stepper: Stepper, step: Step, law: Atoms, typical: Tensor) -> Atom
     own = log_sizes(typical, step.shape)
     to_size_1 = torch.from_numpy(np.exp(-np.maximum(own, -LOG_RANGE) / 2)).view(1, -1, *[1] * (typical.ndim - 2))
     logs = np.clip(law.logs, -LOG_RANGE, LOG_RANGE)
-    rungs = _rungs(logs, law.masses)
+    lowest, highest = log_quantile(Atoms(logs, law.masses), 0.01), logs.max()
+    rungs = np.unique([lowest, *_RUNGS[(lowest < _RUNGS) & (highest > _RUNGS)], highest])
     reached = stepper.sizes_from(step, typical * to_size_1, rungs)
     tops = reached.max(1)
     sizes = np.exp(reached - tops[:, None])
@@ -51,6 +52,11 @@ def with_tail_of(law: Atoms, other: Atoms, probability: float) -> Atoms:
     return Atoms(logs, np.concatenate([law.masses * (1 - probability), masses[masses > 0]]))
 
 
+def log_quantile(law: Atoms, probability: float) -> float:
+    order = np.argsort(law.logs)
+    return float(law.logs[order][np.searchsorted(np.cumsum(law.masses[order]), probability)])
+
+
 def _compressed(logs: np.ndarray, masses: np.ndarray) -> Atoms:
     """A bin that spanned many decades of probability would lose its largest values, which are those that escape."""
     order = np.argsort(-logs)
@@ -58,13 +64,6 @@ def _compressed(logs: np.ndarray, masses: np.ndarray) -> Atoms:
     above = np.clip(np.cumsum(masses), 1e-300, 1)
     places = np.sqrt(-2 * np.log(above)) / _BIN_STEP_IN_RARITY + np.arcsinh(logs / 2) / _BIN_STEP
     return Atoms(logs, masses).compressed_into((places - places[-1]).astype(np.int64))
-
-
-def _rungs(logs: np.ndarray, masses: np.ndarray) -> np.ndarray:
-    """From the low end of the bulk to the top."""
-    order = np.argsort(logs)
-    lowest = logs[order][np.searchsorted(np.cumsum(masses[order]), 0.01)]
-    return np.unique([lowest, *_RUNGS[(lowest < _RUNGS) & (logs.max() > _RUNGS)], logs.max()])
 
 
 def _log_gamma(spreads: np.ndarray) -> np.ndarray:

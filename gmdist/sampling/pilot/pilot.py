@@ -9,14 +9,14 @@ from torch import Tensor
 from gmdist.network import Shape
 from gmdist.network.layers.sequence import Step
 from gmdist.sampling.ensemble import Ensemble
-from gmdist.sampling.pilot.far_tail import law_after, with_tail_of
+from gmdist.sampling.pilot.far_tail import law_after, log_quantile, with_tail_of
 from gmdist.sampling.pilot.splitting import DEEPEST, evenly_chosen, split
-from gmdist.sampling.pilot.stepper import LEAST_NETWORKS, LONG_STEP, Stepper, log_sizes, units_in
+from gmdist.sampling.pilot.stepper import LEAST_NETWORKS, LOG_RANGE, LONG_STEP, Stepper, log_sizes, units_in
 from gmdist.theory.atoms import LOG_ZERO, Atoms
 
 _FEWEST, _MOST = 64, 1024
 #: The networks cost at most this share of the sample, or this much work, which is in nanoseconds.
-_SHARE_OF_THE_SAMPLE, _FREE_WORK = 1 / 16, 5e7
+_SHARE_OF_THE_SAMPLE, _FREE_WORK = 1 / 32, 2e7
 #: Of the states that are held between steps. A very wide layer gets fewer networks.
 _MOST_VALUES = 2**23
 #: The law of a unit is read from about this many values.
@@ -34,11 +34,12 @@ class Pilot:
         self._shape = ensemble.architecture.input_shape
         self._h = self._stepper.fresh_inputs(self._count_for(self._shape))
         logs = log_sizes(self._h, self._shape)[0]
+        #: The law of the size by splitting, with one point for each network; and that by the Markov chain.
         self._near = self._far = Atoms(logs, np.full(len(logs), 1 / len(logs)))
+        self._has_lived = not self._is_silent
 
     def advance(self, step: Step) -> None:
-        typical = self._typical()
-        self._far = self._far_after(step, self._far, typical)
+        self._far = self._far_after(step, self._far, self._typical())
         h, masses = self._h, self._near.masses
         if step.affines or len(masses) > self._count_for(step.output_shape):  # only chance can part two copies
             count = min(self._count_for(step.shape), self._count_for(step.output_shape))
@@ -46,16 +47,21 @@ class Pilot:
                 h, masses = h[:, torch.from_numpy(chosen[0])], chosen[1]
         h = self._stepper.advance(step, h.to(self._stepper.dtype_for(step, self._near.logs)))
         self._h, self._shape, self._near = h, step.output_shape, Atoms(log_sizes(h, step.output_shape)[0], masses)
+        self._has_lived |= not self._is_silent
 
     @property
-    def is_silent(self) -> bool:
-        """Whether every network's values are all zero."""
+    def is_blind(self) -> bool:
+        """Whether the laws tell nothing: some networks have overflowed, or all have died and a rare one may not."""
+        return bool(self._near.logs.max() == LOG_RANGE) or (self._has_lived and self._is_silent)
+
+    @property
+    def _is_silent(self) -> bool:
         return bool((self._near.logs == LOG_ZERO).all())
 
     def norms(self) -> Atoms:
         """The law of Σh². The far tail takes over where the networks end."""
         near = self._near
-        if not self.is_silent:
+        if not self._is_silent:
             near = with_tail_of(near, self._far, max(near.masses[near.logs.argmax()], DEEPEST))
         return Atoms(near.logs + math.log(units_in(self._shape)), near.masses)
 
@@ -82,7 +88,7 @@ class Pilot:
         """A few networks, chosen by their mass; live ones, if there are any."""
         logs, masses = self._near
         count = LEAST_NETWORKS * (2 if len(logs) == _MOST else 1)
-        chosen = evenly_chosen(masses if self.is_silent else masses * (logs > LOG_ZERO), count, 0.5)
+        chosen = evenly_chosen(masses if self._is_silent else masses * (logs > LOG_ZERO), count, 0.5)
         return self._h[:, torch.from_numpy(chosen)].double()
 
     def _far_after(self, step: Step, law: Atoms, typical: Tensor) -> Atoms:
@@ -92,7 +98,9 @@ class Pilot:
             inner, h = law, start
             for each in path:
                 inner, h = self._far_after(each, inner, h), self._stepper.advance(each, h)
-            after = with_tail_of(after, inner, 1 / _FEWEST)
+            # A branch that is typically larger than the step's output must have been scaled down.
+            excess = max(log_quantile(inner, 0.5) - log_quantile(after, 0.5), 0)
+            after = with_tail_of(after, Atoms(inner.logs - excess, inner.masses), 1 / _FEWEST)
         return after
 
 
