@@ -20,6 +20,8 @@ _RUNGS = np.array([-14, -7, -4, -2.5, -1.5, -0.7, 0, 0.7, 1.5, 2.5, 4, 7, 14])
 _BIN_STEP, _BIN_STEP_IN_RARITY = 0.2, 0.35
 #: Against exact chains of SiLU, log p came out up to a fifth too low. So this share of it is believed.
 _BELIEVED = 0.75
+#: Networks rarer than this are taken to have positions that are alike.
+_RARE = 1e-5
 #: The standard normal, on a grid that reaches far to the right.
 _NODES = np.arange(-4.0, 15.0)
 _MASSES = np.exp(-(_NODES**2) / 2) / np.exp(-(_NODES**2) / 2).sum()
@@ -27,19 +29,36 @@ _MASSES = np.exp(-(_NODES**2) / 2) / np.exp(-(_NODES**2) / 2).sum()
 
 def law_after(stepper: Stepper, step: Step, law: Atoms, typical: Tensor) -> Atoms:
     """The law of the size after a step, from that before it and some typical states."""
-    own = log_sizes(typical, step.shape)
-    to_size_1 = torch.from_numpy(np.exp(-np.maximum(own, -LOG_RANGE) / 2)).view(1, -1, *[1] * (typical.ndim - 2))
     logs = np.clip(law.logs, -LOG_RANGE, LOG_RANGE)
-    lowest, highest = log_quantile(Atoms(logs, law.masses), 0.01), logs.max()
+    law = Atoms(logs, law.masses)
+    lowest, highest = log_quantile(law, 0.01), logs.max()
     rungs = np.unique([lowest, *_RUNGS[(lowest < _RUNGS) & (highest > _RUNGS)], highest])
-    reached = stepper.sizes_from(step, typical * to_size_1, rungs)
+    log_means, spreads = (np.interp(logs, rungs, each) for each in _measured(stepper, step, typical, rungs))
+    if step.shape.positions:
+        # Positions average each other's chance, unless they are alike. In the networks that climb furthest, they are.
+        rungs = np.unique(rungs[[0, len(rungs) // 2, -1]])
+        if_alike = np.interp(logs, rungs, _measured(stepper, step, _with_like_positions(typical), rungs)[1])
+        spreads = np.where(logs > log_quantile(law, 1 - _RARE), np.maximum(spreads, if_alike), spreads)
+    after = log_means[:, None] + _log_gamma(spreads)
+    return _compressed(after.ravel(), np.outer(law.masses, _MASSES).ravel())
+
+
+def _measured(stepper: Stepper, step: Step, states: Tensor, rungs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """From each rung: the log of the mean of the next size, and its relative variance."""
+    own = np.maximum(log_sizes(states, step.shape), -LOG_RANGE)
+    to_size_1 = torch.from_numpy(np.exp(-own / 2)).view(1, -1, *[1] * (states.ndim - 2))
+    reached = stepper.sizes_from(step, states * to_size_1, rungs)
     tops = reached.max(1)
     sizes = np.exp(reached - tops[:, None])
     means = sizes.mean(1)
-    log_means = np.maximum(tops + np.log(means), -LOG_RANGE)
-    spreads = np.interp(logs, rungs, sizes.var(1, ddof=1) / means**2)
-    after = np.interp(logs, rungs, log_means)[:, None] + _log_gamma(spreads)
-    return _compressed(after.ravel(), np.outer(law.masses, _MASSES).ravel())
+    return np.maximum(tops + np.log(means), -LOG_RANGE), sizes.var(1, ddof=1) / means**2
+
+
+def _with_like_positions(states: Tensor) -> Tensor:
+    """Each network's largest position, at every position."""
+    flat = states.flatten(3)
+    largest = flat.square().sum(2, keepdim=True).argmax(3, keepdim=True)
+    return flat.take_along_dim(largest, 3).expand_as(flat).reshape(states.shape)
 
 
 def with_tail_of(law: Atoms, other: Atoms, probability: float) -> Atoms:

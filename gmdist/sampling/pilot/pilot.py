@@ -27,6 +27,7 @@ _BINS = 48
 class Pilot:
     """Call `advance` with each step in turn, and read the laws between the calls. The ensemble has one input."""
 
+    @torch.inference_mode()
     def __init__(self, ensemble: Ensemble, n: int) -> None:
         self._stepper, self._rng = Stepper(ensemble), np.random.default_rng(0)
         affordable = max(n * _SHARE_OF_THE_SAMPLE, _FREE_WORK / self._stepper.workload.work)
@@ -38,6 +39,7 @@ class Pilot:
         self._near = self._far = Atoms(logs, np.full(len(logs), 1 / len(logs)))
         self._has_lived = not self._is_silent
 
+    @torch.inference_mode()
     def advance(self, step: Step) -> None:
         self._far = self._far_after(step, self._far, self._typical())
         h, masses = self._h, self._near.masses
