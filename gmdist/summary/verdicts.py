@@ -32,7 +32,8 @@ def tail_verdicts(ensemble: Ensemble, n: int) -> list[Verdicts]:
     activations, shape = tuple(network.nonlinearities), ensemble.inputs.shape
     if rows is None:
         return [_by_a_pilot(network, activations, None, shape, n, by_layer)]
-    kinds, chosen = [_kind(row) for row in rows], {}
+    kinds = [_kind(row) for row in rows]
+    chosen: dict[tuple[int, int] | None, bytes] = {}
     for kind, row in zip(kinds, rows, strict=True):  # the choice does not depend on the order of the inputs
         chosen[kind] = max(chosen.get(kind, b""), row.astype(float).tobytes())
     found = {kind: _by_a_pilot(network, activations, row, shape, n, by_layer) for kind, row in chosen.items()}

@@ -79,8 +79,8 @@ class Pilot:
         stride = max(self._h.numel() // _UNITS_READ, 1)
         shares = _shares(self._h[0, :: min(stride, self._h.shape[1] // LEAST_NETWORKS)])
         # Positions may differ in scale for certain, as at a padded edge. That is no tail.
-        shares = (shares / shares.mean((0, 1))).nan_to_num().ravel().numpy()[: 16 * _UNITS_READ]
-        unit = Atoms.of(shares, np.full(len(shares), 1 / len(shares))).compressed(_BINS // 2)
+        values = (shares / shares.mean((0, 1))).nan_to_num().ravel().numpy()[: 16 * _UNITS_READ]
+        unit = Atoms.of(values, np.full(len(values), 1 / len(values))).compressed(_BINS // 2)
         return self.norms().compressed(_BINS).times(unit).compressed(2 * _BINS)
 
     def _count_for(self, shape: Shape) -> int:
