@@ -61,12 +61,9 @@ class LabelledData:
     y_test: np.ndarray
 
 
-Dataset = LabelledData
-
-
 def load_dataset(
     name: str | Path, folder: str | Path | None = None, *, target: str | None = None, drop: Sequence[str] = ()
-) -> Dataset:
+) -> LabelledData:
     """Read a data set, unscaled.
 
     Parameters
@@ -131,8 +128,8 @@ def _download(name: str) -> Path:
     return folder
 
 
-def _without_test(x: np.ndarray, y: np.ndarray) -> Dataset:
-    return Dataset(x, y, x[:0], y[:0])
+def _without_test(x: np.ndarray, y: np.ndarray) -> LabelledData:
+    return LabelledData(x, y, x[:0], y[:0])
 
 
 def _idx(folder: Path, name: str, dimensions: int) -> np.ndarray:
@@ -148,17 +145,17 @@ def _idx(folder: Path, name: str, dimensions: int) -> np.ndarray:
     return np.frombuffer(data, np.uint8, offset=header).reshape(shape)
 
 
-def _mnist(folder: Path) -> Dataset:
+def _mnist(folder: Path) -> LabelledData:
     parts = []
     for part in ("train", "t10k"):
         x, y = _idx(folder, f"{part}-images-idx3-ubyte", 3), _idx(folder, f"{part}-labels-idx1-ubyte", 1)
         if len(x) != len(y):
             raise GmdistError(f"{folder / part}-labels-idx1-ubyte: has {len(y):,} labels for {len(x):,} images")
         parts += [x.reshape(len(x), -1), y]
-    return Dataset(*parts)
+    return LabelledData(*parts)
 
 
-def _cifar10(folder: Path) -> Dataset:
+def _cifar10(folder: Path) -> LabelledData:
     folder = folder / "cifar-10-batches-bin" if (folder / "cifar-10-batches-bin").is_dir() else folder
 
     def batch(path: Path) -> np.ndarray:
@@ -171,10 +168,10 @@ def _cifar10(folder: Path) -> Dataset:
     count = max(len(list(folder.glob("data_batch_?.bin"))), 1)
     train = np.vstack([batch(folder / f"data_batch_{i + 1}.bin") for i in range(count)])
     test = batch(folder / "test_batch.bin")
-    return Dataset(train[:, 1:], train[:, 0], test[:, 1:], test[:, 0])
+    return LabelledData(train[:, 1:], train[:, 0], test[:, 1:], test[:, 0])
 
 
-def _npz(path: Path) -> Dataset:
+def _npz(path: Path) -> LabelledData:
     with reading(path), path.open("rb") as stream, np.lib.npyio.NpzFile(stream) as file:
         arrays = {name.lower(): file[name] for name in file.files}
     names = ("x", "y") if "x" in arrays else ("x_train", "y_train", "x_test", "y_test")
@@ -199,4 +196,4 @@ def _npz(path: Path) -> Dataset:
         parts += [as_rows(f"{path}: {x_name}", x.reshape(len(x), -1)), y.ravel()]
     if len(parts) > 2 and parts[0].shape[1] != parts[2].shape[1]:
         raise GmdistError(f"{path}: x_train and x_test have different numbers of features")
-    return Dataset(*parts) if len(parts) > 2 else _without_test(*parts)
+    return LabelledData(*parts) if len(parts) > 2 else _without_test(*parts)
