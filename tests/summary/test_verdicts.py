@@ -107,10 +107,10 @@ def test_a_new_kind_of_layer_needs_no_rule(monkeypatch):
 
 
 def test_the_pilot_has_moments_that_no_sample_of_its_size_would_show():
-    """Each layer multiplies E q² / (E q)² by 1 + 5 / width, and keeps the mean."""
-    law = last_norms(nearly_a_chain("relu", 16, 30))
-    assert law.log_mean == pytest.approx(math.log(16), abs=0.7)
-    assert math.log(law.masses @ law.relative() ** 2) == pytest.approx(30 * math.log(1 + 5 / 16), abs=2.5)
+    """Each layer multiplies E q² / (E q)² by 1 + 5 / width, and keeps the mean. One network in 10⁵ carries that."""
+    law = last_norms(nearly_a_chain("relu", 16, 16))
+    assert law.log_mean == pytest.approx(math.log(16), abs=0.3)
+    assert math.log(law.masses @ law.relative() ** 2) == pytest.approx(16 * math.log(1 + 5 / 16), abs=0.8)
 
 
 def test_a_spread_that_only_a_rare_dead_layer_gives():
