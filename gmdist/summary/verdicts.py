@@ -86,6 +86,10 @@ def _by_a_pilot(
         q, is_fixed = variances.get(last - 2), architecture.last_hidden_follows_no_chance
         v = None if q is None else Atoms(log_mean_square(architecture.ending.activation, q.logs), q.masses)
         mixing, preactivation = (_of_a_variance(law, n, is_fixed=is_fixed) for law in (v, q))
+        # After a step or a sign, V varies only by a tie or a dead layer. So does the mixture, and that may be rare.
+        may_vanish = architecture.can_tie or not architecture.ending.last.bias_variance
+        if v and q and not is_fixed and may_vanish and _looks_constant(v) and not _looks_constant(q):
+            mixing = _DOUBTED
     return Verdicts(output, mixing, readout, preactivation, [units.get(index, _DOUBTED) for index in recorded])
 
 
@@ -94,5 +98,8 @@ def _of_a_variance(law: Atoms | None, n: int, *, is_fixed: bool) -> Trust:
     if law is None:
         return _DOUBTED
     trust = of_a_variance(law, n)
-    looks_constant = law.masses @ (law.relative() - 1) ** 2 < _CONSTANT
-    return trust._replace(spread=False) if looks_constant and not is_fixed else trust
+    return trust._replace(spread=False) if _looks_constant(law) and not is_fixed else trust
+
+
+def _looks_constant(law: Atoms) -> bool:
+    return bool(law.masses @ (law.relative() - 1) ** 2 < _CONSTANT)

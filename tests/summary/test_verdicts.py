@@ -115,7 +115,8 @@ def test_the_pilot_has_moments_that_no_sample_of_its_size_would_show():
 
 def test_a_spread_that_only_a_rare_dead_layer_gives():
     """It is 2⁻²⁰, and neither the pilot nor the sample meets it."""
-    assert judged(nearly_a_chain("step", 20, 2), 1000)[0].mixing == (True, False)
+    assert judged(nearly_a_chain("step", 20, 2), 1000)[0].mixing == (False, False)
+    assert judged(nearly_a_chain("step", 20, 2, bias_variance=0.1), 1000)[0].mixing.mean  # a bias keeps q above zero
     assert judged(nearly_a_chain("step", 20, 1), 1000)[0].mixing == (True, True)
 
 
