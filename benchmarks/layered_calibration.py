@@ -8,7 +8,7 @@ from gmdist import Network
 from tests.literal import ACTIVATIONS, LAWS
 
 #: The pilot was tried out on the cases before these.
-_CASES = range(2000, 2120)
+_CASES = range(2000, 2130)
 #: For the truth of one network.
 _WORK, _FEWEST_TRUE_NETWORKS, _MOST_TRUE_NETWORKS = 8e7, 4000, 120_000
 #: gmdist's samples are this many times smaller than the truth's.
