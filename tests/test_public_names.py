@@ -53,7 +53,7 @@ def test_it_has_its_sections(name):
 
 @pytest.mark.parametrize("name", [name for name in PUBLIC if ">>>" in (PUBLIC[name].__doc__ or "")])
 def test_its_example_runs(name, tmp_path, monkeypatch, request):
-    def run_on_the_shared_cluster(spec, store):
+    def run_on_the_shared_cluster(spec, store, workers=None):
         return api.run(spec, store, request.getfixturevalue("client"))
 
     monkeypatch.chdir(tmp_path)

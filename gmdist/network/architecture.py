@@ -10,7 +10,7 @@ from typing import NamedTuple
 from gmdist.errors import GmdistError
 from gmdist.network.activations import Activation
 from gmdist.network.layers.base import Layer, Shape
-from gmdist.network.layers.sequence import Step, steps_through
+from gmdist.network.layers.sequence import steps_through, tail_indices
 from gmdist.network.parameters import Affine
 
 
@@ -94,23 +94,7 @@ class Architecture:
     @cached_property
     def tail_indices(self) -> list[float]:
         """For each step, the order below which its values surely have moments. The inputs have all of theirs."""
-        index, indices = math.inf, []
-        for step in self.steps:
-            index = _tail_index_after(step, index)
-            indices.append(index)
-        return indices
-
-
-def _tail_index_after(step: Step, index: float) -> float:
-    """A weight's tail passes through a sum, and φ(z) ~ |z|^p divides the order of the moments by p."""
-    for affine in step.affines:
-        # A sum of infinitely many terms is Gaussian, whatever their tails.
-        weights = math.inf if affine.fan_in == math.inf else affine.laws.weight_law.tail_index
-        index = min(index, weights, affine.laws.bias_law.tail_index)
-    if step.layer.kind == "layer_norm":
-        return math.inf
-    for layer in step.layer.with_inner_layers():
-        if layer.kind == "activation" and (activation := layer.first_activation) is not None:
-            is_bounded = layer is step.layer and not activation.growth  # inside a block, the skip goes round it
-            index = math.inf if is_bounded else index / max(activation.growth, 1)
-    return index
+        laws = {each.laws for each in self.affines}
+        if all(each.weight_law.tail_index == each.bias_law.tail_index == math.inf for each in laws):
+            return [math.inf] * len(self.steps)  # the usual case, at once
+        return tail_indices(self.steps, math.inf)

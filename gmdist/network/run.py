@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
@@ -28,7 +29,10 @@ class Run:
         return h
 
     def step(self, step: Step, h: Tensor) -> Tensor:
-        return step.layer.forward(h, step.shape, self)
+        result, declared = step.layer.forward(h, step.shape, self), step.output_shape
+        if declared.channels != math.inf and result.shape != (*h.shape[:2], declared.channels, *declared.positions):
+            raise TypeError(f"{step.layer.kind} gave the shape {tuple(result.shape[2:])}, but declared {declared}")
+        return result
 
     def affine(self, affine: Affine, h: Tensor) -> Tensor:
         """W h + b over the channels, at each position."""

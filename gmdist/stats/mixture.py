@@ -32,6 +32,7 @@ class GaussianMixture:
     Examples
     --------
     >>> import numpy as np
+    >>> from gmdist import GaussianMixture
     >>> mixture = GaussianMixture(variances=np.array([0.0, 4.0]), weights=np.array([0.25, 0.75]))
     >>> mixture.var(), mixture.atom, float(mixture.cdf(0))
     (3.0, 0.25, 0.625)
@@ -122,6 +123,7 @@ class JointGaussianMixture:
     Examples
     --------
     >>> import numpy as np
+    >>> from gmdist import GaussianMixture, JointGaussianMixture
     >>> joint = JointGaussianMixture(GaussianMixture(np.array([0.0, 4.0]), np.array([0.25, 0.75])), dim=2)
     >>> joint.atom, float(joint.cdf([0, 0])), joint.sample(5, rng=0).shape
     (0.25, 0.4375, (5, 2))

@@ -14,6 +14,7 @@ LOG_ZERO = -1e9
 #: Bins are even within this many standard deviations of the logarithm, and then widen, out to these multiples of it.
 _EVEN_WITHIN, _LEFT_REACH, _RIGHT_REACH = 3.0, 2.0, 30.0
 _LEAST_MASS = 1e-250
+_RARITY_STEP = 0.35
 
 
 class Atoms(NamedTuple):
@@ -45,6 +46,23 @@ class Atoms(NamedTuple):
     def compressed(self, bins: int) -> Atoms:
         """Two points for each bin of the logarithm. The first three moments are kept, and with them the tail."""
         return Atoms(*_compressed(self.logs, self.masses, _bin_numbers(self.logs, self.masses, bins), bins))
+
+    def compressed_with_escapes(self, bins: int) -> Atoms:
+        """The same, with bins cut finer where they span many decades of probability. See `rarities`."""
+        numbers = _bin_numbers(self.logs, self.masses, bins)
+        is_dropped, rarities = numbers == bins, self.rarities().astype(np.int64)
+        finer = bins + int(rarities.max())
+        return Atoms(*_compressed(self.logs, self.masses, np.where(is_dropped, finer, numbers + rarities), finer))
+
+    def rarities(self) -> np.ndarray:
+        """For each point, √(−2 log p), where p is the chance of a value as large, in steps that one bin may span.
+
+        A wider bin would lose its largest values. Those may be the few networks that escape a collapse, and later
+        carry the whole mean.
+        """
+        order, above = np.argsort(-self.logs), np.empty(len(self.logs))
+        above[order] = np.clip(np.cumsum(self.masses[order]), 1e-300, 1)
+        return np.sqrt(-2 * np.log(above)) / _RARITY_STEP
 
     def compressed_into(self, numbers: np.ndarray) -> Atoms:
         """The same for a law with no zeros, given each point's bin. They are numbered from 0."""

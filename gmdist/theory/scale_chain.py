@@ -112,7 +112,9 @@ def _squared_norm(activation: Activation, scale: Scale, layer: Affine, orthogona
     for knot in np.unique(knots).tolist():
         step = _fluctuation(activation, scale.unit, knot, _three_bits(layer.width), fixed)
         parts.append(Atoms(means[knots == knot], masses[knots == knot]).times(step))
-    return Atoms(*map(np.concatenate, zip(*parts, strict=True))).compressed(_STATE_BINS)
+    norm = Atoms(*map(np.concatenate, zip(*parts, strict=True)))
+    # Only an unbounded activation can let large networks grow while the rest collapse.
+    return norm.compressed_with_escapes(_STATE_BINS) if activation.growth else norm.compressed(_STATE_BINS)
 
 
 def _three_bits(width: int) -> int:

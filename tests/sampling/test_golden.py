@@ -75,7 +75,7 @@ def test_a_seed_keeps_its_draws(name):
 
 
 def test_a_new_field_and_another_cost_change_no_draw(monkeypatch):
-    monkeypatch.setitem(KINDS, "conv", Conv)  # to be put back
+    monkeypatch.delitem(KINDS, "conv")
 
     @dataclass(frozen=True)
     class Extended(Conv):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Self
 
@@ -45,6 +46,10 @@ class Activation(Layer):
     @property
     def first_activation(self) -> activations.Activation:
         return activations.activation(self.function)
+
+    def tail_index(self, shape: Shape, index: float) -> float:
+        growth = self.first_activation.growth
+        return index / growth if growth else math.inf
 
     def forward(self, h: Tensor, shape: Shape, run: Run) -> Tensor:
         return run.activate(self.first_activation, h, shape)

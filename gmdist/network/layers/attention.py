@@ -47,6 +47,7 @@ class Attention(Weighted):
     """
 
     kind = "attention"
+    growth = 1
 
     _: KW_ONLY
     heads: int = 1

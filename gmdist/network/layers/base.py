@@ -64,12 +64,19 @@ class Layer:
 
     #: Its name in a table.
     kind: ClassVar[str]
+    #: p such that its values grow no faster than |h|^p: 0 if they are bounded, 2 for a product of two maps.
+    growth: ClassVar[int]
     #: Whether it can be sampled with infinitely many channels.
     has_a_limit: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
-        if "kind" in vars(cls):
-            KINDS[cls.kind] = cls
+        if "kind" not in vars(cls):
+            return
+        if cls.kind in KINDS and KINDS[cls.kind].__qualname__ != cls.__qualname__:  # a notebook may define it again
+            raise TypeError(f"two kinds of layer are called {cls.kind}")
+        if not hasattr(cls, "growth") and cls.tail_index is Layer.tail_index:
+            raise TypeError(f"{cls.__name__} must state its `growth`: 1 if it is linear, 0 if it is bounded")
+        KINDS[cls.kind] = cls
 
     def output_shape(self, shape: Shape) -> Shape:
         """Raises Mismatch if it cannot take `shape`."""
@@ -86,6 +93,14 @@ class Layer:
     def values_held(self, shape: Shape) -> float:
         """The size of the largest array that `forward` makes, for one input of one network."""
         return self.output_shape(shape).size
+
+    def tail_index(self, shape: Shape, index: float) -> float:
+        """The order below which its values surely have moments, given that of its input's."""
+        for affine in self.affines(shape):
+            # A sum of infinitely many terms is Gaussian, whatever their tails.
+            weights = math.inf if affine.fan_in == math.inf else affine.laws.weight_law.tail_index
+            index = min(index, weights, affine.laws.bias_law.tail_index)
+        return index / self.growth if self.growth else math.inf
 
     def resolved(self, defaults: Defaults) -> Self:
         """With all that it left out filled in."""

@@ -44,6 +44,7 @@ class Conv(Weighted):
     """
 
     kind = "conv"
+    growth = 1
 
     _: KW_ONLY
     size: int = 3

@@ -33,6 +33,7 @@ class Dense(Weighted):
     """
 
     kind = "dense"
+    growth = 1
     has_a_limit = True
 
     def output_shape(self, shape: Shape) -> Shape:

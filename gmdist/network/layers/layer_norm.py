@@ -32,6 +32,7 @@ class LayerNorm(Layer):
     """
 
     kind = "layer_norm"
+    growth = 0
 
     eps: float = 1e-12
 

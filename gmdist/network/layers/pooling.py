@@ -33,6 +33,7 @@ class AvgPool(Layer):
     """
 
     kind = "avg_pool"
+    growth = 1
 
     size: int = 2
 
@@ -66,6 +67,7 @@ class GlobalAvgPool(Layer):
     """
 
     kind = "global_avg_pool"
+    growth = 1
 
     def output_shape(self, shape: Shape) -> Shape:
         require_positions(shape)
@@ -88,6 +90,7 @@ class Flatten(Layer):
     """
 
     kind = "flatten"
+    growth = 1
 
     def output_shape(self, shape: Shape) -> Shape:
         return Shape(shape.size)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from gmdist.errors import GmdistError, finite_number, whole_number
 from gmdist.network.layers.base import Defaults, Layer, Mismatch, Shape
-from gmdist.network.layers.sequence import MAX_LAYERS, steps_through
+from gmdist.network.layers.sequence import MAX_LAYERS, steps_through, tail_indices
 from gmdist.network.layers.tables import as_layers
 from gmdist.network.parameters import Affine
 
@@ -107,6 +107,9 @@ class Residual(Layer):
     def values_held(self, shape: Shape) -> float:
         steps = [*steps_through(self.skip, shape), *steps_through(self.branch, shape)]
         return max([shape.size, *(step.layer.values_held(step.shape) for step in steps)])
+
+    def tail_index(self, shape: Shape, index: float) -> float:
+        return min([index, *tail_indices(steps_through(part, shape), index)][-1] for part in (self.skip, self.branch))
 
     def forward(self, h: Tensor, shape: Shape, run: Run) -> Tensor:
         skip = run.through(steps_through(self.skip, shape), h)

@@ -42,6 +42,15 @@ def steps_through(layers: Sequence[Layer], shape: Shape, field: str = "layers") 
     return steps
 
 
+def tail_indices(steps: Sequence[Step], index: float) -> list[float]:
+    """After each step, the order below which the values surely have moments, given that before the first."""
+    indices = []
+    for step in steps:
+        index = step.layer.tail_index(step.shape, index)
+        indices.append(index)
+    return indices
+
+
 @lru_cache(maxsize=1024)  # a repeated block, and each block of networks, asks the same again
 def _fitted(layer: Layer, shape: Shape) -> tuple[Shape, list[Affine]]:
     return layer.output_shape(shape), layer.affines(shape)

@@ -16,8 +16,8 @@ from gmdist.theory.atoms import Atoms
 
 #: The log sizes of the ladder. They are closest at a size of 1, where activations bend.
 _RUNGS = np.array([-14, -7, -4, -2.5, -1.5, -0.7, 0, 0.7, 1.5, 2.5, 4, 7, 14])
-#: A bin spans at most this much of asinh(log size / 2), and of √(−2 log p), where p is the chance of a larger size.
-_BIN_STEP, _BIN_STEP_IN_RARITY = 0.2, 0.35
+#: A bin spans at most this much of asinh(log size / 2).
+_BIN_STEP = 0.2
 #: Against exact chains of SiLU, log p came out up to a fifth too low. So this share of it is believed.
 _BELIEVED = 0.75
 #: Networks rarer than this are taken to have positions that are alike.
@@ -77,12 +77,9 @@ def log_quantile(law: Atoms, probability: float) -> float:
 
 
 def _compressed(logs: np.ndarray, masses: np.ndarray) -> Atoms:
-    """A bin that spanned many decades of probability would lose its largest values, which are those that escape."""
-    order = np.argsort(-logs)
-    logs, masses = logs[order], masses[order]
-    above = np.clip(np.cumsum(masses), 1e-300, 1)
-    places = np.sqrt(-2 * np.log(above)) / _BIN_STEP_IN_RARITY + np.arcsinh(logs / 2) / _BIN_STEP
-    return Atoms(logs, masses).compressed_into((places - places[-1]).astype(np.int64))
+    law = Atoms(logs, masses)
+    places = law.rarities() + np.arcsinh(logs / 2) / _BIN_STEP
+    return law.compressed_into((places - places.min()).astype(np.int64))
 
 
 def _log_gamma(spreads: np.ndarray) -> np.ndarray:

@@ -82,13 +82,13 @@ class Stepper(SampledRun):
         dtype, found = self.dtype_for(step, logs), []
         self._take_networks(h.shape[1])
         for some in factors.split(len(logs) if together else 1):
-            self._maps_drawn = 0
+            self.maps_drawn = 0
             found.append(log_sizes(self.step(step, (h * some).to(dtype)), step.output_shape))
         return np.concatenate(found)
 
     def _take_networks(self, count: int) -> None:
         first = self._networks.stop
-        self._networks, self._maps_drawn = range(first, first + count), 0
+        self._networks, self.maps_drawn = range(first, first + count), 0
 
 
 def units_in(shape: Shape) -> int:

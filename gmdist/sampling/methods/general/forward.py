@@ -46,6 +46,8 @@ def _forward(ensemble: Ensemble, backend: Backend, networks: range, dtype: torch
             h = run.step(step, h)
         if index in recorded:
             trace.preactivations.append(_on_host(run.one_unit(h, step.output_shape)))
+    if run.maps_drawn != len(architecture.affines):
+        raise TypeError(f"the layers applied {run.maps_drawn} affine maps, but declared {len(architecture.affines)}")
     trace.output = _on_host(as_units(h))
     trace.out_of_range, trace.loss = precision.out_of_range(h), precision.lost_gaps.loss()
     return trace

@@ -27,7 +27,7 @@ class SampledRun(Run):
     def __init__(self, ensemble: Ensemble, backend: Backend, networks: range, precision: Precision) -> None:
         self.backend, self._ensemble, self._networks, self._precision = backend, ensemble, networks, precision
         self._can_tie = ensemble.architecture.can_tie
-        self._maps_drawn = 0
+        self.maps_drawn = 0
 
     def inputs(self, dtype: torch.dtype) -> Tensor:
         if (rows := self._ensemble.inputs.rows) is None:
@@ -73,18 +73,18 @@ class SampledRun(Run):
         if shape.channels != math.inf:
             centre: Any = (..., 0, *(length // 2 for length in shape.positions))
             return h[centre].clone()
-        draw = self._random_map(self._ensemble.architecture.affines[self._maps_drawn], h.dtype)
+        draw = self._random_map(self._ensemble.architecture.affines[self.maps_drawn], h.dtype)
         return (as_columns(h) * draw.normals(h.shape[2], Purpose.INPUT)).sum(0)
 
     def _random_map(self, affine: Affine, dtype: torch.dtype) -> RandomMap:
         if affine.fan_in == math.inf:  # the central limit theorem
             affine = replace(affine, laws=replace(affine.laws, weights="normal"))
-        key, index = self._ensemble.key_words, self._maps_drawn
+        key, index = self._ensemble.key_words, self.maps_drawn
         return RandomMap(key, self.backend, self._networks, index, affine, dtype, tile=MAX_VALUES_HELD)
 
     def _next_map(self, affine: Affine, h: Tensor) -> RandomMap:
         draw = self._random_map(affine, h.dtype)
-        self._maps_drawn += 1
+        self.maps_drawn += 1
         return draw
 
     def _factor(self, h: Tensor) -> Tensor:
