@@ -49,19 +49,22 @@ def run(
     from gmdist.sweep.planner import plan_for
 
     plan = plan_for(request)
-    if dry_run:
-        from gmdist.cli.terminal import show_plan
-
-        show_plan(plan, options)
-        return
     if shard is not None:
-        from gmdist.cli.terminal import progress_bar
+        from gmdist.cli.terminal import progress_bar, show_shard_plan
         from gmdist.sweep.shards import parse_shard, run_shard
 
         if cluster != "local" or workers is not None:
             raise GmdistError("shard: it runs in this process alone; leave out --cluster and --workers")
+        if dry_run:
+            show_shard_plan(plan, options, parse_shard(shard))
+            return
         drawn = run_shard(request, parse_shard(shard), options.worker_device, progress_bar)
         print(f"drawn: {drawn:,} chunks. Once every shard has ended, run without --shard to reduce.")
+        return
+    if dry_run:
+        from gmdist.cli.terminal import show_plan
+
+        show_plan(plan, options)
         return
     from gmdist.flows.server import embedded_server
     from gmdist.sweep.cluster.worker_start import start_fork_server
@@ -157,9 +160,16 @@ def presets(name: Annotated[str | None, typer.Argument(help="Print this preset's
         raise GmdistError(f"preset: {name!r} is unknown; {suggest(name, texts)}")
 
 
+def _hang_up(number: int, _: object) -> None:
+    signal.signal(number, signal.SIG_IGN)  # the terminal and its shell may each send one
+    sys.exit(128 + number)
+
+
 def main() -> None:
     # Batch systems end a job with SIGTERM; unwinding then stops what the run has started.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+        signal.signal(signal.SIGHUP, _hang_up)
     # Most objects are made by imports and never freed, so frequent collection only slows start-up and exit.
     gc.set_threshold(100_000)
     try:

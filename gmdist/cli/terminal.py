@@ -1,9 +1,8 @@
 """What the command line shows: the plan, progress, and the outcome."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import islice
-from typing import Any
 
 from dask.system import CPU_COUNT
 from dask.utils import format_bytes
@@ -13,10 +12,11 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeElapsedCo
 from rich.table import Table
 
 from gmdist.report.table import summary_table
+from gmdist.runtime.threads import default_threads
 from gmdist.sweep.api import Outcome
 from gmdist.sweep.cluster.machine import Machine
 from gmdist.sweep.cluster.options import Options
-from gmdist.sweep.forecast import announcement, memory_line
+from gmdist.sweep.forecast import announcement, memory_line, shard_announcement, worker_bytes
 from gmdist.sweep.plan import Plan
 from gmdist.sweep.routing import NoGpuError
 from gmdist.sweep.stages import Advance
@@ -26,15 +26,37 @@ _COUNTED_TASKS = 10_000
 
 
 def show_plan(plan: Plan, options: Options) -> None:
-    plan, workers, gpus = _as_it_would_run(plan, options)
-    tasks = _count(plan.sample_tasks(workers), plan.core_seconds)
-    tasks += _count(plan.sample_tasks(gpus, on_gpus=True), plan.gpu_seconds)
+    idle_gpus = ""
+    if options.cluster == "slurm":
+        from gmdist.sweep.cluster.slurm.jobs import JobRequest
+
+        request = JobRequest.of(options.workers, options.worker_device)
+        plan, cores, gpus = plan.routed(options.worker_device), request.cores, request.gpus
+        idle_gpus = request.idle_gpus_line(plan)
+    else:
+        plan, cores, gpus = _as_it_would_run(plan, options)
+    tasks, _ = _count(plan, cores, gpus)
+    _show_work(plan, tasks, plan.chunks_to_draw)
+    print(memory_line(plan))
+    announce(plan, cores)
+    if idle_gpus:
+        print(idle_gpus)
+
+
+def show_shard_plan(plan: Plan, options: Options, shard: tuple[int, int]) -> None:
+    plan, shards = _as_it_would_run(plan, options)[0], shard[1]
+    tasks, chunks = _count(plan, shards, shards, shard)
+    # Cells differ too much in cost for the first tasks to tell how many chunks the others have.
+    _show_work(plan, tasks, chunks if tasks < _COUNTED_TASKS else plan.chunks_to_draw // shards)
+    print(f"memory: roughly {format_bytes(int(worker_bytes(plan)))}")
+    print(shard_announcement(plan, default_threads(), shards))
+
+
+def _show_work(plan: Plan, tasks: int, chunks: int) -> None:
     print(f"store: {plan.request.location}")
     print(f"cells: {len(plan.cells):,}, with {plan.layout.n_samples[plan.cells].sum():,} samples in all")
-    print(f"tasks: {tasks:,}, to draw {plan.chunks_to_draw:,} chunks of {plan.layout.geometry.chunk_length:,} samples")
-    print(f"disk: {format_bytes(int(plan.bytes_to_write))}")
-    print(memory_line(plan))
-    announce(plan, workers)
+    print(f"tasks: {tasks:,}, to draw {chunks:,} chunks of {plan.layout.geometry.chunk_length:,} samples")
+    print(f"disk: {format_bytes(int(plan.bytes_to_write * (chunks / max(plan.chunks_to_draw, 1))))}")
 
 
 def _as_it_would_run(plan: Plan, options: Options) -> tuple[Plan, int, int]:
@@ -47,10 +69,15 @@ def _as_it_would_run(plan: Plan, options: Options) -> tuple[Plan, int, int]:
     return plan.routed(options.worker_device), workers, options.workers or 1
 
 
-def _count(tasks: Iterable[tuple[Any, float]], total_seconds: float) -> int:
-    """Past some thousands, it is estimated from those."""
-    costs = [seconds for _, seconds in islice(tasks, _COUNTED_TASKS)]
-    return len(costs) if len(costs) < _COUNTED_TASKS else round(len(costs) * total_seconds / sum(costs))
+def _count(plan: Plan, cores: int, gpus: int, shard: tuple[int, int] = (0, 1)) -> tuple[int, int]:
+    """The sampling tasks and their chunks. Past some thousands, tasks are estimated, and chunks not counted."""
+    tasks = chunks = 0
+    for on_gpus, workers, seconds in ((False, cores, plan.core_seconds), (True, gpus, plan.gpu_seconds)):
+        first = list(islice(plan.sample_tasks(workers, shard, on_gpus=on_gpus), _COUNTED_TASKS))
+        scale = 1 if len(first) < _COUNTED_TASKS else seconds / shard[1] / sum(cost for _, cost in first)
+        tasks += round(scale * len(first))
+        chunks += sum(len(run.chunks) for runs, _ in first for run in runs)
+    return tasks, chunks
 
 
 def announce(plan: Plan, cores: int) -> None:

@@ -41,16 +41,25 @@ def duration(seconds: float) -> str:
     return f"{seconds / 86400:,.0f} days" if seconds > 2 * 86400 else format_time(max(seconds, 1))
 
 
-def gpu_line(plan: Plan) -> str:
+def later_gpu_counts(plan: Plan) -> list[int]:
+    """The present size of each cell that a [precision] may go on to draw on a GPU."""
+    precision = plan.request.spec.precision
+    counts = [int(plan.layout.n_samples[cell]) for cell in plan.cells.tolist() if cell in plan.routing.cells]
+    return [count for count in counts if precision is not None and count < precision.max_samples]
+
+
+def gpu_line(plan: Plan, shards: int = 1) -> str:
     """Nothing, if no GPU was on offer."""
     routing = plan.routing
     if plan.gpu_cells:
         return (
             f"gpu: {plan.gpu_cells:,} of {len(plan.cells):,} cells; "
-            f"at a guess {duration(plan.gpu_seconds)} on one GPU, beside the cores' time"
+            f"at a guess {duration(plan.gpu_seconds / shards)} on one GPU, beside the cores' time"
         )
-    if routing.first:
-        return f"gpu: none is used until a cell has {routing.first:,} samples, which repay a GPU's start"
+    if counts := later_gpu_counts(plan):
+        if max(counts) < routing.first:
+            return f"gpu: none is used until a cell has {routing.first:,} samples, which repay a GPU's start"
+        return f"gpu: {len(counts):,} of {len(plan.cells):,} cells, if the precision needs more of their draws"
     if routing.cells:
         return "gpu: none is used, since the store has every draw that suits one"
     return routing.why_none and f"gpu: none is used, since {routing.why_none}"
@@ -58,6 +67,12 @@ def gpu_line(plan: Plan) -> str:
 
 def announcement(plan: Plan, cores: int) -> str:
     return "\n".join(filter(None, [time_line(plan, cores), gpu_line(plan)]))
+
+
+def shard_announcement(plan: Plan, threads: int, shards: int) -> str:
+    """A shard draws on its cores and on its GPU in turn, and reduces nothing."""
+    time = duration((plan.core_seconds / threads + plan.gpu_seconds) / shards)
+    return "\n".join(filter(None, [f"time: roughly {time} for this shard", gpu_line(plan, shards)]))
 
 
 def announce_always(plan: Plan, cores: int) -> None:

@@ -9,7 +9,7 @@ from gmdist.runtime.threads import default_threads
 from gmdist.sweep import stages, tasks
 from gmdist.sweep.cluster.machine import Machine
 from gmdist.sweep.cluster.options import Options
-from gmdist.sweep.forecast import duration, gpu_line
+from gmdist.sweep.forecast import shard_announcement
 from gmdist.sweep.plan import Plan
 from gmdist.sweep.planner import plan_for
 from gmdist.sweep.request import Request
@@ -42,8 +42,7 @@ def run_shard(request: Request, shard: tuple[int, int], device: str, progress: s
                 raise
     plan = _routed_here(plan, device)
     job, drawn = stages.job_for(plan, store, "cuda" if plan.gpu_cells else "cpu", threads), 0
-    seconds = (plan.core_seconds / threads + plan.gpu_seconds) / shard[1]
-    print(*filter(None, [f"time: roughly {duration(seconds)} for this shard", gpu_line(plan)]), sep="\n", flush=True)
+    print(shard_announcement(plan, threads, shard[1]), flush=True)
     work = itertools.chain(plan.sample_tasks(shard[1], shard, on_gpus=True), plan.sample_tasks(shard[1], shard))
     with progress("sampling", plan.sample_seconds / shard[1]) as advance:
         for runs, seconds in work:

@@ -12,6 +12,7 @@ import threading
 from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
 from pathlib import Path
+from unittest.mock import MagicMock, Mock
 
 import numpy as np
 import pytest
@@ -21,6 +22,8 @@ from distributed import Client
 import gmdist
 from gmdist import GmdistError
 from gmdist.sweep.api import execute, no_progress
+from gmdist.sweep.cluster.connect import connect
+from gmdist.sweep.cluster.options import Options
 from gmdist.sweep.cluster.runner import Runner
 from gmdist.sweep.request import make_request
 from gmdist.sweep.shards import run_shard
@@ -124,6 +127,19 @@ def test_a_dry_run_says_whether_a_gpu_is_worth_asking_for(tmp_path):
     spec = write_spec(tmp_path, MIXED | {"samples": 10**7, "grid": {"width": [2, 4000]}})
     result = cli("run", spec, "--cluster", "cuda", "--dry-run", cwd=tmp_path)
     assert result.stdout.splitlines()[-1].startswith("gpu: 1 of 2 cells")
+
+
+@pytest.mark.parametrize(("visible", "cleaned"), [("0,1,", "0,1"), ("0,0", "0"), ("1,-1,0", "1"), ("1, 0,7", "1,0")])
+def test_dask_cuda_is_given_each_card_that_is_there_once(visible, cleaned, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    monkeypatch.setitem(sys.modules, "pynvml", Mock(__spec__=Mock(), nvmlDeviceGetCount=lambda: 2))
+    monkeypatch.setitem(sys.modules, "dask_cuda", dask_cuda := Mock(__spec__=Mock()))
+    for name in ("LocalCluster", "Client"):
+        monkeypatch.setattr(f"gmdist.sweep.cluster.connect.{name}", MagicMock())
+    dask_cuda.LocalCUDACluster.side_effect = InterruptedError
+    with connect(Options("cuda", device="cuda")) as runner, pytest.raises(InterruptedError):
+        runner.start_gpus()
+    assert dask_cuda.LocalCUDACluster.call_args.kwargs["CUDA_VISIBLE_DEVICES"] == cleaned
 
 
 def test_workers_without_gpus_draw_as_a_local_cluster_unless_the_user_insists(client, cheap_gpus, tmp_path):
@@ -230,7 +246,7 @@ class TestOnThisMachine:
 
     @needs_dask_cuda
     def test_cards_start_when_their_first_work_appears(self, expected, tmp_path):
-        env = machine_with(4) | {"CUDA_VISIBLE_DEVICES": "3,1"}
+        env = machine_with(4) | {"CUDA_VISIBLE_DEVICES": "3,1,"}
         found = run_on_machine(tmp_path, env, {"cluster": "cuda", "workers": 1}, cores=1, is_told=False)
         assert found["cluster"] == "LocalCUDACluster"
         assert found["contexts"] in ([[1]], [[3]])

@@ -9,17 +9,20 @@ import pytest
 import xarray as xr
 from hypothesis import given
 from hypothesis import strategies as st
+from typer.testing import CliRunner
 
 import gmdist
+from gmdist.cli.commands import app
 from gmdist.sampling.methods.choice import method_for
 from gmdist.sweep.api import no_progress
 from gmdist.sweep.forecast import gpu_line
+from gmdist.sweep.plan import Plan
 from gmdist.sweep.planner import plan_for
 from gmdist.sweep.request import make_request
 from gmdist.sweep.routing import Routing
 from gmdist.sweep.shards import run_shard
 from tests.pretend_cuda import pretend_cuda
-from tests.specs import draws_of
+from tests.specs import draws_of, write_spec
 
 WIDTHS = [64, 128, 256, 512, 1024, 2048, 4096]
 UNIFORM = {"samples": 100_000, "network": {"depth": 3, "weights": "uniform"}, "grid": {"width": WIDTHS}}
@@ -96,6 +99,29 @@ def test_a_pilot_stays_on_the_cores_and_later_rounds_go_to_gpus(tmp_path):
     for run, device in runs:
         for chunk in (run.chunks[0], run.chunks[-1]):
             assert bool(later.routing.split(run.cell, later.layout.geometry.samples(chunk))[1]) == (device == "cuda")
+
+
+@pytest.mark.parametrize("samples", [1000, 10**5])
+def test_a_resumed_run_says_that_its_precision_may_need_a_gpu(samples, tmp_path, monkeypatch):
+    precision = {"statistic": "variance", "relative_error": 1e-4, "max_samples": 10**7}
+    request = make_request(TANH | {"samples": samples, "precision": precision}, tmp_path / "s")
+    monkeypatch.setattr(Plan, "gpu_cells", 0)  # as when the store has every draw so far
+    resumed, spent = (plan_for(request, counts=np.full(7, count)).routed("auto") for count in (10**6, 10**7))
+    assert bool(resumed.routing.first) == (samples == 1000)
+    assert gpu_line(resumed) == "gpu: 6 of 7 cells, if the precision needs more of their draws"
+    assert "the store has every draw" in gpu_line(spent)
+
+
+def test_a_shards_dry_run_states_what_that_shard_then_draws(tmp_path, monkeypatch):
+    monkeypatch.setattr("gmdist.sweep.chunk_length.MAX_CHUNK_VALUES", 1000)
+    spec = {"samples": 2000, "network": {"depth": 2, "weights": "uniform"}, "grid": {"width": [50, 60, 70]}}
+    path, store = write_spec(tmp_path, spec), tmp_path / "s"
+    said = CliRunner().invoke(app, ["run", str(path), "--store", str(store), "--shard", "1/3", "--dry-run"]).stdout
+    assert not store.exists()
+    whole = plan_for(request := make_request(spec, store)).chunks_to_draw
+    assert 0 < (drawn := run_shard(request, (1, 3), "cpu", no_progress)) < whole
+    assert f"to draw {drawn} chunks" in said
+    assert "for this shard" in said
 
 
 @given(st.integers(0, 50), st.integers(0, 50), st.integers(0, 50), st.integers(0, 1))

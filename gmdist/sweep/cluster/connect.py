@@ -44,20 +44,13 @@ _WORKER_OPTIONS = {
 @contextmanager
 def connect(options: Options, plan: Plan | None = None) -> Iterator[Runner]:
     """This machine's GPUs are started only when there is work for them: at once, if the `plan` has some."""
-    device = options.worker_device
     with ExitStack() as stack:
         if options.is_on_this_machine:
             yield _on_this_machine(options, plan, stack)
         elif options.cluster == "slurm":
-            from gmdist.sweep.cluster.slurm.jobs import slurm_jobs
-
-            stack.enter_context(dask.config.set(_NO_HTTP))
-            jobs = stack.enter_context(slurm_jobs(options.workers or 1, device, WORKER_ENVIRONMENT))
-            client, workers = stack.enter_context(_client(jobs.cluster, options)), len(jobs.cluster.plan)
-            # A queue can be slow, and jobs that fail are noticed in other ways.
-            yield Runner(client, device, "7 days", jobs.tend, workers, gpus_to_come=jobs.gpus)
+            yield _on_slurm(options, plan, stack)
         else:
-            yield Runner(stack.enter_context(_client(options.cluster, options)), device)
+            yield Runner(stack.enter_context(_client(options.cluster, options)), options.worker_device)
 
 
 def _client(target: Any, options: Options) -> Client:
@@ -67,6 +60,26 @@ def _client(target: Any, options: Options) -> Client:
         raise GmdistError(
             f"cluster: no Dask scheduler answers at {options.cluster} ({error}); check the address"
         ) from None
+
+
+def _on_slurm(options: Options, plan: Plan | None, stack: ExitStack) -> Runner:
+    from gmdist.sweep.cluster.slurm.jobs import JobRequest, slurm_jobs
+
+    device = options.worker_device
+    request = JobRequest.of(options.workers, device)
+    stack.enter_context(dask.config.set(_NO_HTTP))
+    jobs = stack.enter_context(slurm_jobs(request, WORKER_ENVIRONMENT))
+    if plan is not None and (idle := request.idle_gpus_line(plan.routed(device))):
+        print(idle, file=sys.stderr, flush=True)
+    return Runner(
+        stack.enter_context(_client(jobs.cluster, options)),
+        device,
+        "7 days",  # a queue can be slow, and jobs that fail are noticed in other ways
+        jobs.tend,
+        request.cores,
+        gpus_to_come=request.gpus,
+        expects_workers=jobs.expects_workers,
+    )
 
 
 def _on_this_machine(options: Options, plan: Plan | None, stack: ExitStack) -> Runner:
@@ -105,7 +118,8 @@ def _with_gpus(machine: Machine, options: Options, private: dict[str, Any], runn
     if options.cluster == "cuda":
         from dask_cuda import LocalCUDACluster
 
-        cluster = running.enter_context(LocalCUDACluster(n_workers=len(machine.gpus), **private))
+        # Left to read the variable itself, it would also take the names that CUDA ignores.
+        cluster = running.enter_context(LocalCUDACluster(CUDA_VISIBLE_DEVICES=",".join(machine.gpus), **private))
     else:
         cluster = running.enter_context(LocalCluster(n_workers=0, threads_per_worker=1, **private))
         visible = [*machine.gpus, *visible]

@@ -16,6 +16,7 @@ GPU_RESOURCE = "gmdist-gpu"
 _PLENTY = 10**6
 _BEFORE_ANY_TASK = 10**9
 _ANSWER_SECONDS = 2
+_NONE_SEEN = "device: 'cuda' cannot be used here (no worker sees a GPU); start one that does, or use 'cpu'"
 
 
 def _offer_gpu() -> tuple[bool, str]:
@@ -46,7 +47,8 @@ class GpuWorkers:
         self._client, self._patience = client, patience
         self._asking: dict[str, Future] = {}
         self._has_gpu: dict[str, bool] = {}
-        self._error = "device: 'cuda' cannot be used here (no worker sees a GPU); start one that does, or use 'cpu'"
+        #: The error of each worker that has tried a card in vain, even if it has left since.
+        self._errors: list[str] = []
         self._is_empty, self._has_had_gpu = True, False
         self._waiting_since: float | None = None
 
@@ -69,7 +71,8 @@ class GpuWorkers:
                     self._has_gpu[worker], error = future.result(timeout=_ANSWER_SECONDS)
                 except TimeoutError:  # it has died since it answered, as the next list will show
                     continue
-                self._error = error or self._error
+                if error:
+                    self._errors.append(error)
                 if self._has_gpu[worker] and self._has_had_gpu:
                     self._client.run_on_scheduler(_give_waiting_tasks, worker)
             self._asking.pop(worker).release()
@@ -82,17 +85,25 @@ class GpuWorkers:
         if self.count or self._is_empty:  # with no worker at all, as in a queue, the runner's own patience holds
             self._waiting_since = None
 
-    def require_hope(self) -> None:
-        """For a run with only GPUs' work left. Raises NoGpuError unless a worker has one, or may soon."""
+    def require_hope(self, gpus_to_come: int, *, expects_workers: bool) -> None:
+        """For a run with only GPUs' work left. Raises NoGpuError unless a worker has one, or may soon.
+
+        Workers connect in any order, so there is hope until all the `gpus_to_come` have been tried.
+        """
         if self.count or self._is_empty:
             return
-        if not (self._has_had_gpu or self._asking):
-            raise NoGpuError(self._error)
+        if not (self._has_had_gpu or self._asking or len(self._errors) < gpus_to_come):
+            raise NoGpuError(self._errors[-1] if self._errors else _NONE_SEEN)
+        if expects_workers:  # a queue takes as long as it takes
+            self._waiting_since = None
+            return
         self._waiting_since = self._waiting_since or time.monotonic()
         if time.monotonic() - self._waiting_since > self._patience:
             raise self.gone()
 
     def gone(self) -> NoGpuError:
+        if self._errors and not self._has_had_gpu:
+            return NoGpuError(self._errors[-1])
         return NoGpuError(
             f"cluster: it has had no worker with a GPU for {self._patience:g} s; start one, then rerun. "
             "Finished chunks are kept"

@@ -77,4 +77,4 @@ def _found_by_torch() -> tuple[str, ...]:
 
 def _names(count: int) -> tuple[str, ...]:
     names = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count))))
-    return tuple(name.strip() for name in names.split(","))
+    return tuple(dict.fromkeys(name.strip() for name in names.split(",")))  # each once

@@ -77,17 +77,18 @@ class Runner:
         workers_to_come: int = 1,
         *,
         gpus_to_come: int = 0,
+        expects_workers: Callable[[], bool] = lambda: False,
         cores_per_gpu: float = 0,
         restart_with_gpus: Callable[[], Client] | None = None,
     ) -> None:
         """It gives up after `patience` with no worker, and calls `tend` about once a second with whether it has one.
 
         `device` and `cores_per_gpu` choose the cells for GPUs, as in `routing.py`. A cluster whose GPUs wait until
-        there is work for them has `restart_with_gpus`.
+        there is work for them has `restart_with_gpus`. While it `expects_workers`, as from a queue, it waits for a GPU.
         """
         self.client, self.device, self.cores_per_gpu, self._tend = client, device, cores_per_gpu, tend
         self.threads, self._workers_to_come, self._gpus_to_come = 0, workers_to_come, gpus_to_come
-        self._restart_with_gpus = restart_with_gpus
+        self._restart_with_gpus, self._expects_workers = restart_with_gpus, expects_workers
         configured = dask.config.get("distributed.scheduler.no-workers-timeout", None)
         self._patience = float(parse_timedelta(configured or patience))
         self._polled = self._last_worker = time.monotonic()
@@ -174,7 +175,7 @@ class Runner:
         def keep_watch() -> None:
             self._poll()
             if asked and gpus.has_work and not cores.has_work:
-                asked.require_hope()
+                asked.require_hope(self._gpus_to_come, expects_workers=self._expects_workers())
 
         with self._named_errors():
             asked = self._asked_workers() if gpus.has_work else None

@@ -4,9 +4,10 @@ import multiprocessing.forkserver
 import multiprocessing.resource_tracker
 import os
 import signal
-import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
+
+from gmdist.sweep.cluster.signals import deferred
 
 WORKER_ENVIRONMENT = {
     **dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1"),
@@ -23,16 +24,13 @@ def deaf_to_ctrl_c() -> Iterator[None]:
     The client does, afterwards, and then closes its workers in good order.
     """
     multiprocessing.resource_tracker.ensure_running()  # starting it would unblock the signal
-    handler = signal.getsignal(signal.SIGINT)
-    with ExitStack() as undo:
-        # A library's older thread can still take the signal, which would leave a cluster half started.
-        if threading.current_thread() is threading.main_thread() and callable(handler):
-            later = undo.enter_context(ExitStack())
-            undo.callback(signal.signal, signal.SIGINT, handler)
-            signal.signal(signal.SIGINT, lambda number, _: later.callback(signal.raise_signal, number))
+    # A library's older thread can still take the signal, which would leave a cluster half started.
+    with deferred(signal.SIGINT):
         before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
-        undo.callback(signal.pthread_sigmask, signal.SIG_SETMASK, before)
-        yield
+        try:
+            yield
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def start_fork_server() -> None:

@@ -5,6 +5,7 @@ and touches it every second. A file that stays untouched is a dead run's. No two
 """
 
 import os
+import sys
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -14,6 +15,8 @@ from filelock import SoftFileLease, SoftFileLock, Timeout
 RENEWAL_SECONDS = 1.0
 #: filelock needs every run on a store to agree on this.
 EXPIRY_SECONDS = 30.0
+#: After this many renewals are missed, the holder is probably dead, and the user is told of the wait.
+_MISSED_RENEWALS = 3
 
 
 class Lease:
@@ -26,7 +29,7 @@ class Lease:
     def acquire(self, patience: float) -> bool:
         """Wait up to `patience` seconds for a live holder, and for a dead one until its lease expires."""
         started = unchanged_since = time.monotonic()
-        last_seen = self._last_renewal()
+        last_seen, has_told = self._last_renewal(), False
         while True:
             with suppress(Timeout):
                 self._lease.acquire(timeout=RENEWAL_SECONDS, poll_interval=RENEWAL_SECONDS / 5)
@@ -39,6 +42,13 @@ class Lease:
             # filelock has the first try at an expired lease.
             elif expiries := int((now - unchanged_since) / (EXPIRY_SECONDS + 3 * RENEWAL_SECONDS)):
                 self._remove_expired(renewal, attempt=expiries)
+            elif not has_told and now - unchanged_since > _MISSED_RENEWALS * RENEWAL_SECONDS:
+                has_told = True
+                print(
+                    f"store: the last run seems to have died; waiting about {EXPIRY_SECONDS:g} s for its lease to expire",
+                    file=sys.stderr,
+                    flush=True,
+                )
 
     def release(self) -> None:
         self._lease.release()

@@ -12,7 +12,7 @@ from distributed import Client
 
 from gmdist import GmdistError
 from gmdist.sweep.cluster.slurm import queue as slurm_queue
-from gmdist.sweep.cluster.slurm.jobs import slurm_jobs
+from gmdist.sweep.cluster.slurm.jobs import JobRequest, slurm_jobs
 from gmdist.sweep.cluster.slurm.queue import JobKeeper
 from tests.processes import python, started, until
 from tests.specs import LONGER, SMALL, assert_same_store, cli, has_chunks, write_spec
@@ -182,7 +182,7 @@ def test_a_job_has_a_worker_on_each_card_and_on_each_other_core(env, tmp_path, m
     other = submit(job_script("--gres=gpu:1"))  # so that the job's cards are not the node's first
     with (
         dask.config.set({f"jobqueue.slurm.{name}": value for name, value in settings.items()}),
-        slurm_jobs(1, "cuda", {}) as jobs,
+        slurm_jobs(request := JobRequest.of(1, "cuda"), {}) as jobs,
         Client(jobs.cluster) as client,
     ):
         client.wait_for_workers(4, timeout=90)
@@ -191,7 +191,7 @@ def test_a_job_has_a_worker_on_each_card_and_on_each_other_core(env, tmp_path, m
             lambda dask_worker: (os.environ["CUDA_VISIBLE_DEVICES"], dask_worker.memory_manager.memory_limit)
         )
         assert sorted(seen.values()) == [("", 2e9), ("1", 4e9), ("2", 4e9), ("3", 4e9)]
-        assert (len(jobs.cluster.plan), jobs.gpus) == (4, 3)
+        assert (len(jobs.cluster.plan), request.gpus) == (4, 3)
         until(lambda: jobs.cluster.jobs_with_workers() == set(queue()), 20)
         client.retire_workers([next(iter(seen))])
         until(lambda: not queue(), 30)  # it does not go on with an idle card

@@ -1,4 +1,4 @@
-"""Which GPUs a job's `#SBATCH` directives ask for, read as sbatch reads them."""
+"""What a job's `#SBATCH` directives ask for, read as sbatch reads them."""
 
 import argparse
 import os
@@ -12,6 +12,7 @@ from gmdist.errors import GmdistError
 _COUNTS = ("gpus", "gpus-per-node", "gpus-per-task", "gpus-per-socket")
 #: Each takes resources such as `gpu`, `gpu:4`, `gpu:a100:4` or `gres/gpu=4`, with commas.
 _RESOURCES = ("gres", "tres-per-task")
+_SHORT_NAMES = {"gpus": ["-G"], "clusters": ["-M"], "job-name": ["-J"]}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -22,8 +23,8 @@ class _Parser(argparse.ArgumentParser):
 def _options(directives: list[str]) -> dict[str, str]:
     """The last of a repeated option holds, a long one may be abbreviated, and `SBATCH_*` variables win."""
     parser = _Parser(add_help=False)
-    for name in (*_COUNTS, *_RESOURCES):
-        parser.add_argument(f"--{name}", *(["-G"] if name == "gpus" else []), dest=name, default="")
+    for name in (*_COUNTS, *_RESOURCES, "clusters", "job-name"):
+        parser.add_argument(f"--{name}", *_SHORT_NAMES.get(name, []), dest=name, default="")
     try:
         words = [word for line in directives for word in shlex.split(line, comments=True)]
         given = vars(parser.parse_known_args(words)[0])
@@ -32,6 +33,19 @@ def _options(directives: list[str]) -> dict[str, str]:
             f"cluster: cannot read the Slurm directives ({error}); check jobqueue.slurm.job-extra-directives"
         ) from None
     return {name: os.environ.get(f"SBATCH_{name.upper().replace('-', '_')}", value) for name, value in given.items()}
+
+
+def job_name(directives: list[str]) -> str:
+    return _options(directives)["job-name"]
+
+
+def require_this_cluster(directives: list[str]) -> None:
+    """squeue and scancel would not see the jobs of another."""
+    if other := _options(directives)["clusters"]:
+        raise GmdistError(
+            f"cluster: jobs cannot be sent to another Slurm cluster (--clusters={other}); "
+            "leave that out, and run on that cluster's login node"
+        )
 
 
 def _name_and_count(resource: str) -> tuple[str, int]:

@@ -1,20 +1,36 @@
 """Workers as Slurm jobs. dask-jobqueue writes their script, from `jobqueue.slurm` in Dask's settings."""
 
 import shutil
+import signal
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, Self
 
 import dask
 from dask.utils import parse_bytes
-from dask_jobqueue import SLURMCluster
 from distributed import Security
 
 from gmdist.errors import GmdistError
-from gmdist.sweep.cluster.slurm.directives import cards_asked_for, with_a_card
+from gmdist.sweep.cluster.slurm.directives import cards_asked_for, job_name, require_this_cluster, with_a_card
 from gmdist.sweep.cluster.slurm.queue import JobKeeper
+from gmdist.sweep.forecast import later_gpu_counts
+from gmdist.sweep.plan import Plan
+
+
+@contextmanager
+def _signal_handlers_kept() -> Iterator[None]:
+    """Importing dask-jobqueue makes Ctrl-C exit with 0. Undoing that afterwards would work only in the main thread."""
+    install, signal.signal = signal.signal, lambda *_: None  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        signal.signal = install
+
+
+with _signal_handlers_kept():
+    from dask_jobqueue import SLURMCluster
 
 _DASKS_WORKER = "distributed.cli.dask_worker"
 
@@ -52,8 +68,42 @@ class SlurmJobs:
     cluster: SLURMCluster
     #: To be called often, with whether the cluster has a worker.
     tend: Callable[[bool], None]
-    #: How many cards all the jobs together ask for.
-    gpus: int
+    #: Whether some job has yet to bring its workers.
+    expects_workers: Callable[[], bool]
+
+
+@dataclass(frozen=True)
+class JobRequest:
+    """What a run asks of Slurm. A dry run can tell it too."""
+
+    jobs: int
+    directives: list[str]
+    #: How many of each job's cards get a worker.
+    cards: int
+
+    @classmethod
+    def of(cls, jobs: int | None, device: str) -> Self:
+        directives = with_a_card(_directives()) if device == "cuda" else _directives()
+        require_this_cluster(directives)
+        return cls(jobs or 1, directives, 0 if device == "cpu" else cards_asked_for(directives))
+
+    @property
+    def cores(self) -> int:
+        return self.jobs * int(_job_shape(self.cards)["cores"])
+
+    @property
+    def gpus(self) -> int:
+        return self.jobs * self.cards
+
+    def idle_gpus_line(self, routed: Plan) -> str:
+        """Nothing, unless the jobs hold cards for which this plan has no work."""
+        held = self.jobs * cards_asked_for(self.directives)
+        if not held or routed.gpu_cells or later_gpu_counts(routed):
+            return ""
+        return (
+            f"slurm: the jobs hold {held} GPU{'s' * (held > 1)} that this run leaves idle; "
+            "ask for none in jobqueue.slurm.job-extra-directives, and leave out --device"
+        )
 
 
 def _job_shape(cards: int) -> dict[str, Any]:
@@ -70,12 +120,11 @@ def _job_shape(cards: int) -> dict[str, Any]:
 
 
 @contextmanager
-def slurm_jobs(jobs: int, device: str, environment: dict[str, str]) -> Iterator[SlurmJobs]:
+def slurm_jobs(request: JobRequest, environment: dict[str, str]) -> Iterator[SlurmJobs]:
     if not shutil.which("sbatch"):
         raise GmdistError("cluster: there is no sbatch here; run on a Slurm login node, or use --cluster local")
-    directives = with_a_card(_directives()) if device == "cuda" else _directives()
-    cards = 0 if device == "cpu" else cards_asked_for(directives)
-    shape = _job_shape(cards)
+    jobs, directives, shape = request.jobs, request.directives, _job_shape(request.cards)
+    name = job_name(directives) or _setting("name") or "gmdist"
     own_tls = bool(dask.config.get("distributed.comm.tls.ca-file", None))
     # Jobs read their keys from here, so it must be on the shared filesystem. Only its owner can open it.
     with (
@@ -101,10 +150,10 @@ def slurm_jobs(jobs: int, device: str, environment: dict[str, str]) -> Iterator[
     ):
         cluster.plan = range(jobs * shape["processes"])
         try:
-            with closing(JobKeeper(cluster.job_script(), jobs, cluster.jobs_with_workers)) as keeper:
+            with closing(JobKeeper(cluster.job_script(), jobs, cluster.jobs_with_workers, name)) as keeper:
                 keeper.start()
-                yield SlurmJobs(cluster, keeper.tend, jobs * cards)
+                yield SlurmJobs(cluster, keeper.tend, keeper.expects_workers)
         finally:  # the cluster would otherwise remove its key files after their folder has gone
-            for name in ("ca_file", "key", "cert"):
-                if file := getattr(cluster, f"_job_{name}", None):
+            for kind in ("ca_file", "key", "cert"):
+                if file := getattr(cluster, f"_job_{kind}", None):
                     file.close()
