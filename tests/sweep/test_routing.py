@@ -101,7 +101,7 @@ def test_a_pilot_stays_on_the_cores_and_later_rounds_go_to_gpus(tmp_path):
             assert bool(later.routing.split(run.cell, later.layout.geometry.samples(chunk))[1]) == (device == "cuda")
 
 
-@pytest.mark.parametrize("samples", [1000, 10**5])
+@pytest.mark.parametrize("samples", [1000, 10**6])
 def test_a_resumed_run_says_that_its_precision_may_need_a_gpu(samples, tmp_path, monkeypatch):
     precision = {"statistic": "variance", "relative_error": 1e-4, "max_samples": 10**7}
     request = make_request(TANH | {"samples": samples, "precision": precision}, tmp_path / "s")

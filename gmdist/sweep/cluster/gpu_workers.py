@@ -16,7 +16,8 @@ GPU_RESOURCE = "gmdist-gpu"
 _PLENTY = 10**6
 _BEFORE_ANY_TASK = 10**9
 _ANSWER_SECONDS = 2
-_NONE_SEEN = "device: 'cuda' cannot be used here (no worker sees a GPU); start one that does, or use 'cpu'"
+#: Workers that may fail with their card and leave, for each card asked for, before a queue is given up.
+_FRUITLESS_ROUNDS = 3
 
 
 def _offer_gpu() -> tuple[bool, str]:
@@ -47,8 +48,9 @@ class GpuWorkers:
         self._client, self._patience = client, patience
         self._asking: dict[str, Future] = {}
         self._has_gpu: dict[str, bool] = {}
-        #: The error of each worker that has tried a card in vain, even if it has left since.
-        self._errors: list[str] = []
+        #: The workers that have tried a card in vain, even if they have left since, and the last one's error.
+        self._failed: set[str] = set()
+        self._error = "device: 'cuda' cannot be used here (no worker sees a GPU); start one that does, or use 'cpu'"
         self._is_empty, self._has_had_gpu = True, False
         self._waiting_since: float | None = None
 
@@ -72,7 +74,8 @@ class GpuWorkers:
                 except TimeoutError:  # it has died since it answered, as the next list will show
                     continue
                 if error:
-                    self._errors.append(error)
+                    self._failed.add(worker)
+                    self._error = error
                 if self._has_gpu[worker] and self._has_had_gpu:
                     self._client.run_on_scheduler(_give_waiting_tasks, worker)
             self._asking.pop(worker).release()
@@ -92,8 +95,13 @@ class GpuWorkers:
         """
         if self.count or self._is_empty:
             return
-        if not (self._has_had_gpu or self._asking or len(self._errors) < gpus_to_come):
-            raise NoGpuError(self._errors[-1] if self._errors else _NONE_SEEN)
+        if not (self._has_had_gpu or self._asking):
+            failed_here = len(self._failed & self._has_gpu.keys())
+            failed_and_left = len(self._failed) - failed_here
+            all_tried = failed_here >= gpus_to_come and not expects_workers
+            # A queue that runs only some of the jobs at a time always has another to offer.
+            if all_tried or failed_and_left >= _FRUITLESS_ROUNDS * gpus_to_come:
+                raise NoGpuError(self._error)
         if expects_workers:  # a queue takes as long as it takes
             self._waiting_since = None
             return
@@ -102,8 +110,8 @@ class GpuWorkers:
             raise self.gone()
 
     def gone(self) -> NoGpuError:
-        if self._errors and not self._has_had_gpu:
-            return NoGpuError(self._errors[-1])
+        if self._failed and not self._has_had_gpu:
+            return NoGpuError(self._error)
         return NoGpuError(
             f"cluster: it has had no worker with a GPU for {self._patience:g} s; start one, then rerun. "
             "Finished chunks are kept"

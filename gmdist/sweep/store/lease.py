@@ -45,7 +45,7 @@ class Lease:
             elif not has_told and now - unchanged_since > _MISSED_RENEWALS * RENEWAL_SECONDS:
                 has_told = True
                 print(
-                    f"store: the last run seems to have died; waiting about {EXPIRY_SECONDS:g} s for its lease to expire",
+                    f"store: another run seems to have died; waiting about {EXPIRY_SECONDS:g} s for its lease to end",
                     file=sys.stderr,
                     flush=True,
                 )

@@ -9,4 +9,4 @@ def test_the_wait_for_a_dead_runs_lease_is_told_once(tmp_path, monkeypatch, caps
         waiter = lease.Lease(tmp_path / "lease")
         assert waiter.acquire(patience=0)
         waiter.release()
-        assert capsys.readouterr().err.count("for its lease to expire") == told
+        assert capsys.readouterr().err.count("for its lease to end") == told

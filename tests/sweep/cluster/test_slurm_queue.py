@@ -20,11 +20,11 @@ from gmdist.sweep.request import make_request
 from tests.processes import python, started, until
 from tests.specs import SMALL, write_spec
 
-#: A job is a file jobs/ID that holds its name. Each command first runs the file before-COMMAND, and sbatch ends with after-sbatch.
+#: A job is a file jobs/ID that holds its name. Each command first runs before-COMMAND; sbatch also runs after-sbatch.
 COMMANDS = {
     "sbatch": 'echo >>count; id=$(wc -l <count); echo "${2#*=}" >jobs/$id; . ./after-sbatch; echo $id',
     "squeue": 'for id in $(ls jobs); do grep -qx -- "${3#*=}" jobs/$id && echo "$id|$(cat state)"; done; true',
-    "scancel": 'name=${1#*=}; shift; for id in ${*:-$(ls jobs)}; do grep -qx -- "$name" jobs/$id && rm jobs/$id; done; true',
+    "scancel": 'name=${1#*=}; shift; cd jobs; for id in ${*:-$(ls)}; do grep -qx -- "$name" $id && rm $id; done; true',
 }
 TIMED_OUT = "echo 'Socket timed out' >&2; exit 1"
 
@@ -149,7 +149,7 @@ def test_another_cluster_is_refused(line):
 
 @pytest.mark.parametrize(("width", "device", "is_idle"), [(4000, None, False), (4000, "cpu", True), (2, None, True)])
 def test_a_dry_run_counts_the_jobs_cores_and_their_idle_cards(width, device, is_idle, tmp_path, capsys):
-    spec = {"samples": 10**6, "network": {"depth": 2, "weights": "uniform", "width": width}}
+    spec = {"samples": 10**7, "network": {"depth": 2, "weights": "uniform", "width": width}}
     with dask.config.set({"jobqueue.slurm.cores": 16, "jobqueue.slurm.job-extra-directives": ["--gres=gpu:2"]}):
         show_plan(plan_for(make_request(spec, tmp_path / "s")), Options("slurm", 4, device))
     said = capsys.readouterr().out

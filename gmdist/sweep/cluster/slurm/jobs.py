@@ -22,7 +22,7 @@ from gmdist.sweep.plan import Plan
 @contextmanager
 def _signal_handlers_kept() -> Iterator[None]:
     """Importing dask-jobqueue makes Ctrl-C exit with 0. Undoing that afterwards would work only in the main thread."""
-    install, signal.signal = signal.signal, lambda *_: None  # type: ignore[assignment]
+    install, signal.signal = signal.signal, lambda *_: None
     try:
         yield
     finally:
