@@ -13,7 +13,7 @@ from gmdist.inference.places import Place
 from gmdist.inference.preprocessing import class_targets, standardise_rows
 from gmdist.inference.scores import held_out_scores
 from gmdist.inference.training import train_network
-from gmdist.io.datasets import Dataset
+from gmdist.io.datasets import LabelledData
 
 VARIANCE_BINS = 10
 #: A predicted variance costs n², so only this many test points get one.
@@ -31,23 +31,23 @@ class Design:
     validation_size: int
     test_size: int
 
-    def pool_size(self, data: Dataset) -> int:
+    def pool_size(self, data: LabelledData) -> int:
         """The rows that training and validation share."""
         return len(data.x_train) - (0 if len(data.x_test) else self.test_size)
 
-    def validation_share(self, data: Dataset) -> float:
+    def validation_share(self, data: LabelledData) -> float:
         """The validation rows of one repeat, as a share of the rows that can ever be among them."""
         return self.validation_size / self.pool_size(data) if self.shuffle else 1.0
 
     def _order(self, rows: np.ndarray, *key: int) -> np.ndarray:
         return np.random.default_rng([*key, self.seed]).permutation(rows) if self.shuffle else rows
 
-    def pool_and_held_out(self, data: Dataset) -> tuple[np.ndarray, np.ndarray]:
+    def pool_and_held_out(self, data: LabelledData) -> tuple[np.ndarray, np.ndarray]:
         """Indices of the training set. None are held out if there is a test set."""
         rows = self._order(np.arange(len(data.x_train)), 0)
         return rows[: self.pool_size(data)], rows[self.pool_size(data) :]
 
-    def split(self, data: Dataset, repeat: int, train_size: int) -> list[tuple[np.ndarray, np.ndarray]]:
+    def split(self, data: LabelledData, repeat: int, train_size: int) -> list[tuple[np.ndarray, np.ndarray]]:
         """Features and numeric targets for training, validation and testing."""
 
         pool, held_out = self.pool_and_held_out(data)
@@ -83,7 +83,7 @@ def trial(
 ) -> dict[str, Any]:
     """Scores of the NNGP if the network is infinitely wide, and otherwise of the trained network."""
     network, (train, validation, (x_test, y_test)) = prior.network, parts
-    if math.inf not in network.widths:
+    if not network.has_infinite_layers:
         trained = train_network(network, *train, *validation, seed=seed, max_epochs=max_epochs, device=place.device)
         predict, scores = trained.predict, {"learning_rate": trained.learning_rate, "epochs": trained.epochs}
         return (

@@ -15,7 +15,9 @@ from gmdist.io.files import reading
 from gmdist.io.formats import read_table
 from gmdist.io.numbers import as_rows
 
-IMAGES = ("mnist", "cifar10", "digits")
+#: The named data sets. A row is one image of this shape, over (channel, row, column), in C order.
+IMAGE_SHAPES = {"mnist": (1, 28, 28), "cifar10": (3, 32, 32), "digits": (1, 8, 8)}
+IMAGES = tuple(IMAGE_SHAPES)
 SOURCES = {
     "mnist": (
         "https://ossci-datasets.s3.amazonaws.com/mnist/",
@@ -35,8 +37,23 @@ _CIFAR_RECORD = 1 + 3 * 32 * 32
 
 
 @dataclass(frozen=True)
-class Dataset:
-    """Rows of features, as stored, with their targets. The test part is empty if the source names none."""
+class LabelledData:
+    """Rows of features, as stored, with their targets. It is what `load_dataset` returns.
+
+    Attributes
+    ----------
+    x_train, x_test : numpy.ndarray of shape (rows, features)
+        The test part is empty if the source names none.
+    y_train, y_test : numpy.ndarray of shape (rows,)
+        Numbers or labels.
+
+    Examples
+    --------
+    >>> import gmdist
+    >>> data = gmdist.load_dataset("digits")
+    >>> len(data.y_train), len(data.y_test)
+    (1797, 0)
+    """
 
     x_train: np.ndarray
     y_train: np.ndarray
@@ -46,11 +63,29 @@ class Dataset:
 
 def load_dataset(
     name: str | Path, folder: str | Path | None = None, *, target: str | None = None, drop: Sequence[str] = ()
-) -> Dataset:
-    """ "mnist", "cifar10", "digits", a .npz file, or a table: .csv, .csv.gz, .parquet or .xlsx.
+) -> LabelledData:
+    """Read a data set, unscaled.
 
-    The columns of a table that `drop` names are left out. Its `target` column is by default the last of the rest.
-    MNIST and CIFAR-10 are read from `folder`, or from $GMDIST_DATA/NAME, or else downloaded once and checked.
+    Parameters
+    ----------
+    name : str or path
+        "mnist", "cifar10", "digits", a .npz file, or a table: .csv, .csv.gz, .parquet or .xlsx.
+    folder : str or path, optional
+        Where MNIST or CIFAR-10 is. By default it is $GMDIST_DATA/NAME, or else they are downloaded once and checked.
+    target : str, optional
+        The table's column of targets. By default it is the last that is not dropped.
+    drop : list of str, optional
+        The table's columns to leave out.
+
+    Returns
+    -------
+    LabelledData
+
+    Examples
+    --------
+    >>> import gmdist
+    >>> gmdist.load_dataset("digits").x_train.shape
+    (1797, 64)
     """
     path = Path(name)
     drop = [drop] if isinstance(drop, str) else [str(column) for column in drop or ()]
@@ -93,8 +128,8 @@ def _download(name: str) -> Path:
     return folder
 
 
-def _without_test(x: np.ndarray, y: np.ndarray) -> Dataset:
-    return Dataset(x, y, x[:0], y[:0])
+def _without_test(x: np.ndarray, y: np.ndarray) -> LabelledData:
+    return LabelledData(x, y, x[:0], y[:0])
 
 
 def _idx(folder: Path, name: str, dimensions: int) -> np.ndarray:
@@ -110,17 +145,17 @@ def _idx(folder: Path, name: str, dimensions: int) -> np.ndarray:
     return np.frombuffer(data, np.uint8, offset=header).reshape(shape)
 
 
-def _mnist(folder: Path) -> Dataset:
+def _mnist(folder: Path) -> LabelledData:
     parts = []
     for part in ("train", "t10k"):
         x, y = _idx(folder, f"{part}-images-idx3-ubyte", 3), _idx(folder, f"{part}-labels-idx1-ubyte", 1)
         if len(x) != len(y):
             raise GmdistError(f"{folder / part}-labels-idx1-ubyte: has {len(y):,} labels for {len(x):,} images")
         parts += [x.reshape(len(x), -1), y]
-    return Dataset(*parts)
+    return LabelledData(*parts)
 
 
-def _cifar10(folder: Path) -> Dataset:
+def _cifar10(folder: Path) -> LabelledData:
     folder = folder / "cifar-10-batches-bin" if (folder / "cifar-10-batches-bin").is_dir() else folder
 
     def batch(path: Path) -> np.ndarray:
@@ -133,10 +168,10 @@ def _cifar10(folder: Path) -> Dataset:
     count = max(len(list(folder.glob("data_batch_?.bin"))), 1)
     train = np.vstack([batch(folder / f"data_batch_{i + 1}.bin") for i in range(count)])
     test = batch(folder / "test_batch.bin")
-    return Dataset(train[:, 1:], train[:, 0], test[:, 1:], test[:, 0])
+    return LabelledData(train[:, 1:], train[:, 0], test[:, 1:], test[:, 0])
 
 
-def _npz(path: Path) -> Dataset:
+def _npz(path: Path) -> LabelledData:
     with reading(path), path.open("rb") as stream, np.lib.npyio.NpzFile(stream) as file:
         arrays = {name.lower(): file[name] for name in file.files}
     names = ("x", "y") if "x" in arrays else ("x_train", "y_train", "x_test", "y_test")
@@ -161,4 +196,4 @@ def _npz(path: Path) -> Dataset:
         parts += [as_rows(f"{path}: {x_name}", x.reshape(len(x), -1)), y.ravel()]
     if len(parts) > 2 and parts[0].shape[1] != parts[2].shape[1]:
         raise GmdistError(f"{path}: x_train and x_test have different numbers of features")
-    return Dataset(*parts) if len(parts) > 2 else _without_test(*parts)
+    return LabelledData(*parts) if len(parts) > 2 else _without_test(*parts)

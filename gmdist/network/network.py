@@ -228,7 +228,8 @@ def _hidden_widths(widths: Iterable[float] | None, width: float | None, depth: i
 
 def _written_layers(layers: Any, widths: Any, depth: Any, activation: Any) -> tuple[Layer, ...]:
     """As the user wrote them, once no other field of the Network would go unused."""
-    for field in (field for field, value in (("widths", widths), ("depth", depth)) if value is not None):
+    if widths is not None or depth is not None:
+        field = "depth" if widths is None else "widths"
         raise GmdistError(f"{field}: cannot be given with layers; give each layer its width, and a block its repeat")
     written = as_layers("layers", layers)
     if (count := sum(layer.count for layer in written)) > MAX_LAYERS:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from gmdist.sampling.observables import OBSERVABLES
-from gmdist.stats.jackknife import blocks_of
+from gmdist.stats.jackknife import folds_of
 from gmdist.stats.moments import power_sums
 from gmdist.stats.reduction import Statistic
 from gmdist.summary.declaration import (
@@ -73,15 +73,15 @@ class AtSites:
         return [_totals(part) for index in range(self._subject.inputs) for part in self._parts(index, draws, start)]
 
     def _parts(self, index: int, draws: Draws, start: int) -> Iterator[Part]:
-        blocks = blocks_of(start, len(draws["output"]))
+        folds = folds_of(start, len(draws["output"]))
         columns = {name: columns_at(values, index) for name, values in draws.items()}
         whole, *within = self._sites_of(index)
         shared = {name: for_kernels(columns[name][:, 0]) for name in whole.own_observables}
-        yield Part(whole, columns | shared, start, blocks)
+        yield Part(whole, columns | shared, start, folds)
         for at in within:
             column = at.index[1] - (self._units_read.start if at.dims == PER_UNIT else 0)
             own = {name: for_kernels(columns[name][:, column]) for name in at.own_observables}
-            yield Part(at, shared | own, start, blocks)
+            yield Part(at, shared | own, start, folds)
 
     def _finish(self, all_totals: list[Totals]) -> CellResult:
         totals, values = iter(all_totals), defaultdict(list)
@@ -120,7 +120,7 @@ def _totals(part: Part) -> Totals:
     at = part.at
     finite = [name for name in at.own_observables if at.has_finite(name)]
     return Totals(
-        {name: power_sums(part.values[name], at.extent(name), part.blocks) for name in finite},
+        {name: power_sums(part.values[name], at.extent(name), part.folds) for name in finite},
         [sums.add_up(part) if all(map(at.has_finite, sums.reads)) else None for sums in at.sums],
     )
 

@@ -21,7 +21,7 @@ Draws = Mapping[str, np.ndarray]
 Shapes = Mapping[str, tuple[int, ...]]
 #: Some variables, each with an index into its axes after `sample`.
 Cut = Mapping[str, tuple[int | slice, ...]]
-#: Gives the named variables at a range of samples, as consecutive blocks of rows.
+#: Gives the named variables at a range of samples, as consecutive pieces of rows.
 Reader = Callable[[Sequence[str], range], Iterable[Draws]]
 
 #: The most that is held at once, of draws and of their sums.
@@ -138,13 +138,13 @@ def _pieces(count: int, values_per_sample: int, chunk_length: int) -> list[range
     return ranges_over(count, most // unit * unit)
 
 
-def _cut_out(blocks: Iterable[Draws], cuts: list[Cut]) -> Iterator[Draws]:
-    """Each cut's part of the blocks. It is copied, so that the rest of a block can be freed."""
+def _cut_out(pieces: Iterable[Draws], cuts: list[Cut]) -> Iterator[Draws]:
+    """Each cut's part of the pieces. It is copied, so that the rest of a piece can be freed."""
     kept: list[dict[str, list[np.ndarray]]] = [{name: [] for name in cut} for cut in cuts]
-    for block in blocks:
+    for piece in pieces:
         for cut, parts in zip(cuts, kept, strict=True):
             for name, index in cut.items():
-                parts[name].append(np.ascontiguousarray(block[name][:, *index]))
+                parts[name].append(np.ascontiguousarray(piece[name][:, *index]))
     for parts in kept:
         yield {name: _joined(parts.pop(name)) for name in list(parts)}
 

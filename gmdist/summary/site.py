@@ -103,5 +103,5 @@ class Part(NamedTuple):
     values: dict[str, np.ndarray]
     #: The index of the first draw.
     start: int
-    #: The jackknife's block of each draw.
-    blocks: np.ndarray
+    #: The jackknife's fold of each draw.
+    folds: np.ndarray

@@ -12,7 +12,7 @@ from scipy import integrate, stats
 import gmdist
 from gmdist import GmdistError, Network
 from gmdist.stats.covariance import mean_pair_covariance, pair_sums
-from gmdist.stats.jackknife import blocks_of
+from gmdist.stats.jackknife import folds_of
 from gmdist.stats.mixture import GaussianMixture, JointGaussianMixture
 from gmdist.summary.declaration import DECLARED
 from gmdist.sweep.request import make_request
@@ -60,7 +60,7 @@ def test_the_pooled_covariance_is_the_mean_over_pairs_whatever_the_order_and_off
     rng = np.random.default_rng(seed)
     x = rng.standard_normal((200, k)) + rng.standard_normal((200, 1))
     moved = x[:, rng.permutation(k)] + rng.standard_normal(k)
-    plain, other = (mean_pair_covariance(pair_sums(each, blocks_of(0, 200))) for each in (x, moved))
+    plain, other = (mean_pair_covariance(pair_sums(each, folds_of(0, 200))) for each in (x, moved))
     assert plain.value == pytest.approx(mean_off_the_diagonal(x))
     assert other[:2] == pytest.approx(plain[:2])
 

@@ -41,7 +41,7 @@ class Shape(NamedTuple):
         return self.channels * self.places
 
     def __str__(self) -> str:
-        return f"({', '.join(map(str, (self.channels, *self.positions)))}{',' * (not self.positions)})"
+        return str((self.channels, *self.positions))
 
 
 class Defaults(NamedTuple):

@@ -42,10 +42,12 @@ def _as_layer(value: Any) -> Layer:
     if kind and "(" in name:
         raise GmdistError(f"layer: {kind} takes nothing in brackets; write a table such as {{'layer': {kind!r}, ...}}")
     known = [each.name for each in own]
-    for key in (key for key in fields if key not in known):
-        raise GmdistError(f"{key}: unknown key; {suggest(str(key), known) if known else 'this layer takes none'}")
-    for each in (each for each in own if each.default is dataclasses.MISSING and each.name not in fields):
-        raise GmdistError(f"{each.name}: missing; add it")
+    for key in fields:
+        if key not in known:
+            raise GmdistError(f"{key}: unknown key; {suggest(str(key), known) if known else 'this layer takes none'}")
+    for each in own:
+        if each.default is dataclasses.MISSING and each.name not in fields:
+            raise GmdistError(f"{each.name}: missing; add it")
     return record(**fields if kind else {"function": name})
 
 
@@ -70,11 +72,11 @@ def outline(layers: Sequence[Layer], shared: Mapping[str, Any]) -> list[str]:
     lines = []
     for place, layer in enumerate(layers):
         inner = {name: value for name, value in vars(layer).items() if value and _holds_layers(value)}
-        kind, *fields = as_table(layer).items()
+        (_, kind), *fields = as_table(layer).items()
         if getattr(layer, "width", None) == math.inf:
             fields.insert(0, ("width", math.inf))
         own = [f"{name}={value!r}" for name, value in fields if name not in inner and shared.get(name) != value]
-        lines.append(f"[{place}] {kind[1]}" + f"({', '.join(own)})" * bool(own))
+        lines.append(f"[{place}] {kind}({', '.join(own)})" if own else f"[{place}] {kind}")
         for name, part in inner.items():
             lines += [f"    {name}{line}" if line[0] == "[" else f"    {line}" for line in outline(part, shared)]
     return lines

@@ -31,7 +31,7 @@ class _Rows(NamedTuple):
 
 
 def _sections(subject: Subject, extents: Extents) -> list[Section]:
-    from gmdist.stats.jackknife import BLOCKS
+    from gmdist.stats.jackknife import FOLDS
 
     sections = []
     for unit in range(subject.units):
@@ -39,7 +39,7 @@ def _sections(subject: Subject, extents: Extents) -> list[Section]:
         cut = {"output": (slice(None), unit) if subject.units > 1 else ()}
         for rows in ranges_over(subject.inputs, _ROWS_PER_SECTION):
             statistic = partial(_of_rows, subject, outputs, slice(rows.start, rows.stop))
-            sections.append(Section(cut, statistic, 8 * BLOCKS * len(rows) * subject.inputs))
+            sections.append(Section(cut, statistic, 8 * FOLDS * len(rows) * subject.inputs))
     return sections
 
 

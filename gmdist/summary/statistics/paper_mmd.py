@@ -25,7 +25,7 @@ def _add_up(part: Part) -> Bins | None:
     extent = part.at.extent("output")
     if extent.std >= _MAX_STD and extent.count > _MAX_SPREAD_SAMPLES:
         return None
-    return Bins.of(part.values["output"], 0.0, unscaled_bin_width(1.0), part.blocks, extent)
+    return Bins.of(part.values["output"], 0.0, unscaled_bin_width(1.0), part.folds, extent)
 
 
 _BINS = Sums(PER_UNIT, ("output",), _add_up)

@@ -15,6 +15,6 @@ for _module in (
     "matplotlib.backends.backend_pdf",
 ):
     import_module(_module)
-import_module("gmdist.stats.jackknife").blocks_of(0, 1)  # Numba's first call sets Numba itself up
+import_module("gmdist.stats.jackknife").folds_of(0, 1)  # Numba's first call sets Numba itself up
 gc.freeze()
 gc.enable()

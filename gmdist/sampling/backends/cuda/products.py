@@ -1,4 +1,4 @@
-"""The fused layer for CUDA. It makes the CPU's weights: the same counters, generator and order as `fused`."""
+"""The fused layer for CUDA. It makes the CPU's weights: see `cpu/generator.py`, and `cpu/products.py` for the order."""
 
 import triton
 import triton.language as tl

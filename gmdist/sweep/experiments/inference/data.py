@@ -11,7 +11,7 @@ from gmdist.errors import GmdistError
 from gmdist.inference.copies import chance_of_a_tie, originals
 from gmdist.inference.likelihood import Prior
 from gmdist.inference.trials import Design
-from gmdist.io.datasets import IMAGES, Dataset, load_dataset
+from gmdist.io.datasets import IMAGES, LabelledData, load_dataset
 from gmdist.sweep.spec.schema import Inference
 
 _MOST_CLASSES = 1000
@@ -27,7 +27,7 @@ class Source(NamedTuple):
 
 
 @lru_cache(maxsize=1)
-def read_data(source: Source, expected: str | None) -> tuple[Dataset, str]:
+def read_data(source: Source, expected: str | None) -> tuple[LabelledData, str]:
     columns: dict[str, Any] = {"target": source.target} | ({"drop": list(source.drop)} if source.drop else {})
     data, digest = load_dataset(source.name, source.folder, **columns), hashlib.sha256()
     for array in vars(data).values():
@@ -39,7 +39,7 @@ def read_data(source: Source, expected: str | None) -> tuple[Dataset, str]:
     return data, found
 
 
-def design_for(table: Inference, seed: int, data: Dataset) -> Design:
+def design_for(table: Inference, seed: int, data: LabelledData) -> Design:
     labels, rows = data.y_train, len(data.x_train)
     numeric = labels.dtype.kind in "iuf"
     task = table.task or ("classification" if table.data.lower() in IMAGES or not numeric else None)
@@ -76,7 +76,7 @@ def check_noise_units(prior: Prior, variance: float) -> None:
         )
 
 
-def note_on_copies(data: Dataset, design: Design) -> str:
+def note_on_copies(data: LabelledData, design: Design) -> str:
     """A test row that was trained on is no test. Empty unless more of them are than chance explains."""
     pool, test = design.pool_and_held_out(data)
     x, y = data.x_train, data.y_train
