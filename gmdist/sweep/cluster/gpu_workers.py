@@ -16,6 +16,8 @@ GPU_RESOURCE = "gmdist-gpu"
 _PLENTY = 10**6
 _BEFORE_ANY_TASK = 10**9
 _ANSWER_SECONDS = 2
+#: Workers that may fail with their card and leave, for each card asked for, before a queue is given up.
+_FRUITLESS_ROUNDS = 3
 
 
 def _offer_gpu() -> tuple[bool, str]:
@@ -46,6 +48,8 @@ class GpuWorkers:
         self._client, self._patience = client, patience
         self._asking: dict[str, Future] = {}
         self._has_gpu: dict[str, bool] = {}
+        #: The workers that have tried a card in vain, even if they have left since, and the last one's error.
+        self._failed: set[str] = set()
         self._error = "device: 'cuda' cannot be used here (no worker sees a GPU); start one that does, or use 'cpu'"
         self._is_empty, self._has_had_gpu = True, False
         self._waiting_since: float | None = None
@@ -69,7 +73,9 @@ class GpuWorkers:
                     self._has_gpu[worker], error = future.result(timeout=_ANSWER_SECONDS)
                 except TimeoutError:  # it has died since it answered, as the next list will show
                     continue
-                self._error = error or self._error
+                if error:
+                    self._failed.add(worker)
+                    self._error = error
                 if self._has_gpu[worker] and self._has_had_gpu:
                     self._client.run_on_scheduler(_give_waiting_tasks, worker)
             self._asking.pop(worker).release()
@@ -82,17 +88,30 @@ class GpuWorkers:
         if self.count or self._is_empty:  # with no worker at all, as in a queue, the runner's own patience holds
             self._waiting_since = None
 
-    def require_hope(self) -> None:
-        """For a run with only GPUs' work left. Raises NoGpuError unless a worker has one, or may soon."""
+    def require_hope(self, gpus_to_come: int, *, expects_workers: bool) -> None:
+        """For a run with only GPUs' work left. Raises NoGpuError unless a worker has one, or may soon.
+
+        Workers connect in any order, so there is hope until all the `gpus_to_come` have been tried.
+        """
         if self.count or self._is_empty:
             return
         if not (self._has_had_gpu or self._asking):
-            raise NoGpuError(self._error)
+            failed_here = len(self._failed & self._has_gpu.keys())
+            failed_and_left = len(self._failed) - failed_here
+            all_tried = failed_here >= gpus_to_come and not expects_workers
+            # A queue that runs only some of the jobs at a time always has another to offer.
+            if all_tried or failed_and_left >= _FRUITLESS_ROUNDS * gpus_to_come:
+                raise NoGpuError(self._error)
+        if expects_workers:  # a queue takes as long as it takes
+            self._waiting_since = None
+            return
         self._waiting_since = self._waiting_since or time.monotonic()
         if time.monotonic() - self._waiting_since > self._patience:
             raise self.gone()
 
     def gone(self) -> NoGpuError:
+        if self._failed and not self._has_had_gpu:
+            return NoGpuError(self._error)
         return NoGpuError(
             f"cluster: it has had no worker with a GPU for {self._patience:g} s; start one, then rerun. "
             "Finished chunks are kept"
