@@ -18,6 +18,7 @@ from gmdist.sweep.cluster.machine import Machine
 from gmdist.sweep.cluster.options import Options
 from gmdist.sweep.forecast import announcement, memory_line, shard_announcement, worker_bytes
 from gmdist.sweep.plan import Plan
+from gmdist.sweep.precision import OUT_OF_BUDGET
 from gmdist.sweep.routing import NoGpuError
 from gmdist.sweep.stages import Advance
 
@@ -112,6 +113,8 @@ def show_outcome(outcome: Outcome) -> None:
         console.width = 200
     console.print(table)
     print(summary.legend)
+    if missed := sum(OUT_OF_BUDGET in note for note in outcome.stats["note"].values.ravel()):
+        print(f"{OUT_OF_BUDGET}, in {missed:,} of {outcome.stats['note'].size:,} cells")
     print(f"drawn: {outcome.chunks_drawn:,} chunks")
     print(f"store: {outcome.location}")
     if outcome.report is not None:

@@ -125,3 +125,9 @@ def _coordinates(sizes: dict[str, int]) -> dict[str, Any]:
         "bin_width": ("bin", high - low, "width of the bin, in standard deviations"),
     }
     return {name: (dim, values, {"long_name": text}) for name, (dim, values, text) in coords.items() if dim in sizes}
+
+
+def add_note(stats: xr.Dataset, cells: xr.DataArray, text: str) -> None:
+    notes = stats["note"].values
+    for index in map(tuple, np.argwhere(cells.values)):
+        notes[index] = "; ".join(filter(None, [notes[index], text]))

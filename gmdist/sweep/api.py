@@ -21,7 +21,7 @@ from gmdist.sweep.cluster.runner import Runner
 from gmdist.sweep.forecast import announce_always, announce_if_long
 from gmdist.sweep.plan import Plan
 from gmdist.sweep.planner import plan_for
-from gmdist.sweep.precision import next_counts
+from gmdist.sweep.precision import next_counts, note_spent_budgets
 from gmdist.sweep.request import Request, make_request, report_folder
 from gmdist.sweep.routing import NoGpuError
 from gmdist.sweep.spec.schema import SpecSource
@@ -106,6 +106,8 @@ def _rounds(
             announce(plan, runner.expected_threads())
             continue
         counts = None if precision is None else next_counts(precision, plan, stats, at_start)
+        if precision is not None:
+            note_spent_budgets(precision, plan, stats)
         is_last = counts is None or (counts == plan.layout.n_samples[plan.cells]).all()
         if is_last or time.monotonic() - published_at > _SECONDS_BETWEEN_ROUNDS:
             store.publish(plan.layout, stats, stats.attrs)

@@ -3,6 +3,7 @@
 import numpy as np
 import xarray as xr
 
+from gmdist.summary.variables import add_note
 from gmdist.sweep.plan import Plan
 from gmdist.sweep.spec.schema import Precision
 
@@ -10,6 +11,7 @@ from gmdist.sweep.spec.schema import Precision
 _LEAST_GROWTH, _MOST_GROWTH, _MARGIN = 1.25, 8.0, 1.1
 #: With this share of the floor's variance left, an error is within 5% of the floor.
 _BESIDE_FLOOR = 0.1
+OUT_OF_BUDGET = "precision: max_samples was reached first"
 
 
 def shortfall(precision: Precision, plan: Plan, stats: xr.Dataset) -> np.ndarray:
@@ -30,3 +32,11 @@ def next_counts(precision: Precision, plan: Plan, stats: xr.Dataset, at_start: n
     counts = plan.layout.n_samples[plan.cells]
     budget = np.minimum(precision.max_samples, at_start + precision.step)
     return np.maximum(counts, np.minimum(np.ceil(counts * shortfall(precision, plan, stats)), budget)).astype(np.int64)
+
+
+def note_spent_budgets(precision: Precision, plan: Plan, stats: xr.Dataset) -> None:
+    """Say so in the note of each cell that has stopped short of the precision."""
+    axes, is_spent = plan.request.experiment.axes, plan.layout.n_samples[plan.cells] >= precision.max_samples
+    has_missed = xr.zeros_like(stats["n_samples"], bool).transpose(*axes)
+    has_missed.loc[axes] = (is_spent & (shortfall(precision, plan, stats) > 1)).reshape(has_missed.loc[axes].shape)
+    add_note(stats, has_missed.transpose(*stats["note"].dims), OUT_OF_BUDGET)

@@ -14,6 +14,8 @@ import torch
 
 import gmdist
 from gmdist import GmdistError, Network, layers
+from gmdist.network import Architecture, Shape
+from gmdist.network.layers import base
 from gmdist.sampling.identity import canonical_form
 from tests.network.test_layers import attention, conv, dense, random_case, residual
 
@@ -175,3 +177,38 @@ method_for(Ensemble(net, as_inputs(numpy.ones((1, 2, 4))), 0)).blocks("cpu")
 assert not {"torch", "numba"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize(
+    ("tables", "index"),
+    [
+        (["square", "dense"], 4),
+        (["square", "layer_norm", "dense"], math.inf),
+        (["tanh", dense(4, biases="student_t(3)", bias_variance=1)], 3),
+        ([residual("tanh", "dense"), "dense"], 8),
+        ([residual("square", "dense", repeat=2), "dense"], 2),
+        ([residual(residual("square", "dense", repeat=3)), "dense"], 1),
+        ([residual("layer_norm", "square", "dense", repeat=5), "dense"], 8),
+    ],
+)
+def test_which_moments_exist(tables, index):
+    network = Network(width=4, layers=[dense(4, weights="student_t(8)"), *tables])
+    assert Architecture(network.layers, Shape(2)).tail_indices[-1] == index
+
+
+def test_a_new_layer_is_held_to_what_it_declares(monkeypatch):
+    monkeypatch.setattr(base, "KINDS", dict(base.KINDS))
+
+    def new(kind, **attributes):
+        return type("New", (layers.Layer,), {"kind": kind, **attributes})()
+
+    with pytest.raises(TypeError, match="two kinds of layer are called dense"):
+        new("dense", growth=1)
+    with pytest.raises(TypeError, match="must state its `growth`"):
+        new("silent")
+    halves = new("halves", growth=1, forward=lambda self, h, shape, run: h[:, :, ::2])
+    with pytest.raises(TypeError, match=r"halves gave the shape \(2,\), but declared \(4,\)"):
+        gmdist.sample(Network(layers=[dense(4), halves, "dense"]), 10)
+    undeclared = new("undeclared", growth=1, forward=lambda self, h, shape, run: layers.Dense(4).forward(h, shape, run))
+    with pytest.raises(TypeError, match="applied 3 affine maps, but declared 2"):
+        gmdist.sample(Network(layers=[dense(4), undeclared, "dense"]), 10)

@@ -1,5 +1,7 @@
 """An estimate that is marked reliable covers the truth, and a true zero is seldom resolved."""
 
+import math
+
 import numpy as np
 import pytest
 import xarray as xr
@@ -13,6 +15,7 @@ from gmdist.stats.jackknife import error_of_a_square
 from gmdist.theory.atoms import Atoms
 from gmdist.theory.moments import exact_moments
 from gmdist.theory.scale_chain import scales
+from gmdist.theory.tails import verdicts
 from tests.summary.test_summary import summary
 
 STANDARDISED = ["variance", "excess_kurtosis", "mmd2", "mmd2_paper", "mmd2_mixture", "kolmogorov", "wasserstein"]
@@ -164,3 +167,11 @@ def test_a_sample_that_ties_have_silenced_is_not_believed():
     assert stats.variance == 0
     assert not stats.variance_reliable
     assert not stats.mmd2_paper_reliable
+
+
+@pytest.mark.parametrize(("width", "depth", "log_variance"), [(200, 50, math.log(3.9e-9)), (1024, 200, -98)])
+def test_the_chain_keeps_the_networks_that_escape_a_collapse(width, depth, log_variance):
+    """The truths are from a transfer operator on a fine grid. A typical network of the second has e⁻¹³⁵."""
+    network = Network(width=width, depth=depth, activation="silu")
+    assert output_squares(network).log_mean == pytest.approx(log_variance, rel=0.05)
+    assert not verdicts(network.chain, np.ones(1), 10_000, by_layer=False).output.mean

@@ -97,6 +97,7 @@ def test_a_new_kind_of_layer_needs_no_rule(monkeypatch):
         """All units are multiplied by the first, which triples E y⁴ / (E y²)²."""
 
         kind = "gate"
+        growth = 2
 
         def forward(self, h, shape, run):
             return h * h[:, :, :1] / h.square().mean(2, keepdim=True).sqrt()

@@ -160,6 +160,8 @@ def test_each_run_adds_draws_until_the_precision_or_the_budget(tmp_path, client)
     assert [each.n_samples.values.tolist() for each in (first, second, third)] == [
         [precise.n_samples, n] for n in (101_000, 150_000, 150_000)
     ]
+    assert first.note.values.tolist() == ["", ""]
+    assert third.note.values.tolist() == ["", "precision: max_samples was reached first"]
 
 
 @pytest.mark.parametrize("content", ["notes.txt", "zarr.json", "gmdist/x.py"])

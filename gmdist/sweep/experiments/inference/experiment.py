@@ -18,7 +18,7 @@ from gmdist.network import Network
 from gmdist.network.template import NetworkTemplate, entries, fields_at
 from gmdist.sampling.identity import canonical_form
 from gmdist.summary.result import CellResult
-from gmdist.summary.variables import gather
+from gmdist.summary.variables import add_note, gather
 from gmdist.sweep.experiments.inference import results as results_of
 from gmdist.sweep.experiments.inference.cell import InferenceCell, Setting
 from gmdist.sweep.experiments.inference.data import Source, check_noise_units, design_for, note_on_copies, read_data
@@ -152,9 +152,7 @@ class InferenceExperiment:
         if self._precision is not None and (name := self._precision.statistic) in stats:
             _note_if_out_of_reach(stats, name, self._precision.relative_error)
         if self._is_table:
-            _add_note(
-                stats, stats["n_samples"] > 0, note_on_copies(read_data(self.source, self.digest)[0], self.design)
-            )
+            add_note(stats, stats["n_samples"] > 0, note_on_copies(read_data(self.source, self.digest)[0], self.design))
         # Accuracy decides where there is one, and the error breaks its ties.
         merit = (stats.get("validation_accuracy", 0) - 1e-9 * stats["validation_error"]).fillna(-np.inf)
         selected = (merit == merit.max(tuned_axes(self.network_table, coords))) & np.isfinite(merit)
@@ -166,10 +164,4 @@ class InferenceExperiment:
 def _note_if_out_of_reach(stats: xr.Dataset, score: str, relative_error: float) -> None:
     size = f"{score.partition('_')[0]}_size"
     advice = f"precision: more repeats cannot reach it, since the rows are too few; raise {size}"
-    _add_note(stats, stats[f"{score}_se_floor"] > relative_error * stats[score], advice)
-
-
-def _add_note(stats: xr.Dataset, cells: xr.DataArray, text: str) -> None:
-    notes = stats["note"].values
-    for index in map(tuple, np.argwhere(cells.values)):
-        notes[index] = "; ".join(filter(None, [notes[index], text]))
+    add_note(stats, stats[f"{score}_se_floor"] > relative_error * stats[score], advice)
