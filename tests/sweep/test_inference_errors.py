@@ -195,7 +195,7 @@ def test_copies_among_the_test_rows_are_noted(table, tmp_path):
 def test_ties_by_chance_are_not_noted(levels, columns, times):
     rng = np.random.default_rng(0)
     x, y = rng.integers(0, levels, (200, columns)), rng.integers(0, 2, 200)
-    data = gmdist.io.datasets.Dataset(np.tile(x, (times, 1)), np.tile(y, times), x[:0], y[:0])
+    data = gmdist.io.datasets.LabelledData(np.tile(x, (times, 1)), np.tile(y, times), x[:0], y[:0])
     note = inference_data.note_on_copies(data, Design(0, True, "none", True, 20, 40))
     if times == 1:
         assert not note

@@ -66,7 +66,7 @@ def test_a_cell_too_large_for_its_worker_uses_the_cluster(client):
 
 
 def test_subsets_are_disjoint_nested_and_change_with_the_repeat():
-    data = gmdist.io.datasets.Dataset(np.arange(100)[:, None], np.arange(100) % 2, np.empty((0, 1)), np.empty(0))
+    data = gmdist.io.datasets.LabelledData(np.arange(100)[:, None], np.arange(100) % 2, np.empty((0, 1)), np.empty(0))
     design = Design(0, True, "none", True, 20, 30)
     (train, validation, test), smaller, other = (
         [set(x.ravel()) for x, _ in design.split(data, *each)] for each in ((0, 50), (0, 10), (1, 50))
