@@ -53,6 +53,7 @@ def slurm(tmp_path, monkeypatch):
     monkeypatch.setenv("DASK_JOBQUEUE__SLURM__INTERFACE", "lo")
     monkeypatch.setattr(slurm_queue, "_CHECK_SECONDS", 0)
     monkeypatch.setattr(slurm_queue, "_CANCEL_PAUSES", (0, 0, 0))
+    monkeypatch.setattr(slurm_queue, "_SETTLING_SECONDS", 0)
     return StandIn(tmp_path / "slurm")
 
 
@@ -118,6 +119,16 @@ def test_a_partitions_refusal_is_final_only_if_the_job_has_no_other(reason, slur
         assert capsys.readouterr().err == f"slurm: 1 job pending ({reason})\n"
         slurm.set("state", f"PENDING|gpu|{reason}")
         with pytest.raises(GmdistError, match=f"never start.*{reason}"):
+            keeper.tend(False)
+
+
+def test_a_new_jobs_provisional_reason_does_not_fail_the_run(slurm, monkeypatch):
+    monkeypatch.setattr(slurm_queue, "_SETTLING_SECONDS", 1e-9)
+    with keeping(1) as keeper:
+        for reason in ("PartitionConfig", "PartitionDown", "PartitionConfig"):
+            slurm.set("state", f"PENDING|gpu|{reason}")
+            keeper.tend(False)
+        with pytest.raises(GmdistError, match="never start"):
             keeper.tend(False)
 
 

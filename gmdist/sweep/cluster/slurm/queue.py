@@ -27,6 +27,8 @@ _CANCEL_PAUSES = (0.0, 1.0, 3.0)
 _OVER_A_LIMIT = re.compile("PartitionTimeLimit|PerJob")
 #: Its reasons for a job that fits no node of its partition. Nodes that are down for a while can cause these too.
 _FITS_NO_NODE = re.compile("PartitionNodeLimit|PartitionConfig")
+#: A new job has PartitionConfig in place of its true reason until Slurm's scheduler passes, by default each minute.
+_SETTLING_SECONDS = 90.0
 #: Slurm holds a job that a node failed to start until somebody releases it.
 _HELD_AFTER_A_FAILURE = re.compile("requeued.held")
 _ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -42,6 +44,7 @@ class JobKeeper:
         #: For each job's id, when it last had a worker. None until it has had one.
         self._jobs: dict[str, float | None] = {}
         self._given_up: set[str] = set()
+        self._unfit_since: dict[str, float] = {}
         self._checked = self._last_had_a_job = time.monotonic()
         self._fruitless, self._has_had_workers = 0, False
         self._reasons_told: set[str] = set()
@@ -109,21 +112,23 @@ class JobKeeper:
 
     def _is_of_use(self, job: str, found: Job) -> bool:
         if found.state == "PENDING":
-            if self._never_starts(found):
+            if self._never_starts(job, found):
                 raise GmdistError(f"cluster: Slurm will never start job {job} ({found.reason}); {_FIX}")
             self._jobs[job] = None  # it may have been preempted, and be waiting to start again
             return not _HELD_AFTER_A_FAILURE.search(found.reason)
         last_worker = self._jobs[job]
         return last_worker is None or self._checked - last_worker < _SILENCE_SECONDS
 
-    def _never_starts(self, job: Job) -> bool:
-        if job.reason == "DependencyNeverSatisfied":
+    def _never_starts(self, job: str, found: Job) -> bool:
+        if found.reason == "DependencyNeverSatisfied":
             return True
-        if "," in job.partitions:  # the reason is that of only one of them
+        if "," in found.partitions:  # the reason is that of only one of them
             return False
-        if _FITS_NO_NODE.search(job.reason):  # the jobs are all alike, so if one has run, this one fits too
-            return not self._has_had_workers
-        return bool(_OVER_A_LIMIT.search(job.reason))
+        if _FITS_NO_NODE.search(found.reason):
+            has_lasted = self._checked - self._unfit_since.setdefault(job, self._checked) >= _SETTLING_SECONDS
+            return has_lasted and not self._has_had_workers  # the jobs are alike, so if one has run, this one fits
+        self._unfit_since.pop(job, None)
+        return bool(_OVER_A_LIMIT.search(found.reason))
 
     def _tell_why_pending(self, jobs: list[Job]) -> None:
         pending = [job for job in jobs if job.state == "PENDING"]
