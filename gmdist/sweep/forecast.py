@@ -41,13 +41,6 @@ def duration(seconds: float) -> str:
     return f"{seconds / 86400:,.0f} days" if seconds > 2 * 86400 else format_time(max(seconds, 1))
 
 
-def later_gpu_counts(plan: Plan) -> list[int]:
-    """The present size of each cell that a [precision] may go on to draw on a GPU."""
-    precision = plan.request.spec.precision
-    counts = [int(plan.layout.n_samples[cell]) for cell in plan.cells.tolist() if cell in plan.routing.cells]
-    return [count for count in counts if precision is not None and count < precision.max_samples]
-
-
 def gpu_line(plan: Plan, shards: int = 1) -> str:
     """Nothing, if no GPU was on offer."""
     routing = plan.routing
@@ -56,7 +49,7 @@ def gpu_line(plan: Plan, shards: int = 1) -> str:
             f"gpu: {plan.gpu_cells:,} of {len(plan.cells):,} cells; "
             f"at a guess {duration(plan.gpu_seconds / shards)} on one GPU, beside the cores' time"
         )
-    if counts := later_gpu_counts(plan):
+    if counts := routing.growing(plan.cells, plan.layout.n_samples, plan.request.spec):
         if max(counts) < routing.first:
             return f"gpu: none is used until a cell has {routing.first:,} samples, which repay a GPU's start"
         return f"gpu: {len(counts):,} of {len(plan.cells):,} cells, if the precision needs more of their draws"

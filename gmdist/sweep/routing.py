@@ -7,6 +7,8 @@ there are: a rerun, a resumed run and every shard must make the same one. It is 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
+import numpy as np
+
 from gmdist.errors import GmdistError
 from gmdist.sweep.experiments.base import Needs
 from gmdist.sweep.spec.schema import Spec
@@ -34,6 +36,11 @@ class Routing:
         """The CPU's part of these draws, and then the GPU's."""
         boundary = min(max(self.first, samples.start), samples.stop) if cell in self.cells else samples.stop
         return range(samples.start, boundary), range(boundary, samples.stop)
+
+    def growing(self, requested: np.ndarray, n_samples: np.ndarray, spec: Spec) -> list[int]:
+        """The present size of each requested cell that a [precision] may go on to draw on a GPU."""
+        counts = [int(n_samples[cell]) for cell in requested.tolist() if cell in self.cells]
+        return [count for count in counts if spec.precision is not None and count < spec.precision.max_samples]
 
 
 def choose_routing(

@@ -15,7 +15,6 @@ from distributed import Security
 from gmdist.errors import GmdistError
 from gmdist.sweep.cluster.slurm.directives import cards_asked_for, job_name, require_this_cluster, with_a_card
 from gmdist.sweep.cluster.slurm.queue import JobKeeper
-from gmdist.sweep.forecast import later_gpu_counts
 from gmdist.sweep.plan import Plan
 
 
@@ -98,7 +97,8 @@ class JobRequest:
     def idle_gpus_line(self, routed: Plan) -> str:
         """Nothing, unless the jobs hold cards for which this plan has no work."""
         held = self.jobs * cards_asked_for(self.directives)
-        if not held or routed.gpu_cells or later_gpu_counts(routed):
+        growing = routed.routing.growing(routed.cells, routed.layout.n_samples, routed.request.spec)
+        if not held or routed.gpu_cells or growing:
             return ""
         return (
             f"slurm: the jobs hold {held} GPU{'s' * (held > 1)} that this run leaves idle; "
