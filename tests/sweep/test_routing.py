@@ -189,3 +189,11 @@ def test_a_store_that_mixes_devices_has_the_right_law_and_no_network_twice(weigh
     draws = draws_of(store)
     assert len(np.unique(np.hstack([draws.output, draws.mixing_variance]).astype(np.float32), axis=0)) == 20_000
     assert agreement(draws.output.values, literal_outputs(gmdist.Network(**network), 20_000, [[1.0]])) > 1e-4
+
+
+def test_the_estimate_for_a_card_does_not_depend_on_what_is_installed_here():
+    """Or a login node and a shard would give one cell to different devices."""
+    spec = {"samples": 100, "network": {"width": 20_000, "depth": 2, "weights": "uniform"}}
+    with pretend_cuda():  # which hides Triton
+        (without_triton,) = make_request(spec).needs
+    assert make_request(spec).needs[0].gpu_seconds_per_sample == without_triton.gpu_seconds_per_sample

@@ -48,6 +48,9 @@ class Workload(NamedTuple):
 class Method(Protocol):
     def blocks(self, device: str) -> Blocks: ...
 
+    def card_block_size(self) -> int:
+        """On a GPU node. Unlike `blocks`, it does not ask what is installed here, so every machine routes alike."""
+
     def workload(self) -> Workload: ...
 
     def forward_on(self, device: str) -> Callable[[range], Trace]:

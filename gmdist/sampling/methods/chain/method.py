@@ -37,6 +37,9 @@ class ChainMethod:
         size = fixed_block_size(plan, device)
         return Blocks(size, BLOCK_SIZES[0] if plan.runs_whole(device) else size)  # one kernel fills whole lanes
 
+    def card_block_size(self) -> int:
+        return card_block_size(self.plan)
+
     def workload(self) -> Workload:
         plan, inputs, work = self.plan, self.plan.inputs.count, work_per_network(self.plan)
         units = plan.chain.outputs if plan.norm_only or plan.fuses_whole else units_held(plan)

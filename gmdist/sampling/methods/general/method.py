@@ -76,6 +76,9 @@ class GeneralMethod:
         size = work.block_size_within(min(10_000, *fitting))
         return Blocks(size, size)
 
+    def card_block_size(self) -> int:
+        return self.blocks("cuda").size
+
     def forward_on(self, device: str) -> Callable[[range], Trace]:
         from gmdist.sampling.backends import backend_for
         from gmdist.sampling.methods.general.forward import forward
