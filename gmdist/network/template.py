@@ -80,15 +80,17 @@ class NetworkTemplate:
         written = {field: value for field, value in table.items() if value is not None}
         #: For each axis, the first entry that takes its values.
         users = {each.value: each for each in reversed(entries(written)) if each.names_an_axis(axes)}
-        for name in (name for name in axes if name not in users and name in NETWORK_FIELDS):
-            if name in written:
-                raise GmdistError(f"grid.{name}: is also set in [network]; keep one of the two")
-            written[name], users[name] = name, Entry((name,), name)
+        for name in axes:
+            if name not in users and name in NETWORK_FIELDS:
+                if name in written:
+                    raise GmdistError(f"grid.{name}: is also set in [network]; keep one of the two")
+                written[name], users[name] = name, Entry((name,), name)
         spelling = _Spelling(written, axes)
         self.fields = _mapped(written, lambda each: each.value if each.names_an_axis(axes) else spelling.of(each))
-        for name in (name for name in axes if name not in users and name not in other_axes):
-            where = "layers" if "layers" in written else "widths"
-            raise GmdistError(f"grid.{name}: this axis is unused; name it in network.{where}, or remove it")
+        for name in axes:
+            if name not in users and name not in other_axes:
+                where = "layers" if "layers" in written else "widths"
+                raise GmdistError(f"grid.{name}: this axis is unused; name it in network.{where}, or remove it")
         self.axes = {name: spelling.of_axis(users[name]) if name in users else list(axes[name]) for name in axes}
 
     def at(self, point: Mapping[str, Any]) -> Network:

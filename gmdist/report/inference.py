@@ -26,12 +26,14 @@ def inference_plots(stats: xr.Dataset) -> Iterator[Plot]:
     axis = next(iter(grid_axes(chosen) or grid_axes(stats)), None)
     if axis is not None:
         lines = curves(chosen if axis in chosen.dims else numbers, axis)
+        caption = f"Test {score} against {axis}"
+        if tuned and axis in chosen.dims:
+            caption += f", at the {', '.join(tuned)} that validation chose"
+        if stats[axis].values[-1] == np.inf:
+            caption += ". Dashed lines are the NNGP"
         yield Plot(
             f"{score}-{axis}",
-            f"Test {score} against {axis}"
-            + f", at the {', '.join(tuned)} that validation chose" * bool(tuned and axis in chosen.dims)
-            + ". Dashed lines are the NNGP" * bool(stats[axis].values[-1] == np.inf)
-            + ". Bars and bands are one standard error, over test rows and repeats.",
+            f"{caption}. Bars and bands are one standard error, over test rows and repeats.",
             partial(_scores, lines, axis, f"test_{score}"),
             legend_lines=len(lines),
         )

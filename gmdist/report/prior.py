@@ -62,7 +62,7 @@ def prior_plots(stats: xr.Dataset) -> Iterator[Plot]:
     yield Plot(
         "densities",
         "The standardised output (steps) against the Gaussian (black)"
-        + " and the limit mixture (dashed)" * has_a_mixture
+        + (" and the limit mixture (dashed)" if has_a_mixture else "")
         + ": the centre, and below it the tails. A point mass at zero falls in the central bin.",
         partial(_densities, cells),
         (2, len(cells)),

@@ -72,7 +72,7 @@ def summary_table(stats: xr.Dataset, most_rows: int, *, brief: bool = False) -> 
         )
         columns[name] = [_cell(*each) for each in zip(*parts, strict=True)]
     shown = f"{len(picked):,} of {total:,} rows. " if len(picked) < total else ""
-    marks = "; ~ within noise of zero; ! the error bar cannot be trusted" * ("mmd2" in stats)
+    marks = "; ~ within noise of zero; ! the error bar cannot be trusted" if "mmd2" in stats else ""
     legend = f"{shown}± one standard error{marks}."
     return SummaryTable(list(columns), [list(row) for row in zip(*columns.values(), strict=True)], legend)
 
@@ -86,4 +86,4 @@ def _cell(value: float, se: float, resolved: bool, reliable: bool) -> str:
         return "< 1e-300"
     if not reliable:
         return f"{value:.3g} !"
-    return with_error(value, se) + " ~" * (not resolved)
+    return with_error(value, se) if resolved else f"{with_error(value, se)} ~"

@@ -110,11 +110,12 @@ def _check_activations_are_named(old: Layout, request: Request) -> None:
     named = own_activations(table, request.experiment.axes)
     # The store's coordinates fill in the spec's table too, which may use an axis in another place.
     stored = [name for each in (old.network, table) for name in own_activations(each, old.geometry.axes)]
-    for name in (name for name in stored if name not in named):
-        raise GmdistError(
-            f"network.activation: the store was drawn with {name!r:.80}, which the spec does not name; "
-            "name it too, or choose another --store"
-        )
+    for name in stored:
+        if name not in named:
+            raise GmdistError(
+                f"network.activation: the store was drawn with {name!r:.80}, which the spec does not name; "
+                "name it too, or choose another --store"
+            )
 
 
 def _with_room(stored: dict[str, ArraySpec], needs: dict[int, Needs]) -> dict[str, ArraySpec]:

@@ -60,7 +60,7 @@ def paired_difference(store: str | Path, against: Mapping[str, Any], score: str 
         if own[score].isnull().any() or other[score].isnull().any():
             raise GmdistError(f"store: {location} has lost some of its scores; rerun `gmdist run` to mend it")
         difference[index], se[index] = (0, 0) if at == at | reference_at else _difference(score, own, other, rows)
-    no_rows = [NO_ROWS] * (f"{score}_by_group" not in draws)
+    no_rows = [] if f"{score}_by_group" in draws else [NO_ROWS]
     notes = np.where(counts == 1, "; ".join([ONE_REPEAT, *no_rows]), "; ".join(no_rows)).astype(object)
     reference = ", ".join(f"{axis} = {value}" for axis, value in against.items())
     variables = {

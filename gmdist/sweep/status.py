@@ -34,7 +34,7 @@ class Status:
         least, most = counts[asked].min(), counts.max()
         lines = [
             f"grid: {' × '.join(f'{name} ({len(values)})' for name, values in geometry.axes.items()) or 'one cell'}",
-            f"samples: {least:,}" + f" to {most:,}" * bool(most > least) + " a cell",
+            f"samples: {least:,} to {most:,} a cell" if most > least else f"samples: {least:,} a cell",
             f"cells: {(asked & (self.missing == 0)).sum():,} of {asked.sum():,} complete",
             f"chunks: {total - self.missing.sum():,} of {total:,} present",
             *map(_drawn_by, self.origins),

@@ -156,7 +156,7 @@ class Runner:
 
         def fill(lane: _Lane, room: int) -> None:
             for item, tag in lane.take(room):
-                number, name = next(numbers), function.__name__ + "_on_gpu" * lane.on_gpus
+                number, name = next(numbers), function.__name__ + ("_on_gpu" if lane.on_gpus else "")
                 future = self.client.submit(
                     _call,
                     function,

@@ -49,10 +49,11 @@ class ModuleCell:
         seconds = (time.perf_counter() - start) / 2
         shapes = {name: np.atleast_3d(array).shape[1:] for name, array in trial.items()}
         check_columns(shapes["output"])
-        for name in (name for name, shape in shapes.items() if math.prod(shape) > _MAX_RECORDED_VALUES):
-            raise GmdistError(
-                f"record: {name} has shape {shapes[name]}, past the limit of {_MAX_RECORDED_VALUES:,} values"
-            )
+        for name, shape in shapes.items():
+            if math.prod(shape) > _MAX_RECORDED_VALUES:
+                raise GmdistError(
+                    f"record: {name} has shape {shapes[name]}, past the limit of {_MAX_RECORDED_VALUES:,} values"
+                )
         shapes["output"] = trial["output"].shape[1:]
         arrays = {name: ArraySpec(dims_of(name, len(shape)), shape, long_name(name)) for name, shape in shapes.items()}
         outputs = trial["output"].ravel()
@@ -73,8 +74,9 @@ class ModuleCell:
 
     def draw(self, samples: range, device: str, threads: int) -> dict[str, np.ndarray]:
         draws = self.ensemble.draw(samples, resolve_device(device))
-        for name in (name for name, shape in self.needs.shapes.items() if draws[name].shape[1:] != shape):
-            raise GmdistError(f"{name}: must be computed once in each pass, always with the same shape")
+        for name, shape in self.needs.shapes.items():
+            if draws[name].shape[1:] != shape:
+                raise GmdistError(f"{name}: must be computed once in each pass, always with the same shape")
         return draws
 
     def first_pass(self) -> Pass[Any]:

@@ -113,5 +113,6 @@ def _validated(table: Mapping[str, Any]) -> Spec:
         known = _TABLES[error["loc"][:-1]].model_fields
         raise GmdistError(f"{field}: unknown key; {suggest(str(error['loc'][-1]), known)}")
     if error["type"] == "missing":
-        raise GmdistError(f"{field}: missing; add it" + " above the first [table]" * (len(error["loc"]) == 1))
+        where = " above the first [table]" if len(error["loc"]) == 1 else ""
+        raise GmdistError(f"{field}: missing; add it{where}")
     raise GmdistError(f"{field}: {error['msg'].replace('Input should be', 'must be')}, not {error['input']!r:.60}")

@@ -83,7 +83,7 @@ class InferenceExperiment:
 
     def _require_fixed_settings(self, old: Layout) -> None:
         """Those releases fitted nothing, so the same spec meant other models to them."""
-        lines = [f"noise = {old.identity['inference']['noise']} in [inference]"] * (self._noise is None)
+        lines = [f"noise = {old.identity['inference']['noise']} in [inference]"] if self._noise is None else []
         drawn = (old.geometry.point(cell) for cell in np.flatnonzero(old.n_samples).tolist())
         # Only the shape is read, since building an activation that a store names would run its code.
         shape = {field: value for field, value in old.network.items() if field in ("width", "widths", "depth")}
