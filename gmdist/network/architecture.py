@@ -68,7 +68,7 @@ class Architecture:
 
     @property
     def has_a_finite_hidden_layer(self) -> bool:
-        return any(each.width != math.inf for each in self.affines[:-1])
+        return any(each.width != math.inf for each in (self.affines[:-1] if self.readout else self.affines))
 
     @property
     def last_hidden_follows_no_chance(self) -> bool:

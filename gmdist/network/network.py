@@ -28,6 +28,8 @@ _INITS = {
     "lecun": ParameterLaws(weight_variance=1.0),
     "critical": ParameterLaws(),
 }
+#: The recursion of a plain deep network holds with these layers.
+_WITH_AN_EDGE_OF_CHAOS = ("dense", "conv", "activation", "avg_pool", "global_avg_pool", "flatten")
 
 
 class Network:
@@ -112,16 +114,16 @@ class Network:
         laws = replace(_INITS[init], **{k: checked_law_field(k, v) for k, v in given.items() if v is not None})
         outputs = None if outputs is None else whole_number("outputs", outputs, 1, MAX_OUTPUTS)
         name = activations.activation_name("relu" if activation is None else activation)
-        written = None if layers is None else _written_layers(layers, widths, depth, activation)
-        if init == "critical" and weight_variance is None:
-            laws = replace(laws, weight_variance=_critical_variance(laws, name, written))
+        written = None if layers is None else _written_layers(layers, widths, depth, width, activation)
+        critical = _critical_variance(name, written) if init == "critical" and weight_variance is None else None
         chain: Chain | None
         if written is None:
             hidden = _hidden_widths(widths, width, depth)
+            laws = replace(laws, weight_variance=critical(laws)) if critical else laws
             chain = Chain(**vars(laws), widths=hidden, activation=name, outputs=outputs or 1)
         else:
             default_width = math.inf if width is None else checked_width("width", width)
-            defaults = Defaults(default_width, name, laws, bias_scaling is not None)
+            defaults = Defaults(default_width, name, laws, bias_scaling is not None, critical)
             resolved = vars(self)["layers"] = tuple(each.resolved(defaults) for each in _with_outputs(written, outputs))
             if chain := _as_chain(resolved):
                 laws, name = chain.laws, chain.activation
@@ -226,7 +228,7 @@ def _hidden_widths(widths: Iterable[float] | None, width: float | None, depth: i
     return result
 
 
-def _written_layers(layers: Any, widths: Any, depth: Any, activation: Any) -> tuple[Layer, ...]:
+def _written_layers(layers: Any, widths: Any, depth: Any, width: Any, activation: Any) -> tuple[Layer, ...]:
     """As the user wrote them, once no other field of the Network would go unused."""
     if widths is not None or depth is not None:
         field = "depth" if widths is None else "widths"
@@ -234,6 +236,11 @@ def _written_layers(layers: Any, widths: Any, depth: Any, activation: Any) -> tu
     written = as_layers("layers", layers)
     if (count := sum(layer.count for layer in written)) > MAX_LAYERS:
         raise GmdistError(f"layers: with repeats there are {count:,}, past the limit of {MAX_LAYERS:,}; use fewer")
+    hidden = [each for layer in written for each in layer.with_inner_layers()]
+    if isinstance(written[-1], Weighted):
+        hidden.pop()
+    if width is not None and not any(isinstance(each, Weighted) and each.width is None for each in hidden):
+        raise GmdistError("width: no layer uses it, since each has its own; leave it out, or leave theirs out")
     name = None if activation is None else activations.activation_name(activation)
     if name is not None and name not in _activation_names(written, name):
         raise GmdistError('activation: no layer uses it; write "activation" among the layers, or leave it out')
@@ -245,13 +252,18 @@ def _activation_names(layers: Sequence[Layer], default: str) -> list[str]:
     return list(dict.fromkeys(each.function or default for each in inner if isinstance(each, Activation)))
 
 
-def _critical_variance(laws: ParameterLaws, default: str, layers: Sequence[Layer] | None) -> float:
+def _critical_variance(default: str, layers: Sequence[Layer] | None) -> Callable[[ParameterLaws], float]:
+    """The weights' variance at the edge of chaos, as a function of a layer's biases."""
     from gmdist.network.critical import critical_weight_variance
 
+    for layer in layers or ():
+        if layer.kind not in _WITH_AN_EDGE_OF_CHAOS:
+            raise GmdistError(f"init: the edge of chaos is not known with {layer.kind}; give weight_variance yourself")
     names = [default] if layers is None else _activation_names(layers, default) or ["linear"]
     if len(names) > 1:
         raise GmdistError(f"init: {' and '.join(names)} have different edges of chaos; give weight_variance yourself")
-    return critical_weight_variance(activations.activation(names[0]), laws.bias_law, laws.limit_bias_variance)
+    activation = activations.activation(names[0])
+    return lambda laws: critical_weight_variance(activation, laws.bias_law, laws.limit_bias_variance)
 
 
 def _with_outputs(layers: tuple[Layer, ...], outputs: int | None) -> tuple[Layer, ...]:

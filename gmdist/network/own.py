@@ -44,6 +44,8 @@ class _Name(str):
 def register(function: Callable[[Any], Any], known_as: str | None = None) -> str:
     """A name that depends on what the function computes, so that it keys the same draws in every process."""
     label = getattr(function, "__name__", type(function).__name__)
+    if isinstance(function, torch.nn.Module) and any("Dropout" in type(each).__name__ for each in function.modules()):
+        raise GmdistError(f"activation: {label} is random, so it is no activation; sample it with sample_module")
     on_tensors = _on_tensors(label, function)
     outline = survey.outline(on_tensors)
     if known_as is None:

@@ -45,6 +45,10 @@ class Run:
     def activate(self, activation: Activation, z: Tensor, shape: Shape) -> Tensor:
         return activation.function(z)
 
+    def cancelled(self, sums: Tensor, terms: Tensor) -> Tensor:
+        """`sums` of values like `terms`. A sampler makes those exactly zero that only rounding keeps from it."""
+        return sums
+
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
         return attention(queries, keys, values, scale=scale)
 

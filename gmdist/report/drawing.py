@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import xarray as xr
 
+from gmdist.report.table import label
 from gmdist.summary.companions import EXACT, FIRST_ORDER, RELIABLE, RESOLVED, SE
 
 if TYPE_CHECKING:
@@ -119,7 +120,7 @@ def x_values(ax: Axes, coordinate: xr.DataArray) -> np.ndarray:
     ax.set_xlabel(str(coordinate.name))
     if values.dtype.kind in "iuf" and np.isfinite(values).all():
         return values.astype(float)
-    ax.set_xticks(range(len(values)), [str(value)[:14] for value in values], fontsize=7 if len(values) < 7 else 5)
+    ax.set_xticks(range(len(values)), [label(value)[:14] for value in values], fontsize=7 if len(values) < 7 else 5)
     return np.arange(len(values), dtype=float)
 
 

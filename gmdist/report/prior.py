@@ -112,6 +112,9 @@ def _distances(lines: Curves, axis: str, names: list[str], panels: np.ndarray) -
             if not with_values(curve, name):
                 continue
             slope = _draw_slope(ax, curve, name, axis, colour) if is_numeric(curve, axis) else ""
+            curve = curve.assign(
+                {name: curve[name].where(curve[name] != 0)}
+            )  # as at infinite width; no axis reaches it
             estimates(ax, x, curve, name, colour, ": ".join(filter(None, [text, slope])) or None)
             if name == "mmd2" and "mmd2_limit" in curve:
                 ax.plot(
@@ -135,7 +138,8 @@ def _draw_slope(ax: Axes, curve: xr.Dataset, name: str, axis: str, colour: str) 
     x = curve[axis].values[usable(curve, name).values].astype(float)
     x = np.sort(x[np.isfinite(x) & (x > 0)])
     x = x[-max(3, len(x) // 2) :]  # the curve meets its asymptote only at the far end
-    ax.plot(x, fit.prefactor.item() * x**slope, color=colour, linewidth=3, alpha=0.25)
+    if np.isfinite(curve[axis]).all():  # or the points are drawn at their ranks
+        ax.plot(x, fit.prefactor.item() * x**slope, color=colour, linewidth=3, alpha=0.25)
     decimals = int(np.clip(-math.floor(math.log10(max(high - low, 1e-4) / 2)), 2, 4))
     return f"slope {slope:.{decimals}f} [{low:.{decimals}f}, {high:.{decimals}f}]".replace("-", "−")
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import xarray as xr
@@ -111,7 +111,7 @@ class _Measured:
     curve: Curve
     #: Every reliable point, resolved or not, as it was measured.
     reliable: Curve
-    #: The value that `mmd2` tends to, and its error, if the axis leaves the limit mixture as it is.
+    #: The value that it tends to, and its error: from an infinite cell, or from a limit mixture that stays the same.
     limit: tuple[float, float] | None
     trend: Trend
 
@@ -146,6 +146,9 @@ def _for_each_curve(
 
     def one_curve(*values: np.ndarray) -> tuple[float, ...]:
         measured = _measured(trend, x[order], *(each[order] for each in values))
+        for value, se, resolved, reliable in zip(*(each[x == math.inf] for each in values[:4]), strict=True):
+            if resolved == reliable == 1:  # the sweep has measured the limit itself
+                measured = replace(measured, limit=(abs(value), se), trend=Trend.PLATEAU)
         return tuple(float(each) for each in analyse(measured))
 
     outputs = xr.apply_ufunc(

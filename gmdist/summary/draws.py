@@ -11,9 +11,11 @@ from gmdist.io.attributes import table_in
 from gmdist.io.own_code.witnesses import first_that_differs
 from gmdist.network import Network
 from gmdist.network.inputs import REDRAWN, as_inputs
+from gmdist.network.layers.base import Mismatch
 from gmdist.network.template import fields_at, with_own_activations
 from gmdist.sampling.ensemble import MIN_SAMPLES, Ensemble
 from gmdist.sampling.observables import kept_sizes
+from gmdist.summary.changed import were_changed
 
 
 class Unpacked(NamedTuple):
@@ -25,8 +27,8 @@ class Unpacked(NamedTuple):
     why_unknown: str = ""
 
 
-class _Unknown(GmdistError):
-    pass
+class UnknownNetwork(GmdistError):
+    """The draws do not say enough of their network."""
 
 
 def unpack(draws: xr.Dataset | xr.DataTree) -> Unpacked:
@@ -54,7 +56,7 @@ def unpack(draws: xr.Dataset | xr.DataTree) -> Unpacked:
     elif "gmdist_format" in draws.attrs and "inputs" in (spec := table_in(draws.attrs, "spec")) and "network" in spec:
         try:
             ensemble = _of_a_cell(spec, draws)
-        except _Unknown as error:
+        except UnknownNetwork as error:
             why_unknown = str(error).removeprefix("draws: ")
     draws = draws[list(kept_sizes(ensemble) if ensemble else ["output"])].transpose("sample", "input", ...)
     if ensemble and "gmdist_format" in draws.attrs:
@@ -63,6 +65,9 @@ def unpack(draws: xr.Dataset | xr.DataTree) -> Unpacked:
         if draws.sizes.get("layer", 0) < len(ensemble.architecture.hidden):
             raise GmdistError("draws: lacks some layers; keep them all, or drop `preactivation`")
         draws = draws.isel(layer=slice(len(ensemble.architecture.hidden)))
+    if ensemble and were_changed(ensemble, draws):
+        why = "`output` does not follow the network's law, so it has been changed, or selected by its values"
+        return Unpacked(None, draws[["output"]], why)
     return Unpacked(ensemble, draws, why_unknown)
 
 
@@ -105,7 +110,7 @@ def _of_a_cell(spec: dict[str, Any], draws: xr.Dataset) -> Ensemble:
         if "input" in draws.coords:
             rows = rows[draws["input"].values]
         elif len(rows) != 1:
-            raise _Unknown("draws: their `input` was dropped; select without drop=True")
+            raise UnknownNetwork("draws: their `input` was dropped; select without drop=True")
     return _ensemble(fields_at(spec["network"], point), rows, draws)
 
 
@@ -113,7 +118,7 @@ def _chosen(axis: str, values: list[Any], draws: xr.Dataset) -> Any:
     if axis in draws.coords:
         return np.asarray(draws[axis].values, object).item()
     if len(values) > 1:
-        raise _Unknown(f"draws: their `{axis}` was dropped; keep it as a coordinate, or pass the DataTree's node")
+        raise UnknownNetwork(f"draws: their `{axis}` was dropped; keep it as a coordinate, or pass the DataTree's node")
     return values[0]
 
 
@@ -121,8 +126,12 @@ def _ensemble(fields: dict[str, Any], rows: Any, draws: xr.Dataset) -> Ensemble:
     witnesses = table_in(draws.attrs, "witnesses")
     fields = with_own_activations(fields, lambda name: _own_function(name, witnesses))
     ensemble = Ensemble(Network(**fields), as_inputs(rows), 0, "preactivation" in draws)
-    if missing := [name for name in kept_sizes(ensemble) if name not in draws]:
-        raise _Unknown(f"draws: lacks {', '.join(missing)}; keep every variable")
+    try:
+        kept = kept_sizes(ensemble)
+    except Mismatch:
+        raise UnknownNetwork("draws: lacks its inputs, the coordinate `x`; keep it") from None
+    if missing := [name for name in kept if name not in draws]:
+        raise UnknownNetwork(f"draws: lacks {', '.join(missing)}; keep every variable")
     return ensemble
 
 
@@ -137,5 +146,7 @@ def _own_function(name: str, witnesses: dict[str, Any]) -> Any:
             ):
                 return function
     if functions:
-        raise _Unknown(f"draws: {name} gives other values than when they were drawn; restore it, and build its Network")
-    raise _Unknown(f"draws: they use the activation {name}; build its Network first")
+        raise UnknownNetwork(
+            f"draws: {name} gives other values than when they were drawn; restore it, and build its Network"
+        )
+    raise UnknownNetwork(f"draws: they use the activation {name}; build its Network first")

@@ -8,7 +8,7 @@ a forward pass, so that a spec is checked without it.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
@@ -52,10 +52,17 @@ class Defaults(NamedTuple):
     laws: ParameterLaws
     #: Whether the user chose the bias's scaling, and an `init` did not.
     scaling_is_chosen: bool
+    #: If the weights' variance follows from each layer's own biases, as at the edge of chaos.
+    weight_variance_for: Callable[[ParameterLaws], float] | None = None
 
 
 class Mismatch(GmdistError):
     """A layer cannot take the shape that it is given. Whoever holds the layer puts its place in front."""
+
+    def __init__(self, message: str, *, is_placed: bool = False) -> None:
+        super().__init__(message)
+        #: Whether the message starts with a place already, as that of a layer inside a block does.
+        self.is_placed = is_placed
 
 
 @dataclass(frozen=True)
@@ -157,7 +164,10 @@ class Weighted(Layer):
         fields = dict(vars(defaults.laws))
         if self.bias_variance is not None and not defaults.scaling_is_chosen:
             fields["bias_scaling"] = "constant"  # an explicit bias_variance is Var b itself, whatever the init
-        return replace(self, width=self.width or defaults.width, **fields | self._given_laws())
+        fields |= self._given_laws()
+        if self.weight_variance is None and defaults.weight_variance_for:
+            fields["weight_variance"] = defaults.weight_variance_for(ParameterLaws(**fields))
+        return replace(self, width=self.width or defaults.width, **fields)
 
 
 def require_positions(shape: Shape) -> None:

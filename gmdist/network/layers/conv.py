@@ -80,7 +80,8 @@ class Conv(Weighted):
 
     def values_held(self, shape: Shape) -> float:
         (affine,) = self.affines(shape)
-        return max(affine.fan_in, affine.width) * affine.uses  # every window may be copied out
+        copies_windows = not affine.laws.weight_law.independent  # a rotation needs them all at once
+        return max(affine.fan_in if copies_windows else 0, affine.width) * affine.uses
 
     def forward(self, h: Tensor, shape: Shape, run: Run) -> Tensor:
         (affine,) = self.affines(shape)

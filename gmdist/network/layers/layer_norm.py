@@ -42,5 +42,5 @@ class LayerNorm(Layer):
     def forward(self, h: Tensor, shape: Shape, run: Run) -> Tensor:
         # Equal channels then give exact zeros. The rounding of their mean would be blown up by so small an eps.
         shifted = h - h[:, :, :1]
-        centred = shifted - mean_along(shifted, 2)
+        centred = run.cancelled(shifted - mean_along(shifted, 2), h)
         return centred * (mean_along(centred.square(), 2) + self.eps).rsqrt()

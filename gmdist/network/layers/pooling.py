@@ -50,7 +50,7 @@ class AvgPool(Layer):
     def forward(self, h: Tensor, shape: Shape, run: Run) -> Tensor:
         for axis, length in enumerate(self.output_shape(shape).positions, start=3):
             windows = h.narrow(axis, 0, length * self.size).unflatten(axis, (length, self.size))
-            h = mean_along(windows, axis + 1).squeeze(axis + 1)
+            h = run.cancelled(mean_along(windows, axis + 1).squeeze(axis + 1), h)
         return h
 
 
@@ -74,7 +74,7 @@ class GlobalAvgPool(Layer):
         return Shape(shape.channels)
 
     def forward(self, h: Tensor, shape: Shape, run: Run) -> Tensor:
-        return mean_along(h.flatten(3), 3).squeeze(3)
+        return run.cancelled(mean_along(h.flatten(3), 3).squeeze(3), h)
 
 
 @dataclass(frozen=True)

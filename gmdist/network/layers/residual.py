@@ -114,7 +114,8 @@ class Residual(Layer):
     def forward(self, h: Tensor, shape: Shape, run: Run) -> Tensor:
         skip = run.through(steps_through(self.skip, shape), h)
         branch = run.through(steps_through(self.branch, shape), h)
-        return _scaled(skip, self.skip_scale) + _scaled(branch, self.branch_scale)
+        skip = _scaled(skip, self.skip_scale)
+        return run.cancelled(skip + _scaled(branch, self.branch_scale), skip)
 
 
 def _scaled(h: Tensor, scale: float) -> Tensor:

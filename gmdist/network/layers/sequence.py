@@ -22,10 +22,6 @@ class Step(NamedTuple):
     affines: list[Affine]
 
 
-class _Placed(Mismatch):
-    """A mismatch whose message starts with the layer's place."""
-
-
 def steps_through(layers: Sequence[Layer], shape: Shape, field: str = "layers") -> list[Step]:
     """Raises Mismatch, with the place of the first layer that does not fit, such as `layers[2].branch[0]`."""
     steps = []
@@ -33,10 +29,9 @@ def steps_through(layers: Sequence[Layer], shape: Shape, field: str = "layers") 
         for layer in written.unrolled():
             try:
                 output_shape, affines = _fitted(layer, shape)
-            except _Placed as error:
-                raise _Placed(f"{field}[{place}].{error}") from None
             except Mismatch as error:
-                raise _Placed(f"{field}[{place}]: {layer.kind} {error}") from None
+                cause = f".{error}" if error.is_placed else f": {layer.kind} {error}"
+                raise Mismatch(f"{field}[{place}]{cause}", is_placed=True) from None
             steps.append(Step(layer, place, shape, output_shape, affines))
             shape = output_shape
     return steps

@@ -56,6 +56,8 @@ class Backend:
 
     #: The most weights, or distances, that are held at once.
     _PATCH = 2**24
+    #: The most values of windows that a convolution copies out at once.
+    _WINDOW_VALUES = 2**26
     #: Whether a network's numbers depend on its index alone, and not on its block. Such a backend holds layers in
     #: float64, since a choice of precision would be the whole block's.
     by_index = False
@@ -80,10 +82,15 @@ class Backend:
 
         The column after the last is zero. `taps` is on the host. Without it, each column reads itself.
         """
-        if taps is not None:
-            with_zeros = torch.cat([h, torch.zeros_like(h[:, :1])], 1)
-            h = with_zeros[:, taps.T.to(self.device)].flatten(0, 1)
-        self.multiply(law, h, scale, out, address, add=False)
+        if taps is None:
+            self.multiply(law, h, scale, out, address, add=False)
+            return
+        with_zeros, taps = torch.cat([h, torch.zeros_like(h[:, :1])], 1), taps.to(self.device)
+        at_once = max(1, self._WINDOW_VALUES // (len(h) * taps.shape[1] * h.shape[2]))
+        for own_taps, part in zip(taps.split(at_once), out.split(at_once, 1), strict=True):
+            product = part.new_empty(part.shape)  # one address gives every part the same weights
+            self.multiply(law, with_zeros[:, own_taps.T].flatten(0, 1), scale, product, address, add=False)
+            part.copy_(product)
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
         """`Run.attend`, for tensors over (head, channel, position, input, network)."""

@@ -39,7 +39,7 @@ def require_kernel(network: Network) -> Chain:
     if not isinstance(network, Network):
         raise GmdistError(f"network: must be a gmdist.Network, not {type(network).__name__}")
     if network.chain is None:
-        raise GmdistError(f"layers: {ONLY_FOR_CHAINS}; give every layer a width to sample or train this network")
+        raise GmdistError(f"layers: {ONLY_FOR_CHAINS}; other networks can be sampled and trained at finite width")
     if reason := why_no_kernel(network.chain):
         raise GmdistError(f"weights: {reason}; set weights='normal' and biases='normal' for that of the same variances")
     return network.chain

@@ -15,6 +15,8 @@ from gmdist.sampling.backends.cpu.products import UNITS_PER_STREAM, aligned, cop
 
 #: The sums of this many units at this many columns stay in registers.
 _UNITS, _COLUMNS = 4, 3
+#: The weights of several such tiles are made together, up to this many, so that the input is read fewer times.
+_MOST_WEIGHTS = 5000
 
 
 @inline
@@ -24,11 +26,11 @@ def _with_product(sums: Any, weights: np.ndarray, at: int, x: Any, y: Any, z: An
 
 
 @inline
-def _sums_at(weights: np.ndarray, packed: np.ndarray, channels: int, taps: np.ndarray, column: int) -> Any:
+def _sums_at(weights: np.ndarray, at: int, packed: np.ndarray, channels: int, taps: np.ndarray, column: int) -> Any:
     """Four units at three columns. Past the last column, that one is computed again."""
     zero, last = full(0.0, packed.dtype), len(taps) - 1
     a = b = c = d = (zero, zero, zero)
-    at, step = 0, channels * LANES
+    step = channels * LANES
     for tap in range(taps.shape[1]):
         first, second = taps[column, tap] * step, taps[min(column + 1, last), tap] * step
         third = taps[min(column + 2, last), tap] * step
@@ -58,26 +60,31 @@ def _put(out: np.ndarray, unit: int, column: int, network: int, sums: Any) -> No
 def convolve(law: Any, h: np.ndarray, taps: np.ndarray, scale: float, out: np.ndarray, address: Any) -> None:
     """`taps` is over (column, tap). It names the column after the input's last for a zero of the padding."""
     (channels, sources, networks), (width, columns, _) = h.shape, out.shape
-    count = _UNITS * channels * taps.shape[1]
-    packed, weights = aligned((sources + 1) * channels * LANES, out.dtype), aligned(count * LANES, float32)
+    per_tile = _UNITS * channels * taps.shape[1]
+    at_once = _UNITS * max(1, _MOST_WEIGHTS // per_tile)
+    packed = aligned((sources + 1) * channels * LANES, out.dtype)
+    weights = aligned(at_once // _UNITS * per_tile * LANES, float32)
     scale *= law.unit
     for network in range(0, networks, LANES):
         for source in range(sources):
             at = source * networks + network
             copy_lanes(h, at, sources * networks, packed, source * channels * LANES, LANES, channels)
         for group in range(0, width, UNITS_PER_STREAM):
-            state = start_stream(address, network, group)
-            for unit in range(group, min(group + UNITS_PER_STREAM, width), _UNITS):
-                for at in range(0, count * LANES, 2 * LANES):
+            state, end = start_stream(address, network, group), min(group + UNITS_PER_STREAM, width)
+            for top in range(group, end, at_once):
+                tiles = (min(at_once, end - top) + _UNITS - 1) // _UNITS
+                for at in range(0, tiles * per_tile * LANES, 2 * LANES):
                     state, first, second = next_pair(law, state)
                     store(weights, at, first)
                     store(weights, at + LANES, second)
                 for column in range(0, columns, _COLUMNS):
-                    a, b, c, d = _sums_at(weights, packed, channels, taps, column)
-                    _put(out, unit, column, network, _scaled(a, scale))
-                    _put(out, unit + 1, column, network, _scaled(b, scale))
-                    _put(out, unit + 2, column, network, _scaled(c, scale))
-                    _put(out, unit + 3, column, network, _scaled(d, scale))
+                    for tile in range(tiles):
+                        a, b, c, d = _sums_at(weights, tile * per_tile * LANES, packed, channels, taps, column)
+                        unit = top + tile * _UNITS
+                        _put(out, unit, column, network, _scaled(a, scale))
+                        _put(out, unit + 1, column, network, _scaled(b, scale))
+                        _put(out, unit + 2, column, network, _scaled(c, scale))
+                        _put(out, unit + 3, column, network, _scaled(d, scale))
 
 
 @inline

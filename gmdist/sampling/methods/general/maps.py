@@ -20,5 +20,5 @@ def goes_by_factor(affine: Affine, inputs: int) -> bool:
     if not law.independent:
         return 2 * columns < min(affine.fan_in, affine.width)
     # At several positions the windows must be copied out for the factor, so it has to save much more.
-    is_worth_copying = affine.uses == 1 or 8 * columns < affine.width
+    is_worth_copying = affine.uses == 1 or (8 * columns < affine.width and columns * affine.fan_in <= MAX_VALUES_HELD)
     return law.rotation_invariant and is_worth_copying and work.factor_pays(affine, columns)

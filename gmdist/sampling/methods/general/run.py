@@ -45,27 +45,30 @@ class SampledRun(Run):
             return like(h, self._infinite_layer(affine, h))
         x = self._factor(h) if goes_by_factor(affine, len(h)) else as_columns(h)
         z = like(h, draw.in_one_tile(x) if draw.weight_law.independent else draw.rotated(x))
-        if self._can_tie:
-            variance = affine.weight_variance * h.square().sum(2, keepdim=True) + affine.bias_variance
-            z = z.masked_fill(z.square() < TIE * variance, 0)
-        return z
+        return _without_ties(z, affine, h.square().sum(2, keepdim=True)) if self._can_tie else z
 
     def convolve(self, affine: Affine, h: Tensor, window: Window) -> Tensor:
-        if goes_by_factor(affine, len(h)) or not affine.laws.weight_law.independent or self._can_tie:
+        if goes_by_factor(affine, len(h)) or not affine.laws.weight_law.independent:
             return super().convolve(affine, h, window)
         taps, positions = _taps(window, len(h), h.shape[3:])
-        return as_layer(self._next_map(affine, h).in_one_tile(as_columns(h), taps), len(h), positions)
+        z = as_layer(self._next_map(affine, h).in_one_tile(as_columns(h), taps), len(h), positions)
+        if not self._can_tie:
+            return z
+        return _without_ties(z, affine, windows(h.square().sum(2, keepdim=True), window).sum(2, keepdim=True))
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
         averaged = self.backend.attend(networks_last(queries), networks_last(keys), networks_last(values), scale)
-        return averaged.movedim((-2, -1), (0, 1))
+        return self.cancelled(averaged.movedim((-2, -1), (0, 1)), values)
+
+    def cancelled(self, sums: Tensor, terms: Tensor) -> Tensor:
+        if not self._can_tie:
+            return sums
+        largest = as_units(terms).abs().amax(0).view(*sums.shape[:2], *[1] * (sums.ndim - 2))
+        return sums.where(~(sums.abs() < math.sqrt(TIE) * largest), 0)
 
     def activate(self, activation: Activation, z: Tensor, shape: Shape) -> Tensor:
         if shape.channels == math.inf:
             return _infinite_activation(activation, z)
-        if self._can_tie:  # a sum that is not an affine map's, such as a skip and its branch, can cancel too
-            squares = z.square()
-            z = z.masked_fill(squares < TIE * squares.amax(tuple(range(2, z.ndim)), keepdim=True), 0)
         return like(z, self.backend.activate(activation, as_units(z)))
 
     def one_unit(self, h: Tensor, shape: Shape) -> Tensor:
@@ -101,6 +104,11 @@ class SampledRun(Run):
         """Its covariance is Var w · HᵀH + Var b, so the bias is one more row of F."""
         from_weights = self._factor(h) * math.sqrt(affine.weight_variance)
         return torch.cat([from_weights, torch.full_like(from_weights[:1], math.sqrt(affine.bias_variance))])
+
+
+def _without_ties(z: Tensor, affine: Affine, norms: Tensor) -> Tensor:
+    """In place. `norms` is Σh² of what each position has read."""
+    return z.masked_fill_(z.square() < TIE * (affine.weight_variance * norms + affine.bias_variance), 0)
 
 
 @lru_cache(maxsize=64)
