@@ -116,6 +116,7 @@ CASES = [
     ConvNet(16, 8, 1),
     ConvNet(6, 7, 3),
     ConvNet(32, 32, 1),
+    ConvNet(64, 32, 4),
     ConvNet(100, 5, 1),
     Transformer(8, 2, 4, 1),
     Transformer(16, 4, 8, 1),

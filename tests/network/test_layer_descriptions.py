@@ -54,6 +54,8 @@ def test_the_networks_fields_are_each_layers_defaults():
     assert Network(layers=["dense", "abs", "flatten", "dense"]).layers[0].width == math.inf
     critical = Network(layers=[conv(3), "tanh", "flatten", "dense"], init="critical", bias_variance=0.05)
     assert critical.layers[0].weight_variance == pytest.approx(1.760955)
+    own_biases = Network(layers=[dense(3, bias_variance=0.05), "tanh", "dense"], init="critical")
+    assert [each.weight_variance for each in own_biases.layers[::2]] == pytest.approx([1.760955, 1])
 
 
 def test_printing_shows_the_layers():
@@ -87,6 +89,9 @@ def test_printing_shows_the_layers():
         ({"layers": [dense(math.inf)]}, "layers[0].width: must be a whole number"),
         ({"layers": [dense(3)], "outputs": 2}, "outputs: is 2, but the last layer's width is 3"),
         ({"layers": ["dense", "relu"], "outputs": 2}, "outputs: is the last layer's width"),
+        ({"layers": [dense(3), "relu", "dense"], "width": 2}, "width: no layer uses it"),
+        ({"layers": ["dense", residual("dense")], "init": "critical"}, "init: the edge of chaos is not known with"),
+        ({"layers": [dense(3), torch.nn.Dropout(), "dense"]}, "layers[1].activation: Dropout is random"),
         ({"layers": ["dense"], "depth": 2}, "depth: cannot be given with layers"),
         ({"layers": ["dense", "relu", "dense"], "activation": "tanh"}, "activation: no layer uses it"),
         (
@@ -192,7 +197,7 @@ assert not {"torch", "numba"} & set(sys.modules)
     ],
 )
 def test_which_moments_exist(tables, index):
-    network = Network(width=4, layers=[dense(4, weights="student_t(8)"), *tables])
+    network = Network(width=4, layers=["dense", dense(4, weights="student_t(8)"), *tables])
     assert Architecture(network.layers, Shape(2)).tail_indices[-1] == index
 
 

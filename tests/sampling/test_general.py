@@ -169,6 +169,27 @@ def test_sums_that_cancel_are_exactly_zero():
     assert compare(tables, np.full((1, 1, 4), 0.3), weights="rademacher", weight_variance=1.7) > 1e-4
 
 
+def test_a_residual_sum_and_a_pool_cancel_exactly():
+    """A walk of eight steps that stops at zero escapes it with the chance 35/128."""
+    walk = ["dense", residual("sign", "dense", repeat=7), "sign", "dense"]
+    assert sampled(walk, 40_000, [[1.0]], width=1, weights="rademacher").var() == pytest.approx(2 * 35 / 128, abs=0.02)
+    pooled = [conv(4, padding="circular"), "global_avg_pool", "sign", "dense"]
+    assert not sampled(pooled, 100, [[[1, 2, 3, -1, -5]]], weights="rademacher").any()
+
+
+def test_a_layer_norm_cancels_exactly():
+    """A unit is ±1 ± 1 ± 1, and is the mean of three with the chance 23/128."""
+    y = sampled([dense(3), "layer_norm"], 20_000, np.ones((1, 3)), weights="rademacher")
+    assert (y == 0).mean() == pytest.approx(23 / 128, abs=0.01)
+
+
+def test_a_convolution_in_parts_has_one_filter(monkeypatch):
+    monkeypatch.setattr(Backend, "_WINDOW_VALUES", 1)
+    with pretend_cuda():
+        y = gmdist.sample(Network(layers=[conv(2, padding="circular")]), 16, inputs=np.ones((1, 2, 5)), device="cuda")
+    assert np.ptp(y.output.values.reshape(16, 2, 5), axis=2).max() < 1e-5 < np.ptp(y.output.values)
+
+
 @pytest.mark.parametrize("width", [2, 10])
 def test_a_bottleneck_has_the_known_kurtosis(width):
     """For ReLU it is 15 / width."""

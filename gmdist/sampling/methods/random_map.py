@@ -136,7 +136,7 @@ class RandomMap:
         return Address(*self.key_words, self.networks.start, first, tile, self.index * len(Purpose) + purpose)
 
     def _empty(self, units: int, inputs: int) -> Tensor:
-        return torch.empty(units, inputs, len(self.networks), dtype=self.dtype, device=self.backend.device)
+        return self.backend.empty((units, inputs, len(self.networks)), self.dtype)
 
     def _ones(self, inputs: int) -> Tensor:
         return self._empty(1, inputs).fill_(1)

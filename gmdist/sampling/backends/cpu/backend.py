@@ -1,20 +1,35 @@
 """The CPU's kernels, as a Backend."""
 
+import math
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from gmdist.network import Activation, Law
+from gmdist.runtime.lanes import LANES
 from gmdist.sampling.backends.base import FAR, Address, Backend, Nearest
 from gmdist.sampling.backends.cpu import attention, pairs, products, reflections, sums, windows
 from gmdist.sampling.backends.cpu.activations import compiled_activation, compiled_probe, run
 from gmdist.sampling.backends.cpu.generator import compiled_law
 from gmdist.sampling.probe import Probe
 
+#: From this size, the allocator maps fresh pages for every array.
+_HUGE_BYTES = 2**24
+
 
 class FusedCpu(Backend):
     def __init__(self) -> None:
         super().__init__(torch.device("cpu"))
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        size = math.prod(shape) * dtype.itemsize
+        if size < _HUGE_BYTES:
+            return torch.empty(*shape, dtype=dtype)
+        # NumPy asks for huge pages, and torch does not. Faulting small ones in takes longer than filling them.
+        room = np.empty(size + 64, np.uint8)
+        return torch.from_numpy(room[-room.ctypes.data % 64 :][:size]).view(dtype).view(*shape)
 
     def multiply(self, law: Law, h: Tensor, scale: float, out: Tensor, address: Address, *, add: bool) -> None:
         kernel = products.one_input if h.shape[1] == 1 else products.many_inputs
@@ -22,7 +37,8 @@ class FusedCpu(Backend):
 
     def convolve(self, law: Law, h: Tensor, taps: Tensor | None, scale: float, out: Tensor, address: Address) -> None:
         table = np.arange(h.shape[1])[:, None] if taps is None else taps.numpy()
-        windows.convolve(compiled_law(law), _array(h), table, scale, out.numpy(), tuple(address))
+        packed = self.empty((h.shape[1] + 1, len(h), LANES), out.dtype).numpy()
+        windows.convolve(compiled_law(law), _array(h), packed, table, scale, out.numpy(), tuple(address))
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
         out = values.new_empty(values.shape)
@@ -42,7 +58,7 @@ class FusedCpu(Backend):
     def activate(self, activation: Activation, z: Tensor) -> Tensor:
         if not activation.compiles:
             return super().activate(activation, z)
-        h, values = z.new_empty(z.shape), _array(z)
+        h, values = self.empty(z.shape, z.dtype), _array(z)
         run(compiled_activation(activation, values.dtype).address, (values.ravel(), h.numpy().ravel(), values.size))
         return h
 

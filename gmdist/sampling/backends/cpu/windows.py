@@ -57,12 +57,17 @@ def _put(out: np.ndarray, unit: int, column: int, network: int, sums: Any) -> No
 
 
 @kernel
-def convolve(law: Any, h: np.ndarray, taps: np.ndarray, scale: float, out: np.ndarray, address: Any) -> None:
-    """`taps` is over (column, tap). It names the column after the input's last for a zero of the padding."""
+def convolve(
+    law: Any, h: np.ndarray, packed: np.ndarray, taps: np.ndarray, scale: float, out: np.ndarray, address: Any
+) -> None:
+    """`taps` is over (column, tap). It names the column after the input's last for a zero of the padding.
+
+    `packed` is room for 16 networks' input and that zero, over (column, channel, lane).
+    """
     (channels, sources, networks), (width, columns, _) = h.shape, out.shape
     per_tile = _UNITS * channels * taps.shape[1]
     at_once = _UNITS * max(1, _MOST_WEIGHTS // per_tile)
-    packed = aligned((sources + 1) * channels * LANES, out.dtype)
+    packed[sources] = 0
     weights = aligned(at_once // _UNITS * per_tile * LANES, float32)
     scale *= law.unit
     for network in range(0, networks, LANES):
