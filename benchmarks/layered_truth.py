@@ -44,7 +44,10 @@ class _Literal(Literal):
             if table["layer"] in ACTIVATIONS:
                 # Sums that cancel exactly do not in floating point. A collapsing layer is small, but is not zero.
                 peaks = h.abs().amax(tuple(range(2, h.ndim)), keepdim=True)
-                h = torch.from_numpy(ACTIVATIONS[table["layer"]](h.masked_fill(h.abs() < 1e-13 * peaks, 0).numpy()))
+                z = h.masked_fill(h.abs() < 1e-13 * peaks, 0)
+                h = torch.from_numpy(ACTIVATIONS[table["layer"]](z.numpy()))
+                if table["layer"] in ("gelu", "silu", "softplus", "sigmoid"):  # left tails underflow, but are not zero
+                    h[(h == 0) & (z < 0)] = 1e-100
             else:
                 h = super().through([table], h)
             self.work += _WORK_PER_VALUE * h[0].numel()

@@ -104,6 +104,7 @@ class FineHistogram:
         ends = [0, -1]
         influence[ends] += np.abs(total[ends]) / np.maximum(share[ends], 1e-300) - _REACH
         by_mean, by_std = signs @ np.diff(_CDF_AT_EDGES), -signs @ np.diff(_DENSITY_AT_EDGES)
+        by_std -= inner + tails  # the distance is itself in units of the standard deviation
         return _with_noise(
             float(inner + tails),
             self._error(influence, by_mean, by_std, kurtosis),

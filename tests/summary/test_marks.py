@@ -175,3 +175,11 @@ def test_the_chain_keeps_the_networks_that_escape_a_collapse(width, depth, log_v
     network = Network(width=width, depth=depth, activation="silu")
     assert output_squares(network).log_mean == pytest.approx(log_variance, rel=0.05)
     assert not verdicts(network.chain, np.ones(1), 10_000, by_layer=False).output.mean
+
+
+def test_the_error_of_a_large_wasserstein_distance_is_its_spread():
+    """Three outputs in four are zero, and the rest ±1."""
+    network = Network((1, 1), activation="step", weights="rademacher")
+    found = [gmdist.summarize(gmdist.sample(network, 4000, seed=seed)) for seed in range(40)]
+    spread = np.std([each.wasserstein.item() for each in found])
+    assert found[0].wasserstein_se.item() == pytest.approx(spread, rel=0.35)
