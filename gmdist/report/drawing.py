@@ -13,7 +13,7 @@ import numpy as np
 import xarray as xr
 
 from gmdist.report.table import label
-from gmdist.summary.companions import EXACT, FIRST_ORDER, RELIABLE, RESOLVED, SE
+from gmdist.stats.companions import EXACT, FIRST_ORDER, RELIABLE, RESOLVED, SE
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

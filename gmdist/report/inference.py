@@ -11,7 +11,7 @@ from gmdist.io.attributes import table_in
 from gmdist.report.drawing import COLOURS, Plot, finish_x, legend, legend_below, log_scale, x_values
 from gmdist.report.prior import Curves, heat_map
 from gmdist.report.slices import curves, grid_axes, name_of
-from gmdist.summary.companions import SE
+from gmdist.stats.companions import SE
 
 _VARIANCES = ["weight_variance", "bias_variance"]
 

@@ -25,8 +25,8 @@ from gmdist.report.drawing import (
 )
 from gmdist.report.slices import curves, grid_axes, is_numeric, name_of, only, spread, with_values
 from gmdist.report.table import label
+from gmdist.stats.companions import EXACT, FIRST_ORDER, RESOLVED
 from gmdist.stats.rates import fit_rate, usable
-from gmdist.summary.companions import EXACT, FIRST_ORDER, RESOLVED
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

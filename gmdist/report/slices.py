@@ -8,7 +8,7 @@ import xarray as xr
 
 from gmdist.io.attributes import table_in
 from gmdist.report.table import label
-from gmdist.summary.companions import COMPANIONS
+from gmdist.stats.companions import COMPANIONS
 
 _MOST_CURVES = 8
 _DIAGONAL_STEPS = 4

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import xarray as xr
 
-from gmdist.summary.companions import RELIABLE, RESOLVED, SE
+from gmdist.stats.companions import RELIABLE, RESOLVED, SE
 
 _BRIEF = ("excess_kurtosis", "mmd2", "mmd2_mixture", "mmd2_joint", "validation_accuracy", "test_accuracy", "test_error")
 _FULL = (

@@ -35,7 +35,7 @@ def gpu_seconds_per_network(method: Method) -> float:
         return seconds_per_network(method)
     cores = _GPU_CORES_BY_WEIGHTS if load.is_by_weights else _GPU_CORES_BY_FACTORS
     memory = _GPU_SECONDS_PER_UNIT * load.values
-    launches = _GPU_SECONDS_PER_LAYER * load.affine_maps / method.card_block_size()
+    launches = _GPU_SECONDS_PER_LAYER * load.affine_maps / method.card_blocks().size
     return load.gpu_work * SECONDS_PER_WORK / cores + memory + launches + _HOST_SECONDS_PER_RESULT * load.outputs
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import xarray as xr
 
 from gmdist.errors import GmdistError, finite_number, suggest
+from gmdist.stats.companions import FLOOR, OF_EVERY_ESTIMATE, RELIABLE, RESOLVED
 from gmdist.stats.plateaus import plateaus, visible_plateau
 from gmdist.stats.power_laws import QUANTILE, Curve, Fit, asymptotic_rate, crossing
 from gmdist.stats.trends import Trend, trend_along
@@ -22,7 +23,7 @@ _LEVEL_SLOPE = -0.25
 
 def usable(stats: xr.Dataset, name: str) -> xr.DataArray:
     """Where an estimate stands clear of the noise, with an error bar that can be trusted."""
-    return stats[f"{name}_resolved"] & stats[f"{name}_reliable"]
+    return stats[name + RESOLVED] & stats[name + RELIABLE]
 
 
 def fit_rate(stats: xr.Dataset, name: str, along: str) -> xr.Dataset:
@@ -129,7 +130,7 @@ def _for_each_curve(
     name: str,
     along: str,
 ) -> xr.Dataset:
-    names = [str(each) for each in stats.data_vars if f"{each}_resolved" in stats]
+    names = [str(each) for each in stats.data_vars if str(each) + RESOLVED in stats]
     if name not in names:
         raise GmdistError(f"name: {name!r} is not an estimate in this Dataset; {suggest(name, names)}")
     axes = [str(dim) for dim in stats[name].dims if stats[dim].dtype.kind in "iuf"]
@@ -138,8 +139,8 @@ def _for_each_curve(
         raise GmdistError(f"along: {along!r} is not a numeric dimension of {name}; {fix}")
     x = stats[along].values.astype(float)
     order = [index for index in np.argsort(x) if 0 < x[index] < math.inf]
-    columns = [stats[f"{name}{end}"] for end in ("", "_se", "_resolved", "_reliable")]
-    columns.append(stats.get(f"{name}_floor", xr.zeros_like(stats[name])))
+    columns = [stats[name + end] for end in OF_EVERY_ESTIMATE]
+    columns.append(stats.get(name + FLOOR, xr.zeros_like(stats[name])))
     trend = trend_along(stats, name, along)
     if name == "mmd2" and "mmd2_limit" in stats and trend in (Trend.MIXTURE, Trend.UNKNOWN):
         columns += [stats["mmd2_limit"].where(usable(stats, "mmd2_limit")), stats["mmd2_limit_se"]]

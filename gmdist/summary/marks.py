@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
+from gmdist.stats.companions import EXACT, FIRST_ORDER, FLOOR, RELIABLE, RESOLVED, RESOLVED_AT, SAMPLES_NEEDED, SE
 from gmdist.stats.jackknife import Estimate
-from gmdist.summary.companions import EXACT, FIRST_ORDER, FLOOR, RELIABLE, RESOLVED, RESOLVED_AT, SAMPLES_NEEDED, SE
 from gmdist.summary.declaration import Estimated, Missing
 from gmdist.summary.site import Site
 

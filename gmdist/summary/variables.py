@@ -11,7 +11,7 @@ import numpy as np
 from gmdist.errors import GmdistError
 from gmdist.network.inputs import MAX_INPUTS
 from gmdist.sampling.ensemble import Ensemble
-from gmdist.summary.companions import COMPANIONS
+from gmdist.stats.companions import COMPANIONS
 from gmdist.summary.declaration import DECLARED, Declaration, Descriptive, always, has_an_ending
 from gmdist.summary.statistics.gaussian_mmd import HISTOGRAM_EDGES  # importing the folder declares them all
 from gmdist.summary.subject import JointSettings as JointSettings

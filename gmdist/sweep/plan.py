@@ -201,7 +201,7 @@ class Plan:
                 cell, seconds = int(self._cells_to_write[position]), float(chunk_seconds[position])
                 missing, group = self._to_write_on(cell, on_gpus=on_gpus), int(groups[position])
                 missing = missing[(dealt[position] - 1 - missing // group) % shard[1] == shard[0]]
-                unit = 1 if on_gpus else group  # a GPU draws any range exactly
+                unit = 1 if on_gpus and self.needs[cell].gpu_block == 1 else group
                 longest = unit * int(np.clip(target // (unit * seconds), 1, geometry.chunks_at_once // unit))
                 for stretch in np.split(missing, np.flatnonzero(np.diff(missing) > 1) + 1):
                     for first in range(0, len(stretch), longest):
@@ -212,8 +212,9 @@ class Plan:
 
     def _chunks_together(self, cell: int) -> int:
         """The fewest chunks that hold whole blocks, if memory allows. A task that took fewer would waste draws."""
-        geometry = self.layout.geometry
-        whole = math.lcm(self.needs[cell].block, geometry.chunk_length) // geometry.chunk_length
+        geometry, needs = self.layout.geometry, self.needs[cell]
+        gpu_block = needs.gpu_block if cell in self.routing.cells else 1
+        whole = math.lcm(needs.block, gpu_block, geometry.chunk_length) // geometry.chunk_length
         return min(whole, geometry.chunks_at_once)
 
     def _run(self, cell: int, chunks: range) -> Run:

@@ -3,6 +3,7 @@
 import numpy as np
 import xarray as xr
 
+from gmdist.stats.companions import FLOOR, RELIABLE, SE
 from gmdist.summary.variables import add_note
 from gmdist.sweep.plan import Plan
 from gmdist.sweep.spec.schema import Precision
@@ -18,12 +19,12 @@ def shortfall(precision: Precision, plan: Plan, stats: xr.Dataset) -> np.ndarray
     """For each of the request's cells, the factor by which its draws should grow; 1 where it is precise enough."""
     name, axes = precision.statistic, plan.request.experiment.axes
     cells = stats.sel(axes)
-    ratio = (cells[f"{name}_se"] / (precision.relative_error * abs(cells[name]))).where(cells[name] != 0, np.inf) ** 2
-    if (floor := cells.get(f"{name}_se_floor")) is not None:
+    ratio = (cells[name + SE] / (precision.relative_error * abs(cells[name]))).where(cells[name] != 0, np.inf) ** 2
+    if (floor := cells.get(name + SE + FLOOR)) is not None:
         # Draws lower only the rest of the variance. If the floor leaves it no room, it is made small beside the floor.
         room = np.maximum((precision.relative_error * cells[name]) ** 2 - floor**2, _BESIDE_FLOOR * floor**2)
-        ratio = (cells[f"{name}_se"] ** 2 - floor**2) / room
-    ratio = ratio.where(cells.get(f"{name}_reliable", ratio.notnull()), _MOST_GROWTH).where(cells[name].notnull(), 0)
+        ratio = (cells[name + SE] ** 2 - floor**2) / room
+    ratio = ratio.where(cells.get(name + RELIABLE, ratio.notnull()), _MOST_GROWTH).where(cells[name].notnull(), 0)
     worst = ratio.transpose(*axes, ...).values.reshape(len(plan.cells), -1).max(axis=1)
     return np.where(worst > 1, np.clip(_MARGIN * worst, _LEAST_GROWTH, _MOST_GROWTH), 1)
 

@@ -13,8 +13,8 @@ from gmdist import Network
 from gmdist.network.inputs import as_inputs
 from gmdist.sampling.ensemble import Ensemble
 from gmdist.stats import mixture
+from gmdist.stats.companions import OF_EVERY_ESTIMATE
 from gmdist.summary import api
-from gmdist.summary.companions import OF_EVERY_ESTIMATE
 from gmdist.summary.declaration import DECLARED, AcrossInputs, Descriptive
 from gmdist.summary.variables import estimates_of
 from tests.test_docs import example_under

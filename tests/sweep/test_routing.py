@@ -197,3 +197,12 @@ def test_the_estimate_for_a_card_does_not_depend_on_what_is_installed_here():
     with pretend_cuda():  # which hides Triton
         (without_triton,) = make_request(spec).needs
     assert make_request(spec).needs[0].gpu_seconds_per_sample == without_triton.gpu_seconds_per_sample
+
+
+@pytest.mark.parametrize(("cards", "shards"), [(1, 1), (8, 1), (100, 1), (1, 8)])
+def test_layered_networks_waste_little_on_cards(cards, shards, tmp_path):
+    layers = ["dense", {"layer": "residual", "repeat": 3, "branch": ["relu", "dense"]}, "dense"]
+    plan = routed(UNIFORM | {"network": {"weights": "uniform", "layers": layers}}, tmp_path, "cuda")
+    runs = [run for shard in range(shards) for run in runs_of(plan, cards, (shard, shards))]
+    assert_each_chunk_once(plan, runs)
+    assert work_over_needed(plan, runs) < 1.1

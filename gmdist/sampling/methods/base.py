@@ -48,7 +48,7 @@ class Workload(NamedTuple):
 class Method(Protocol):
     def blocks(self, device: str) -> Blocks: ...
 
-    def card_block_size(self) -> int:
+    def card_blocks(self) -> Blocks:
         """On a GPU node. Unlike `blocks`, it does not ask what is installed here, so every machine routes alike."""
 
     def workload(self) -> Workload: ...

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from gmdist.stats.companions import RELIABLE, RESOLVED, RESOLVED_AT, SE
 from gmdist.stats.reduction import Statistic
-from gmdist.summary.companions import RELIABLE, RESOLVED, RESOLVED_AT, SE
 from gmdist.summary.declaration import AcrossInputs, declare
 from gmdist.summary.result import CellResult
 from gmdist.summary.sections import Draws, Section, ranges_over

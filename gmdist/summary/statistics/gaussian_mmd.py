@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from gmdist.summary.companions import RESOLVED_AT
+from gmdist.stats.companions import RESOLVED_AT
 from gmdist.summary.declaration import PER_UNIT, Descriptive, Estimated, Missing, Sums, declare, once
 from gmdist.summary.mixing import READOUT_BINS
 from gmdist.summary.tails import OUTPUT, READOUT

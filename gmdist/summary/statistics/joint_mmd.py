@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from gmdist.errors import GmdistError
+from gmdist.stats.companions import BANDWIDTH, RELIABLE, RESOLVED, RESOLVED_AT, SE
 from gmdist.stats.reduction import GROUP, Statistic
-from gmdist.summary.companions import BANDWIDTH, RELIABLE, RESOLVED, RESOLVED_AT, SE
 from gmdist.summary.declaration import AcrossInputs, Missing, declare
 from gmdist.summary.result import CellResult
 from gmdist.summary.sections import Draws, Section

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from gmdist.summary.companions import RESOLVED_AT
+from gmdist.stats.companions import RESOLVED_AT
 from gmdist.summary.declaration import PER_LAYER, PER_UNIT, Estimated, Missing, Sums, declare
 from gmdist.summary.statistics.cdf_distances import FINE_HISTOGRAM
 from gmdist.summary.statistics.gaussian_mmd import CONSTANT_OUTPUT

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING
 
-from gmdist.summary.companions import RESOLVED_AT
+from gmdist.stats.companions import RESOLVED_AT
 from gmdist.summary.declaration import PER_UNIT, Estimated, Missing, Sums, declare
 from gmdist.summary.tails import OUTPUT
 

@@ -34,6 +34,8 @@ class Needs:
     gpu_seconds_per_sample: float | None = None
     #: Whether the CPU does all the work, whichever device is named.
     host_only: bool = False
+    #: A GPU draws this many at a time. It is 1 where it draws any range exactly.
+    gpu_block: int = 1
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:

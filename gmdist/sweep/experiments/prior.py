@@ -58,6 +58,7 @@ class PriorCell:
             ensemble.network.witnesses(),
             gpu_seconds_per_network(method),
             host_only=method.workload().host_only,
+            gpu_block=method.card_blocks().unit,
         )
 
     def draw(self, samples: range, device: str, threads: int) -> dict[str, np.ndarray]:

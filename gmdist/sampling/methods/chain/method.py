@@ -33,12 +33,12 @@ class ChainMethod:
         if plan.norm_only:  # the CPU draws it, whatever the device
             device = "cpu"
         if has_card_kernels(device):
-            return Blocks(card_block_size(plan), 1, by_index=True)
+            return self.card_blocks()
         size = fixed_block_size(plan, device)
         return Blocks(size, BLOCK_SIZES[0] if plan.runs_whole(device) else size)  # one kernel fills whole lanes
 
-    def card_block_size(self) -> int:
-        return card_block_size(self.plan)
+    def card_blocks(self) -> Blocks:
+        return Blocks(card_block_size(self.plan), 1, by_index=True)
 
     def workload(self) -> Workload:
         plan, inputs, work = self.plan, self.plan.inputs.count, work_per_network(self.plan)

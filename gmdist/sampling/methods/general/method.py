@@ -76,8 +76,8 @@ class GeneralMethod:
         size = work.block_size_within(min(10_000, *fitting))
         return Blocks(size, size)
 
-    def card_block_size(self) -> int:
-        return self.blocks("cuda").size
+    def card_blocks(self) -> Blocks:
+        return self.blocks("cuda")
 
     def forward_on(self, device: str) -> Callable[[range], Trace]:
         from gmdist.sampling.backends import backend_for

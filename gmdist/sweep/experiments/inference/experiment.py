@@ -17,6 +17,7 @@ from gmdist.io.own_code.snapshot import Snapshot
 from gmdist.network import Network
 from gmdist.network.template import NetworkTemplate, entries, fields_at
 from gmdist.sampling.identity import canonical_form
+from gmdist.stats.companions import FLOOR, SE
 from gmdist.summary.result import CellResult
 from gmdist.summary.variables import add_note, gather
 from gmdist.sweep.experiments.inference import results as results_of
@@ -164,4 +165,4 @@ class InferenceExperiment:
 def _note_if_out_of_reach(stats: xr.Dataset, score: str, relative_error: float) -> None:
     size = f"{score.partition('_')[0]}_size"
     advice = f"precision: more repeats cannot reach it, since the rows are too few; raise {size}"
-    add_note(stats, stats[f"{score}_se_floor"] > relative_error * stats[score], advice)
+    add_note(stats, stats[score + SE + FLOOR] > relative_error * stats[score], advice)

@@ -6,6 +6,7 @@ import numpy as np
 
 from gmdist.inference import scores
 from gmdist.inference.trials import VARIANCE_BINS, Design
+from gmdist.stats.companions import FLOOR, SE
 from gmdist.summary.result import CellResult
 from gmdist.sweep.store.arrays import ArraySpec
 
@@ -29,9 +30,9 @@ _FITTED = {
 _MEANS = SCORES | OF_TRAINING | OF_NNGP | _FITTED
 LONG_NAMES = {
     **_MEANS,
-    **{f"{name}_se": f"standard error, over repeats, of {text}" for name, text in _MEANS.items()},
-    **{f"{name}_se": f"standard error, over rows and repeats, of {text}" for name, text in SCORES.items()},
-    **{f"{name}_se_floor": f"the part of {name}_se that more repeats cannot lower" for name in SCORES},
+    **{name + SE: f"standard error, over repeats, of {text}" for name, text in _MEANS.items()},
+    **{name + SE: f"standard error, over rows and repeats, of {text}" for name, text in SCORES.items()},
+    **{name + SE + FLOOR: f"the part of {name}_se that more repeats cannot lower" for name in SCORES},
     **{f"{name}_by_group": f"{text}, in each group of rows" for name, text in SCORES.items()},
 }
 DIMENSIONS = ("variance_bin", "validation_group", "test_group")
@@ -41,7 +42,7 @@ NO_ROWS = "standard errors: this store keeps no scores of rows, so their noise i
 
 def describe(name: str) -> tuple[tuple[str, ...], str]:
     """A statistic's own dimensions, and its meaning."""
-    return ("variance_bin",) * (name.removesuffix("_se") in _BINNED), LONG_NAMES[name]
+    return ("variance_bin",) * (name.removesuffix(SE) in _BINNED), LONG_NAMES[name]
 
 
 def _rows(score: str, design: Design) -> int:
@@ -66,9 +67,9 @@ def over_repeats(design: Design, validation_share: float, parts: list[dict[str, 
         if name in SCORES:
             share = 1.0 if name.startswith("test") else validation_share
             variance = scores.variance_of_mean(repeats, _from_rows(name, draws, _rows(name, design), share), share)
-            values[f"{name}_se"], values[f"{name}_se_floor"] = np.sqrt(variance)
+            values[name + SE], values[name + SE + FLOOR] = np.sqrt(variance)
         else:
-            values[f"{name}_se"] = repeats.std(axis=0, ddof=1) / count**0.5 if count > 1 else values[name] * np.nan
+            values[name + SE] = repeats.std(axis=0, ddof=1) / count**0.5 if count > 1 else values[name] * np.nan
     notes = [ONE_REPEAT] if count < 2 else []
     if "test_error_by_group" not in draws:
         notes.append(NO_ROWS)
