@@ -128,7 +128,7 @@ def test_a_sweep_spreads_a_factor_only_if_its_card_is_too_small(two_cards, clien
     two_cards.run(limit_memory, host=host, card=card)
     two_cards.run(pretend_cuda.reset)
     with pretend_cuda.pretend_cuda() as used:
-        ours = gmdist.run(spec, tmp_path / "cards", two_cards)
+        ours = gmdist.run(spec, tmp_path / "cards", two_cards, device="cuda")
     assert not used.has_context
     assert sum(each.operations["linalg_cholesky_ex"] > 0 for each in card_usage(two_cards)) == 1 + spread
     names = ["test_accuracy", "test_error", "validation_error", "predicted_variance"]
