@@ -67,7 +67,7 @@ def summarize(
             yield {name: draws[name].variable[start : min(start + step, samples.stop)].values for name in names}
 
     if ensemble is None:
-        second = module_statistics(shapes["output"], module_extents(shapes["output"]).over(read, shapes, count))
+        second = module_statistics(module_extents(shapes["output"]).over(read, shapes, count))
     else:
         check_columns(shapes["output"])
         extents = network_extents(ensemble).over(read, shapes, count)

@@ -50,7 +50,7 @@ def module_extents(shape: tuple[int, ...]) -> Pass[Extents]:
     return extents_pass(["output"])
 
 
-def module_statistics(shape: tuple[int, ...], extents: Extents) -> Pass[CellResult]:
+def module_statistics(extents: Extents) -> Pass[CellResult]:
     return _statistics(None, extents, JointSettings())
 
 

@@ -73,7 +73,7 @@ def long_name(name: str) -> str:
     return _OF_A_CELL[name] if name in _OF_A_CELL else _VARIABLES[name][1]
 
 
-def assemble(results: Sequence[CellResult], grid: Mapping[str, Any], *, units: bool = True) -> xr.Dataset:
+def assemble(results: Sequence[CellResult], grid: Mapping[str, Any]) -> xr.Dataset:
     """The statistics of networks or modules. A single input, or a single unit, is no dimension."""
     import xarray as xr
 

@@ -90,7 +90,7 @@ class ModuleCell:
         return Pass([*extents.sections, *whole_pass(["output"], repeats).sections], extents.join)
 
     def second_pass(self, first: Any) -> Pass[CellResult]:
-        return module_statistics(self.needs.shapes["output"], first)
+        return module_statistics(first)
 
 
 class ModuleExperiment:
@@ -144,7 +144,7 @@ class ModuleExperiment:
         return {"grid": point}
 
     def assemble(self, results: Sequence[CellResult], coords: dict[str, Any]) -> xr.Dataset:
-        return assemble(results, coords, units=True)
+        return assemble(results, coords)
 
 
 def _plain_argument(name: str, value: Any) -> Any:
