@@ -35,6 +35,8 @@ class Activation:
     outline: tuple[float, ...] = ()
     #: Whether `function` can run inside a compiled kernel.
     compiles: bool = False
+    #: Whether its value at a single point means nothing, as a derivative's. A variance of zero is then a limit.
+    almost_everywhere: bool = False
 
     def witnesses(self, name: str | None = None) -> dict[str, list[float]]:
         """By which a store notices that it has changed. It may be known there by another name."""

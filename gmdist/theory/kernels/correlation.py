@@ -39,6 +39,8 @@ def mean_square(activation: Activation, variances: np.ndarray) -> np.ndarray:
     if activation.sides is not None:
         gaussian_moment = math.prod(range(1, 2 * activation.growth, 2))  # E G^(2p) = (2p − 1)!!
         powers = activation.side_moment(2) * gaussian_moment * variances**activation.growth
+        if activation.almost_everywhere:
+            return powers
         return np.where(variances == 0, 0.0, powers)  # a step is 0 at 0, where 0⁰ would give 1
     if activation.product is not None:
         q = torch.from_numpy(variances)

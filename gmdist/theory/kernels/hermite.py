@@ -79,6 +79,10 @@ class HermiteTable:
         self._end_slopes = np.round(self._log_power(_LOG_VARIANCES[[0, -1]], 1))
         self._uploaded: dict[torch.device, Tensor] = {}
         self._at_zero = float(activation.function(torch.zeros(1, dtype=torch.float64))) ** 2
+        if activation.almost_everywhere:
+            self._at_zero = float(
+                activation.function(torch.tensor([-1e-100, 1e-100], dtype=torch.float64)).square().mean()
+            )
 
     def power(self, variances: np.ndarray) -> np.ndarray:
         """E φ², continued as a power law beyond the table."""
