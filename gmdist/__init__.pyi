@@ -20,6 +20,7 @@ from .summary.api import limit_mixture as limit_mixture
 from .summary.api import summarize as summarize
 from .sweep.api import run as run
 from .sweep.paired import paired_difference as paired_difference
-from .theory.kernels.nngp import nngp_kernel as nngp_kernel
+from .theory.kernels.api import nngp_kernel as nngp_kernel
+from .theory.kernels.api import ntk_kernel as ntk_kernel
 
 __version__: str

@@ -12,6 +12,7 @@ from gmdist.network.layers.base import Defaults, Layer, Shape
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from gmdist.network.limit import Limit, Wide
     from gmdist.network.run import Run
 
 
@@ -53,3 +54,6 @@ class Activation(Layer):
 
     def forward(self, h: Tensor, shape: Shape, run: Run) -> Tensor:
         return run.activate(self.first_activation, h, shape)
+
+    def limit(self, h: Wide, shape: Shape, wide: Limit) -> Wide:
+        return wide.activate(self.first_activation, h)

@@ -13,6 +13,7 @@ from gmdist.network.parameters import MAX_WIDTH, Affine
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from gmdist.network.limit import Limit, Wide
     from gmdist.network.run import Run
 
 _SCALINGS = ("1/sqrt(d)", "1/d")
@@ -93,3 +94,14 @@ class Attention(Weighted):
         scale = self.score_scale / (d if self.scaling == "1/d" else math.sqrt(d))
         averaged = run.attend(queries, keys, values, scale).flatten(2, 3)
         return run.affine(mixer, averaged.unflatten(3, shape.positions))
+
+    def limit(self, h: Wide, shape: Shape, wide: Limit) -> Wide:
+        if self.scaling != "1/d":
+            raise Mismatch(
+                "with 1/sqrt(d) scaling keeps random scores at any width, so its limit is a mixture of Gaussians with "
+                "no one kernel; set scaling='1/d', or sample it"
+            )
+        # Query · key / d tends to the covariance of the input, which is also that of the values.
+        *_, projection, mixer = self.affines(shape)
+        values = wide.affine(projection, h, has_bias=False)
+        return wide.affine(mixer, wide.attend(values, self.score_scale))

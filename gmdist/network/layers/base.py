@@ -1,4 +1,4 @@
-"""What every layer has: a rule for its shape, its affine maps, and a forward pass.
+"""What every layer has: a rule for its shape, its affine maps, a forward pass, and a rule for its kernels.
 
 A forward pass takes a tensor over (input, network, channel, *positions). It holds no parameters. It asks a `Run` to
 apply each affine map, so the sampler draws fresh weights where the trainer uses its own. Torch is imported only inside
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from gmdist.network.activations import Activation
+    from gmdist.network.limit import Limit, Wide
     from gmdist.network.run import Run
 
 #: Each kind of layer, by the name that a table gives it.
@@ -57,12 +58,16 @@ class Defaults(NamedTuple):
 
 
 class Mismatch(GmdistError):
-    """A layer cannot take the shape that it is given. Whoever holds the layer puts its place in front."""
+    """A layer cannot take what it is given. Whoever holds the layer puts its place in front."""
 
     def __init__(self, message: str, *, is_placed: bool = False) -> None:
         super().__init__(message)
         #: Whether the message starts with a place already, as that of a layer inside a block does.
         self.is_placed = is_placed
+
+    def placed(self, field: str, place: int, layer: Layer) -> Mismatch:
+        cause = f".{self}" if self.is_placed else f": {layer.kind} {self}"
+        return Mismatch(f"{field}[{place}]{cause}", is_placed=True)
 
 
 @dataclass(frozen=True)
@@ -96,6 +101,10 @@ class Layer:
     def forward(self, h: Tensor, shape: Shape, run: Run) -> Tensor:
         """It must leave `h` as it is, and treat each input and each network alone."""
         raise NotImplementedError
+
+    def limit(self, h: Wide, shape: Shape, wide: Limit) -> Wide:
+        """The same steps as `forward`, on infinitely many channels. The NNGP and the NTK follow from them."""
+        raise Mismatch("has no rule for its kernels; it can be sampled and trained at finite width")
 
     def values_held(self, shape: Shape) -> float:
         """The size of the largest array that `forward` makes, for one input of one network."""

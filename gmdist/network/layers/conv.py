@@ -14,6 +14,7 @@ from gmdist.network.parameters import Affine, Window
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from gmdist.network.limit import Limit, Wide
     from gmdist.network.run import Run
 
 MAX_SIZE = 10_000
@@ -83,7 +84,14 @@ class Conv(Weighted):
         copies_windows = not affine.laws.weight_law.independent  # a rotation needs them all at once
         return max(affine.fan_in if copies_windows else 0, affine.width) * affine.uses
 
+    def window(self, shape: Shape) -> Window:
+        margins = tuple(self.margins(length) for length in shape.positions)
+        return Window(self.size, self.stride, margins, self.padding == "circular")
+
     def forward(self, h: Tensor, shape: Shape, run: Run) -> Tensor:
         (affine,) = self.affines(shape)
-        margins = tuple(self.margins(length) for length in shape.positions)
-        return run.convolve(affine, h, Window(self.size, self.stride, margins, self.padding == "circular"))
+        return run.convolve(affine, h, self.window(shape))
+
+    def limit(self, h: Wide, shape: Shape, wide: Limit) -> Wide:
+        (affine,) = self.affines(shape)
+        return wide.convolve(affine, h, self.window(shape))

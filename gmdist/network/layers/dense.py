@@ -11,6 +11,7 @@ from gmdist.network.parameters import Affine
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from gmdist.network.limit import Limit, Wide
     from gmdist.network.run import Run
 
 
@@ -45,3 +46,7 @@ class Dense(Weighted):
     def forward(self, h: Tensor, shape: Shape, run: Run) -> Tensor:
         (affine,) = self.affines(shape)
         return run.affine(affine, h)
+
+    def limit(self, h: Wide, shape: Shape, wide: Limit) -> Wide:
+        (affine,) = self.affines(shape)
+        return wide.affine(affine, h)

@@ -11,6 +11,7 @@ from gmdist.network.layers.base import Layer, Shape, mean_along
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from gmdist.network.limit import Limit, Wide
     from gmdist.network.run import Run
 
 
@@ -44,3 +45,6 @@ class LayerNorm(Layer):
         shifted = h - h[:, :, :1]
         centred = run.cancelled(shifted - mean_along(shifted, 2), h)
         return centred * (mean_along(centred.square(), 2) + self.eps).rsqrt()
+
+    def limit(self, h: Wide, shape: Shape, wide: Limit) -> Wide:
+        return wide.normalise(h, self.eps)

@@ -12,6 +12,7 @@ from gmdist.network.layers.conv import MAX_SIZE
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from gmdist.network.limit import Limit, Wide
     from gmdist.network.run import Run
 
 
@@ -53,6 +54,9 @@ class AvgPool(Layer):
             h = run.cancelled(mean_along(windows, axis + 1).squeeze(axis + 1), h)
         return h
 
+    def limit(self, h: Wide, shape: Shape, wide: Limit) -> Wide:
+        return wide.pool(h, (self.size,) * len(shape.positions))
+
 
 @dataclass(frozen=True)
 class GlobalAvgPool(Layer):
@@ -76,6 +80,9 @@ class GlobalAvgPool(Layer):
     def forward(self, h: Tensor, shape: Shape, run: Run) -> Tensor:
         return run.cancelled(mean_along(h.flatten(3), 3).squeeze(3), h)
 
+    def limit(self, h: Wide, shape: Shape, wide: Limit) -> Wide:
+        return wide.pool(h, shape.positions)
+
 
 @dataclass(frozen=True)
 class Flatten(Layer):
@@ -97,3 +104,6 @@ class Flatten(Layer):
 
     def forward(self, h: Tensor, shape: Shape, run: Run) -> Tensor:
         return h.flatten(2)
+
+    def limit(self, h: Wide, shape: Shape, wide: Limit) -> Wide:
+        return wide.flatten(h)

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from gmdist.network.activations import Activation
+    from gmdist.network.limit import Limit, Wide
     from gmdist.network.run import Run
 
 #: This scale keeps the variance bounded at any depth (arXiv:2010.12859).
@@ -116,6 +117,11 @@ class Residual(Layer):
         branch = run.through(steps_through(self.branch, shape), h)
         skip = _scaled(skip, self.skip_scale)
         return run.cancelled(skip + _scaled(branch, self.branch_scale), skip)
+
+    def limit(self, h: Wide, shape: Shape, wide: Limit) -> Wide:
+        skip = wide.through(steps_through(self.skip, shape), h, "skip")
+        branch = wide.through(steps_through(self.branch, shape), h, "branch")
+        return wide.add(skip, branch, (self.skip_scale, self.branch_scale), h)
 
 
 def _scaled(h: Tensor, scale: float) -> Tensor:

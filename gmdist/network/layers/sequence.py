@@ -30,8 +30,7 @@ def steps_through(layers: Sequence[Layer], shape: Shape, field: str = "layers") 
             try:
                 output_shape, affines = _fitted(layer, shape)
             except Mismatch as error:
-                cause = f".{error}" if error.is_placed else f": {layer.kind} {error}"
-                raise Mismatch(f"{field}[{place}]{cause}", is_placed=True) from None
+                raise error.placed(field, place, layer) from None
             steps.append(Step(layer, place, shape, output_shape, affines))
             shape = output_shape
     return steps

@@ -21,22 +21,24 @@ if TYPE_CHECKING:
     from gmdist.summary.subject import Subject
 
 _NAME = "mmd2_joint"
+#: The kernel is made again for each part of the draws, so a costly one is left out.
+_MOST_SECONDS = 10.0
 
 
 def _kernel(ensemble: Ensemble) -> np.ndarray | Missing:
-    from gmdist.theory.kernels.nngp import ONLY_FOR_CHAINS, kernel_tile, prepare, why_no_kernel
+    from gmdist.theory.kernels.kernel import Kernel
 
-    chain, rows = ensemble.network.chain, ensemble.inputs.rows
-    if chain is None:
-        return Missing(ONLY_FOR_CHAINS)
-    if reason := why_no_kernel(chain):
-        return Missing(reason)
+    nngp, rows = Kernel(ensemble.network), ensemble.inputs.rows
     if rows is None:
         return Missing("the NNGP kernel needs fixed inputs")
     try:
-        kernel = kernel_tile(prepare(chain, rows), None, "cpu")
-    except GmdistError:
-        return Missing("the NNGP kernel leaves float64's range")
+        if reason := nngp.program(rows.shape[1:]).why_not_gaussian:
+            return Missing(f"the wide limit's outputs are not independent Gaussians, since {reason}")
+        if (seconds := nngp.seconds_per_pair(rows.shape[1:]) * len(rows) ** 2 / 2) > _MOST_SECONDS:
+            return Missing(f"the NNGP kernel of these inputs would take about {seconds:,.0f} s; use fewer of them")
+        kernel = nngp.points(rows).tile(None)
+    except GmdistError as error:
+        return Missing(f"the NNGP kernel is not known: {error}")
     return kernel if kernel.any() else Missing("the NNGP kernel is zero")
 
 

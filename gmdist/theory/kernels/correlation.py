@@ -48,7 +48,7 @@ def mean_square(activation: Activation, variances: np.ndarray) -> np.ndarray:
     return hermite.hermite_table(activation).power(variances)
 
 
-def _two_sided(activation: Activation) -> tuple[float, float]:
+def two_sided(activation: Activation) -> tuple[float, float]:
     """The correlation of φ(z) with φ(−z), and the weight of the kink at zero."""
     assert activation.sides is not None
     (left, right), power = activation.sides, 2 * activation.side_moment(2)
@@ -114,10 +114,10 @@ def propagate(activation: Activation, cosines: Tensor, rows: Scales, columns: Sc
     device, loops = cosines.device, _loops_for(cosines.device)
     on_cpu, others = device.type == "cpu", _Side(columns, device)
     if on_cpu and activation.sides is not None and activation.growth:
-        cpu_loops.power_layers(cosines.numpy(), rows.shares, columns.shares, activation.growth, *_two_sided(activation))
+        cpu_loops.power_layers(cosines.numpy(), rows.shares, columns.shares, activation.growth, *two_sided(activation))
         return
     if activation.homogeneous:
-        loops.arc_cosine_layers(cosines, _Side(rows, device).shares, others.shares, *_two_sided(activation))
+        loops.arc_cosine_layers(cosines, _Side(rows, device).shares, others.shares, *two_sided(activation))
         return
     series = activation.sides is None and activation.product is None
     step = max(1, _CPU_PATCH // cosines.shape[1]) if on_cpu and not series else len(cosines)
@@ -143,7 +143,7 @@ def by_sides(activation: Activation, c: Tensor) -> Tensor:
     """The correlation after a function that is a power on each side of zero. `cpu_loops` gives the source."""
     if activation.growth == 2:
         return cpu_loops.after_square(c)
-    opposite, kink = _two_sided(activation)
+    opposite, kink = two_sided(activation)
     if activation.growth == 1:
         return torch_loops.arc_cosine(c, opposite, kink)
     return c.acos().mul_((opposite - 1) / math.pi).add_(1)

@@ -20,7 +20,7 @@ TABLE_INTERVALS = 1024
 _LAYERS_STRETCH, _SERIES_STRETCH = 512, 256
 
 
-def _remainder_ratio(u: np.ndarray) -> np.ndarray:
+def remainder_ratio(u: np.ndarray) -> np.ndarray:
     """(sin θ − θ cos θ) / u^(3/2), where u = 1 − cos θ, by its series in θ so that nothing cancels."""
     angle = 2 * np.arcsin(np.sqrt(u / 2))
     terms = ((-1) ** (k + 1) * 2 * k * angle ** (2 * k + 1) / math.factorial(2 * k + 1) for k in range(1, 16))
@@ -30,7 +30,7 @@ def _remainder_ratio(u: np.ndarray) -> np.ndarray:
 def _remainder_polynomial() -> tuple[float, ...]:
     """That ratio as a polynomial in x = 2u − 1, which is good to rounding."""
     x = chebyshev.chebpts1(16)
-    return tuple(chebyshev.cheb2poly(chebyshev.chebfit(x, _remainder_ratio((x + 1) / 2), len(x) - 1)))
+    return tuple(chebyshev.cheb2poly(chebyshev.chebfit(x, remainder_ratio((x + 1) / 2), len(x) - 1)))
 
 
 #: Its coefficients, lowest first.

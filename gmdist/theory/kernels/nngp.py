@@ -9,11 +9,9 @@ import numpy as np
 import torch
 
 from gmdist.errors import GmdistError
-from gmdist.io.numbers import as_rows
 from gmdist.network import Chain, Network
-from gmdist.runtime.devices import resolve_device
-from gmdist.runtime.memory import require_memory
-from gmdist.runtime.threads import default_threads, in_threads
+from gmdist.runtime.progress import Advance, no_progress
+from gmdist.runtime.threads import in_threads
 from gmdist.theory.kernels import cpu_loops, torch_loops
 from gmdist.theory.kernels.correlation import Scales, mean_square, propagate
 
@@ -64,6 +62,25 @@ class Points:
     @property
     def variance(self) -> np.ndarray:
         return self.scales.variances[-1]
+
+    @property
+    def variances(self) -> np.ndarray:
+        return self.variance[None]
+
+    def diagonals(self, device: str, threads: int, advance: Advance) -> np.ndarray:
+        return self.variance[None, None]
+
+    def tile(self, columns: Points | None, device: str = "cpu", threads: int = 1) -> Any:
+        return kernel_tile(self, columns, device, threads)
+
+    def tiles(self, columns: Points | None, device: str = "cpu", threads: int = 1) -> Any:
+        return self.tile(columns, device, threads)[None]
+
+    def fill(self, out: np.ndarray, columns: Points | None, device: str, threads: int, advance: Advance) -> None:
+        if device == "cpu":
+            _fill_on_cpu(out[0, 0], self, columns, threads, advance)
+        else:
+            _fill_by_card(out[0, 0], self, columns, device, advance)
 
     def directions_on(self, device: str) -> torch.Tensor:
         """They are uploaded once, and stay for as long as these points do."""
@@ -144,11 +161,17 @@ def _table_for(rows: Points, columns: Points) -> np.ndarray | None:
 
 def kernel_tile(rows: Points, columns: Points | None, device: str, threads: int = 1) -> Any:
     """A NumPy array on the CPU, a tensor elsewhere. With no `columns`: of `rows` with themselves."""
+    if device != "cpu":
+        return _tile_on_card(rows, columns or rows, device, symmetric=columns is None)
+    out = np.empty((len(rows), len(columns or rows)))
+    _fill_on_cpu(out, rows, columns, threads, no_progress)
+    return out
+
+
+def _fill_on_cpu(out: np.ndarray, rows: Points, columns: Points | None, threads: int, advance: Advance) -> None:
     symmetric = columns is None
     columns = columns or rows
-    if device != "cpu":
-        return _tile_on_card(rows, columns, device, symmetric=symmetric)
-    out, std, others_std = np.empty((len(rows), len(columns))), np.sqrt(rows.variance), np.sqrt(columns.variance)
+    std, others_std = np.sqrt(rows.variance), np.sqrt(columns.variance)
     table = _table_for(rows, columns)
 
     def fill(start: int) -> None:
@@ -162,11 +185,11 @@ def kernel_tile(rows: Points, columns: Points | None, device: str, threads: int 
             if missed.any():
                 c[missed] = _at_cosines(rows, c[missed])
         cpu_loops.place(c, std, others_std, out, start, symmetric)
+        advance(len(c) * (end - (len(c) - 1) / 2 if symmetric else end))
 
     in_threads(fill, range(0, len(rows), _ROWS_AT_ONCE)[::-1], threads)  # a triangle's longest rows go first
     if symmetric:
         np.fill_diagonal(out, rows.variance)
-    return out
 
 
 def _tile_on_card(rows: Points, columns: Points, device: str, *, symmetric: bool) -> torch.Tensor:
@@ -189,11 +212,10 @@ def _tile_on_card(rows: Points, columns: Points, device: str, *, symmetric: bool
     return c
 
 
-def _kernel_by_card(rows: Points, columns: Points | None, device: str) -> np.ndarray:
+def _fill_by_card(out: np.ndarray, rows: Points, columns: Points | None, device: str, advance: Advance) -> None:
     """Tile by tile, so that the card holds little. With no `columns`, only those up to the diagonal are made."""
     symmetric = columns is None
     columns = columns or rows
-    out = np.empty((len(rows), len(columns)))
     for top in range(0, len(rows), _CARD_TILE):
         down = slice(top, top + _CARD_TILE)
         some_rows = rows[down]
@@ -204,54 +226,4 @@ def _kernel_by_card(rows: Points, columns: Points | None, device: str) -> np.nda
                 out[across, down] = out[down, across].T
         if symmetric:
             out[down, down] = kernel_tile(some_rows, None, device).cpu().numpy()
-    return out
-
-
-def nngp_kernel(
-    network: Network, x1: Any, x2: Any = None, *, diagonal: bool = False, device: object = "cpu"
-) -> np.ndarray:
-    """The covariance of the outputs at rows `x1` and `x2` as every hidden layer grows, in float64.
-
-    Parameters
-    ----------
-    network : Network
-        Its own widths are not used.
-    x1 : array_like of shape (n1, features)
-    x2 : array_like of shape (n2, features), optional
-        By default it is `x1`.
-    diagonal : bool, default False
-        Whether to give only the variance at each row of `x1`.
-    device : str, default "cpu"
-        Where the work is done: "cpu", "cuda" or "auto".
-
-    Returns
-    -------
-    numpy.ndarray
-        Of shape (n1, n2), or (n1,) with `diagonal`.
-
-    Examples
-    --------
-    >>> import gmdist
-    >>> gmdist.nngp_kernel(gmdist.Network(depth=1), [[1.0, 0.0], [0.0, 1.0]]).round(3)
-    array([[1.   , 0.318],
-           [0.318, 1.   ]])
-    """
-    chain = require_kernel(network)
-    x1 = as_rows("x1", x1)
-    x2 = None if x2 is None else as_rows("x2", x2)
-    device = resolve_device(device)
-    if diagonal:
-        if x2 is not None:
-            raise GmdistError("x2: cannot be given with diagonal=True; leave it out")
-        return prepare(chain, x1).variance
-    if x2 is not None and x2.shape[1] != x1.shape[1]:
-        raise GmdistError(f"x2: has {x2.shape[1]} features, but x1 has {x1.shape[1]}; they must agree")
-    partners = len(x1 if x2 is None else x2)
-    require_memory(
-        "x1", 8 * len(x1) * partners, "the kernel", "use fewer rows, or NNGPRegressor, which keeps half of it"
-    )
-    rows = prepare(chain, x1, partners)
-    columns = None if x2 is None else prepare(chain, x2)
-    if device == "cpu":
-        return np.asarray(kernel_tile(rows, columns, device, default_threads()))
-    return _kernel_by_card(rows, columns, device)
+        advance(len(some_rows) * (top + (len(some_rows) + 1) / 2 if symmetric else len(columns)))
