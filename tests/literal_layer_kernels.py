@@ -138,9 +138,9 @@ RULES = {
     "abs": two_slopes(-1, 1),
     "leaky_relu(0.2)": two_slopes(0.2, 1),
     "leaky_relu(0.25)": two_slopes(0.25, 1),
-    # A jump has no NTK.
-    "step": lambda a, b, c: ((np.pi - angle(a, b, c)) / (2 * np.pi) * (a * b > 0), np.nan),
-    "sign": lambda a, b, c: (1 - 2 * angle(a, b, c) / np.pi, np.nan),
+    # No gradient passes a jump.
+    "step": lambda a, b, c: ((np.pi - angle(a, b, c)) / (2 * np.pi) * (a * b > 0), 0.0),
+    "sign": lambda a, b, c: (1 - 2 * angle(a, b, c) / np.pi, 0.0),
     "square": lambda a, b, c: (a * b + 2 * c * c, 4 * c),
     "erf": erf,
     "sin": sin,

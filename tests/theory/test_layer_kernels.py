@@ -132,8 +132,7 @@ def test_every_activation_follows_its_rule(name):
     # The reference for elu is slow.
     layers = ["conv", name, *([] if name == "elu" else ["conv", name]), *POOLED]
     network = Network(layers=layers, weight_variance=1.3, bias_variance=0.1)
-    kinds = ["nngp"] if name in ("step", "sign") else BOTH
-    assert_follows_the_rules(network, normal(2, 3, 2 if name == "elu" else 4), kinds)
+    assert_follows_the_rules(network, normal(2, 3, 2 if name == "elu" else 4))
 
 
 def bump(z):
@@ -184,9 +183,11 @@ DEEP = {
 @pytest.mark.parametrize("weight_variance", [1, 2, 4])
 @pytest.mark.parametrize(("layer", "ending", "shape"), DEEP.values(), ids=DEEP)
 def test_depth_200(layer, ending, shape, weight_variance):
-    """The kernels reach 2^±200, which is beyond float32's range."""
-    network = Network(layers=[layer, "relu"] * 200 + ending, weight_variance=weight_variance)
-    x = normal(3, *shape)
+    """The hidden kernels reach 2^±200, far beyond float32's range. The last layer brings them back."""
+    hidden, x = [layer, "relu"] * 200 + ending[:-1], normal(3, *shape)
+    size = literal_kernels(Network(layers=hidden, weight_variance=weight_variance), x)["nngp"][-1].max()
+    last = {"layer": "dense", "weight_variance": 1 / size}
+    network = Network(layers=[*hidden, last], weight_variance=weight_variance)
     for kind, (*_, expected) in literal_kernels(network, x).items():
         # Inputs grow parallel with depth, and each layer adds its own rounding.
         for dtype, tolerance in (("float64", 1e-8), ("float32", 2e-4 if kind == "nngp" else 1e-2)):
@@ -259,7 +260,8 @@ def test_layers_before_the_first_weights_act_on_the_inputs(first, function):
 
 @given(st.sampled_from(["flatten", "pool"]), st.sampled_from(BOTH), st.sampled_from(DTYPES), st.integers(-100, 100))
 def test_without_biases_relu_kernels_follow_the_units(name, kind, dtype, exponent):
-    network, x, unit = Network(layers=BODIES[name]), normal(3, 2, 3, 4), math.pi * 10.0**exponent
+    network, x = Network(layers=BODIES[name]), normal(3, 2, 3, 4)
+    unit = math.pi * 10 ** (exponent if dtype == "float64" else exponent / 10)
     expected = kernel(kind, network, x)
     found = kernel(kind, network, unit * x, dtype=dtype) / unit**2
     assert_close(found, expected, sizes_of(expected), TOLERANCE[kind, dtype])

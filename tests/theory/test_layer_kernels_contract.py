@@ -47,8 +47,6 @@ CASES = {
 }
 for name in activations.NAMES:
     CASES[name] = tuple([layer("dense", width=512), each] for each in (name, "sin" if name != "sin" else "tanh"))
-#: Their gradients are zero, and their limit's are infinite.
-JUMPS = ("step", "sign")
 
 
 def network_of(hidden, outputs=1):
@@ -118,7 +116,7 @@ def empirical_ntks(name):
     return {"ntk": np.tensordot(variances, products, 1), "standard": products.sum(0)}
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if name not in JUMPS])
+@pytest.mark.parametrize("name", CASES)
 def test_gradients_of_wide_literal_networks_give_the_ntk(name):
     assert_agrees_with_its_rule_alone(empirical_ntks(name)["ntk"], lambda each: gmdist.ntk_kernel(each, X), CASES[name])
 

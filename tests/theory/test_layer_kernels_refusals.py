@@ -74,9 +74,10 @@ def test_the_standard_parameterization_needs_widths(layers):
     assert message.startswith("layers[") and "width" in message and "standard" in message
 
 
-@pytest.mark.parametrize("name", ["step", "sign"])
-def test_a_jump_has_no_ntk(name):
-    assert refusal(ntk_kernel, Network(layers=["conv", name, *POOLED]), X).startswith("layers[1]:")
+@pytest.mark.parametrize("unit", [1e-30, 1e30])
+def test_a_kernel_that_float32_cannot_hold_is_refused(unit):
+    message = refusal(nngp_kernel, Network(layers=["conv", "relu", *POOLED]), unit * X, dtype="float32")
+    assert message.startswith("dtype:") and "float64" in message
 
 
 ALLOWED = {
