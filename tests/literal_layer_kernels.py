@@ -96,8 +96,7 @@ def erf(a, b, c):
 
 
 def sin(a, b, c):
-    difference, total = np.exp(c - (a + b) / 2), np.exp(-c - (a + b) / 2)
-    return (difference - total) / 2, (difference + total) / 2
+    return np.exp(-(a + b) / 2) * np.sinh(c), np.exp(-(a + b) / 2) * np.cosh(c)
 
 
 def gelu(a, b, c):
