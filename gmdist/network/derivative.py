@@ -3,14 +3,22 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from functools import lru_cache
 
 import torch
 from torch import Tensor
 
-from gmdist.network import survey
+from gmdist.network import own
 from gmdist.network.activation_record import Activation
+
+#: A function that autograd cannot follow is differenced this often, with each of these steps.
+_DIFFERENCES, _STEPS = 6, (2.0**-8, -(2.0**-8), 2.0**-15, -(2.0**-15))
+#: Beyond this size the steps grow with the argument.
+_FAR = 4096
+#: A smaller change of slope is not listed among the jumps.
+_LEAST_KINK = 1e-6
 
 
 def _erf_slope_product(c: Tensor, p: Tensor, q: Tensor) -> Tensor:
@@ -91,12 +99,50 @@ def _of_powers(sides: tuple[float, float], growth: int) -> Activation | None:
 
 
 def _of_own(activation: Activation) -> Activation | None:
-    def function(z: Tensor) -> Tensor:
-        with torch.inference_mode(False), torch.enable_grad():
-            z = z.clone().requires_grad_()
-            values = activation.function(z)
-            return torch.autograd.grad(values.sum(), z)[0] if values.requires_grad else torch.zeros_like(z)
+    def slope(z: Tensor) -> Tensor:
+        slopes = torch.full_like(z, math.nan) if activation.from_numpy else _by_autograd(activation.function, z)
+        # Autograd also gives NaN where a branch that is not taken overflows.
+        unknown = slopes.isnan()
+        if unknown.any():
+            slopes[unknown] = _by_differences(activation.function, z[unknown].double()).to(z.dtype)
+        return slopes
 
-    if not any(survey.outline(function)):
+    record = own.describe("", slope)
+    if not any(record.outline):
         return None
-    return Activation("", function, growth=max(activation.growth - 1, 0), smooth=False, jumps=survey.jumps(function))
+    # Rounding and fast oscillation can look like jumps from afar.
+    places = torch.tensor(record.jumps, dtype=torch.float64)
+    is_real = (slope(places * (1 + 1e-12)) - slope(places * (1 - 1e-12))).abs() > _LEAST_KINK
+    return replace(record, jumps=tuple(places[is_real].tolist()), witness=(), outline=())
+
+
+def _by_autograd(function: Callable[[Tensor], Tensor], z: Tensor) -> Tensor:
+    """NaN if autograd cannot follow the function."""
+    with torch.inference_mode(False), torch.enable_grad():
+        z = z.detach().clone().requires_grad_()
+        total = function(z).sum()
+        try:
+            return torch.autograd.grad(total, z)[0].clone()
+        except RuntimeError:
+            return torch.full_like(z, math.nan)
+
+
+def _by_differences(function: Callable[[Tensor], Tensor], z: Tensor) -> Tensor:
+    """By Newton's series h φ′ = Δ − Δ²/2 + Δ³/3 − …, on whichever side and with whichever step its last terms are least.
+
+    One side of a point is free of kinks and jumps, so this holds right up to them.
+    """
+    counts = torch.arange(_DIFFERENCES + 1, dtype=z.dtype, device=z.device)[:, None]
+    stretch = (z.abs() / _FAR).clamp(min=1).log2().floor().exp2()  # a power of two, so that z + h is seldom rounded
+    best, least_error = torch.zeros_like(z), torch.full_like(z, math.inf)
+    for step in _STEPS:
+        differences = function(z + counts * step * stretch)
+        error, slope = differences.abs().amax(0) * torch.finfo(z.dtype).eps * 2**_DIFFERENCES, torch.zeros_like(z)
+        for order in range(1, _DIFFERENCES + 1):
+            differences = differences.diff(dim=0)
+            slope -= differences[0] * ((-1) ** order / order)
+            if order >= _DIFFERENCES - 1:
+                error += differences[0].abs()
+        best = torch.where(error / abs(step) < least_error, slope / (step * stretch), best)
+        least_error = least_error.fmin(error / abs(step))
+    return best

@@ -23,7 +23,8 @@ _REGISTERED: dict[str, Activation] = {}
 #: For each "module:function", the functions that it has meant in this process, with their records; the latest last.
 _NAMED: dict[str, deque[tuple[Callable[[Any], Any], Activation]]] = defaultdict(lambda: deque(maxlen=16))
 _CALLABLE = "callable:"
-#: Half the step of the central difference that differentiates a NumPy function.
+#: Half the step of the central difference that gives autograd a NumPy function's slope.
+#: Critical variances depend on it, and key the random streams. The kernels use the finer rule of `derivative.py`.
 _HALF_STEP = 1e-3
 #: A function is tried at sizes from 1e-12 to 1e12, at this many points a decade.
 _DECADES, _PER_DECADE = 12, 100
@@ -46,7 +47,7 @@ def register(function: Callable[[Any], Any], known_as: str | None = None) -> str
     label = getattr(function, "__name__", type(function).__name__)
     if isinstance(function, torch.nn.Module) and any("Dropout" in type(each).__name__ for each in function.modules()):
         raise GmdistError(f"activation: {label} is random, so it is no activation; sample it with sample_module")
-    on_tensors = _on_tensors(label, function)
+    on_tensors, from_numpy = _on_tensors(label, function)
     outline = survey.outline(on_tensors)
     if known_as is None:
         values = on_tensors(torch.from_numpy(np.sinh(np.linspace(-6, 6.1, 999)))).float()
@@ -57,7 +58,7 @@ def register(function: Callable[[Any], Any], known_as: str | None = None) -> str
     if known_as not in _REGISTERED or _REGISTERED[known_as].outline != outline:
         name = _Name(known_as)
         name.function = function
-        _REGISTERED[name] = _describe(name, on_tensors)
+        _REGISTERED[name] = describe(name, on_tensors, from_numpy)
     return _REGISTERED[known_as].name
 
 
@@ -81,13 +82,16 @@ def own_activation(name: str) -> Activation:
     for known, record in list(_NAMED[name]):
         if known == function:
             return record
-    record = _describe(name, _on_tensors(name, function))
+    record = describe(name, *_on_tensors(name, function))
     _NAMED[name].append((function, record))
     return record
 
 
-def _on_tensors(name: str, function: Callable[[Any], Any]) -> Callable[[Tensor], Tensor]:
-    """The function on tensors of any float type and device, differentiable, and leaving its argument alone."""
+def _on_tensors(name: str, function: Callable[[Any], Any]) -> tuple[Callable[[Tensor], Tensor], bool]:
+    """The function on tensors of any float type and device, differentiable, and leaving its argument alone.
+
+    With it comes whether it goes through NumPy.
+    """
     if isinstance(function, type):
         function = function()
 
@@ -123,7 +127,7 @@ def _on_tensors(name: str, function: Callable[[Any], Any]) -> Callable[[Tensor],
             raise GmdistError(
                 f"activation: {name} must give one finite number for each element, from that element alone"
             )
-        return wrapped if survey.holds_in_float32(wrapped) else _in_float64(wrapped)
+        return wrapped if survey.holds_in_float32(wrapped) else _in_float64(wrapped), wrapped is with_numpy
     raise GmdistError(f"activation: {name} must take a torch tensor or a NumPy array, but raised {failure!r:.200}")
 
 
@@ -131,7 +135,8 @@ def _in_float64(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tens
     return lambda z: function(z.double()).to(z.dtype)
 
 
-def _describe(name: str, function: Callable[[Tensor], Tensor]) -> Activation:
+def describe(name: str, function: Callable[[Tensor], Tensor], from_numpy: bool = False) -> Activation:
+    """The record of a function on tensors."""
     ladder = torch.logspace(-_DECADES, _DECADES, 2 * _DECADES * _PER_DECADE + 1, dtype=torch.float64)
     sizes = torch.cat([ladder, torch.ones(1, dtype=torch.float64)])  # the last is exactly 1
     left, right = function(-sizes), function(sizes)
@@ -142,6 +147,7 @@ def _describe(name: str, function: Callable[[Tensor], Tensor]) -> Activation:
         odd=_same(left, -right),
         witness=tuple(witness.tolist()),
         outline=survey.outline(function),
+        from_numpy=from_numpy,
     )
     sides = float(left[-1]), float(right[-1])
     is_linear_on_each_side = _same(left, sides[0] * sizes) and _same(right, sides[1] * sizes)

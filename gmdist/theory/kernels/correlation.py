@@ -158,13 +158,8 @@ def _by_series(activation: Activation, c: Tensor, rows: _Side, columns: _Side, l
         return
     # The series is cut short, so entries that its rest could move are integrated instead.
     p, q = rows.variances[layer], columns.variances[layer]
-    rest_bound = c.abs() ** terms * torch.hypot(*own[-2:])[:, None] * torch.hypot(*others[-2:])
-    i, j = (rest_bound > hermite.TOLERANCE).nonzero(as_tuple=True)
-    if len(i):
-        # The series is exact for equal inputs, and the integral's own error would part them.
-        (apart,) = ((c[i, j] < 1) | ((p[i] - q[j]).abs() > 1e-12 * p[i])).nonzero(as_tuple=True)
-        i, j = i[apart], j[apart]
-    integrals = hermite.integrate(activation, c[i, j], p[i], q[j]) if len(i) else None
+    i, j = hermite.doubtful_entries(c, p[:, None], q, own[:, :, None], others)
+    integrals = hermite.integrated_correlations(activation, c[i, j], p[i], q[j]) if len(i) else None
     loops.mehler_series(c, own, others)
     if integrals is not None:
-        c[i, j] = integrals * rows.inverse_sizes[layer, i] * columns.inverse_sizes[layer, j]
+        c[i, j] = integrals

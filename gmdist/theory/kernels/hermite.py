@@ -2,136 +2,167 @@
 
 That is the dual activation of Daniely, Frostig and Singer, arXiv:1602.05897, with a variance for each argument.
 
-Where the series has not converged, which takes a large variance and c near ±1, a double integral takes over.
+Where the series has not converged, which takes c near ±1 and a large variance or a kink, `cells.py` takes over.
 """
 
 import math
-from functools import lru_cache
+from functools import cache, lru_cache
 
 import numpy as np
 import torch
 from scipy.interpolate import BSpline, make_interp_spline
+from scipy.ndimage import binary_dilation
 from torch import Tensor
 
 from gmdist.network import Activation
-from gmdist.network.quadrature import unit_rule
+from gmdist.runtime.lanes import LANES
+from gmdist.theory.kernels import cells, dual_loops, integrals
+from gmdist.theory.kernels.dual_loops import DEGREE, HERMITE_STEP, NODES, REACH
 
 MAX_TERMS = 512
 #: The share of E φ² that a series may leave out.
 _NEGLIGIBLE = 1e-10
 #: An entry whose error could exceed this share is integrated instead.
-TOLERANCE = 2e-8
-#: The knots of the spline in log q, and its degree.
+TOLERANCE = 1e-9
+#: The first knots of the spline in log q.
 _LOG_VARIANCES = np.arange(-40, 40.01, 0.125)
-_DEGREE = 7
-#: Entries that are integrated at once. The CPU's must fit its cache, and a card's must be worth their launches.
-_AT_ONCE_ON_CPU, _AT_ONCE_ON_CARD = 16, 512
-#: The double integral ends at this radius, in standard deviations.
-_RADIUS = 8.5
+#: Where the spline is off by this between two knots, one is put between them, up to this many times.
+#: That happens for a kink away from zero, whose coefficients oscillate in q.
+_SPLINE_TOLERANCE, _MOST_HALVINGS = 5e-10, 5
 
 
-def _half_line(smooth: bool) -> tuple[np.ndarray, np.ndarray]:
-    """Gauss-Legendre panels for ∫ f(g) N(g) dg over g > 0: graded towards zero, then a wavelength of the last term."""
-    step = 0.25 if smooth else 0.02
-    edges = np.r_[0, np.geomspace(1e-10, step, 32 if smooth else 200)[:-1], np.arange(step, 13, step)]
-    nodes, weights = np.polynomial.legendre.leggauss(16)
-    halves = np.diff(edges)[:, None] / 2
-    g = (edges[:-1, None] + halves * (1 + nodes)).ravel()
-    return g, (halves * weights).ravel() * np.exp(-g * g / 2) / math.sqrt(2 * math.pi)
+def log_variances(variances: np.ndarray) -> np.ndarray:
+    """Held inside the table, beyond which φ is taken to keep its shape. NaN goes to its start."""
+    return np.minimum(np.log(np.fmax(variances, math.exp(_LOG_VARIANCES[0]))), _LOG_VARIANCES[-1])
 
 
-def _logs(variances: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """As they are, and held inside the table."""
-    logs = np.log(np.maximum(variances, math.ulp(0)))
-    return logs, logs.clip(_LOG_VARIANCES[0], _LOG_VARIANCES[-1])
+@cache
+def _hermite_functions() -> np.ndarray:
+    """The orthonormal Hermite polynomials times the Gaussian density, as a Legendre series on each panel.
 
-
-def _hermite_polynomials(g: np.ndarray) -> np.ndarray:
-    """Over (degree, point). They are orthonormal under the standard Gaussian."""
-    basis = np.ones((MAX_TERMS, len(g)))
-    basis[1] = g
+    Over (panel and Legendre degree, Hermite degree).
+    """
+    g = np.arange(-REACH, REACH, HERMITE_STEP)[:, None] + HERMITE_STEP * (1 + NODES) / 2
+    values = np.empty((MAX_TERMS, *g.shape))
+    values[0] = np.exp(-g * g / 2) / math.sqrt(2 * math.pi)
+    values[1] = g * values[0]
     for k in range(2, MAX_TERMS):
-        basis[k] = (g * basis[k - 1] - math.sqrt(k - 1) * basis[k - 2]) / math.sqrt(k)
-    return basis
+        values[k] = (g * values[k - 1] - math.sqrt(k - 1) * values[k - 2]) / math.sqrt(k)
+    to_series = np.linalg.inv(np.polynomial.legendre.legvander(NODES, len(NODES) - 1))
+    return (values.reshape(-1, len(NODES)) @ to_series.T).reshape(MAX_TERMS, -1).T
+
+
+def _rows(activation: Activation, logs: np.ndarray) -> np.ndarray:
+    """For each log variance: log E φ², the even and the odd part's share of E φ², and the coefficients over √(E φ²)."""
+    function, stds = integrals.fitted(activation).pieces, np.exp(logs / 2)
+    total = integrals.powers(activation, logs)[:, None]
+    same, opposite = (integrals.mean_product_of_multiples(activation, stds, each) for each in (stds, -stds))
+    moments = dual_loops.legendre_moments(function.edges, function.coefficients, stds)
+    coefficients = moments.reshape(len(logs), -1) @ _hermite_functions() / np.sqrt(total)
+    rows = np.hstack([np.log(total), np.c_[same + opposite, same - opposite] / (2 * total), coefficients])
+    if activation.odd:  # so that orthogonal inputs stay exactly so
+        rows[:, 1::2] = 0
+    return rows
+
+
+def _tabulate(activation: Activation) -> tuple[np.ndarray, np.ndarray, BSpline]:
+    """Knots, `_rows` at them, and a spline through those that holds between the knots too."""
+    knots, rows = _LOG_VARIANCES, _rows(activation, _LOG_VARIANCES)
+    spline = make_interp_spline(knots, rows, k=DEGREE)
+    # Beyond this, φ is not known well enough for more knots to help.
+    highest = 2 * math.log(max(integrals.fitted(activation).pieces.resolved, 100) / 8)
+    middles = (knots[:-1] + knots[1:]) / 2
+    for _ in range(_MOST_HALVINGS):
+        exact = _rows(activation, middles)
+        is_off = (np.linalg.norm(spline(middles) - exact, axis=1) > _SPLINE_TOLERANCE) & (middles < highest)
+        if not is_off.any():
+            break
+        added = binary_dilation(is_off, iterations=DEGREE // 2)  # since a knot's error spreads to its neighbours
+        order = np.r_[knots, middles[added]].argsort()
+        is_new = order >= len(knots)
+        knots, rows = np.r_[knots, middles[added]][order], np.r_[rows, exact[added]][order]
+        spline = make_interp_spline(knots, rows, k=DEGREE)
+        middles = ((knots[:-1] + knots[1:]) / 2)[is_new[:-1] | is_new[1:]]
+    return knots, rows, spline
 
 
 class HermiteTable:
     """The coefficients of φ(√q g), over √(E φ²), interpolated in log q."""
 
     def __init__(self, activation: Activation) -> None:
-        g, weights = _half_line(activation.smooth)
-        basis = _hermite_polynomials(g)
-        z = torch.from_numpy(np.exp(_LOG_VARIANCES / 2)[:, None] * g)
-        right, left = (activation.function(side).nan_to_num().clamp(-1e140, 1e140).numpy() for side in (z, -z))
-        parts = [(right + left) / 2, (right - left) / 2]  # even and odd, which have the terms of that parity
-        powers = np.stack([2 * part**2 @ weights for part in parts], axis=1)
-        total = powers.sum(axis=1, keepdims=True)
-        if not activation.smooth:  # a user's function may vanish near zero, and its logarithm is taken below
-            total += 1e-14 * np.exp(_LOG_VARIANCES.clip(max=0))[:, None]
-        coefficients = np.empty((len(z), MAX_TERMS))
-        for parity, part in enumerate(parts):
-            coefficients[:, parity::2] = 2 * (part * weights) @ basis[parity::2].T / np.sqrt(total)
-        left_out = powers.sum(axis=1, keepdims=True) / total - np.cumsum(coefficients**2, axis=1)
+        self._knots, rows, spline = _tabulate(activation)
+        left_out = rows[:, 1:3].sum(axis=1, keepdims=True) - np.cumsum(rows[:, 3:] ** 2, axis=1)
         needed = (left_out > _NEGLIGIBLE).sum(axis=1)
         self._terms = np.minimum(needed // 2 * 2 + 2, MAX_TERMS)  # the next even number, since terms go in pairs
-        self._series = make_interp_spline(_LOG_VARIANCES, np.hstack([powers / total, coefficients]), k=_DEGREE)
-        self._log_power = make_interp_spline(_LOG_VARIANCES, np.log(total[:, 0]), k=_DEGREE)
+        self._series = BSpline(spline.t, np.ascontiguousarray(spline.c[:, 1:]), DEGREE)
+        self._log_power = BSpline(spline.t, np.ascontiguousarray(spline.c[:, 0]), DEGREE)
         self._end_slopes = np.round(self._log_power(_LOG_VARIANCES[[0, -1]], 1))
         self._uploaded: dict[torch.device, Tensor] = {}
-        self._at_zero = float(activation.function(torch.zeros(1, dtype=torch.float64))) ** 2
-        if activation.almost_everywhere:
-            self._at_zero = float(
-                activation.function(torch.tensor([-1e-100, 1e-100], dtype=torch.float64)).square().mean()
-            )
+        beside_zero = [-1e-100, 1e-100] if activation.almost_everywhere else [0.0]
+        self._at_zero = float(activation.function(torch.tensor(beside_zero, dtype=torch.float64)).square().mean())
 
     def power(self, variances: np.ndarray) -> np.ndarray:
         """E φ², continued as a power law beyond the table."""
-        logs, inside = _logs(variances)
+        logs = np.log(np.maximum(variances, math.ulp(0)))
+        inside = logs.clip(_LOG_VARIANCES[0], _LOG_VARIANCES[-1])
         slope_below, slope_above = self._end_slopes
         value = np.exp(self._log_power(inside) + (logs - inside) * np.where(logs > inside, slope_above, slope_below))
         return np.where(variances > 0, value, self._at_zero)
 
     def terms(self, *variances: np.ndarray) -> int:
         """How many the series needs, anywhere in the range of these variances."""
-        knots = np.searchsorted(_LOG_VARIANCES, _logs(np.concatenate(variances))[1])
+        ends = [[np.fmin.reduce(each, axis=None), np.fmax.reduce(each, axis=None)] for each in variances if each.size]
+        knots = np.searchsorted(self._knots, log_variances(np.array(ends)))
         return int(self._terms[max(knots.min() - 1, 0) : knots.max() + 1].max())
 
     def coefficients(self, variances: np.ndarray, terms: int) -> np.ndarray:
         """Over (terms + 2, point). The last two hold all that is left of each parity, so that c = ±1 is exact."""
-        series = self._series
-        values = BSpline(series.t, series.c[:, : terms + 2], series.k)(_logs(variances)[1]).T
-        shares, kept = values[:2], values[2:]
-        left = [shares[parity] - (kept[parity::2] ** 2).sum(axis=0) for parity in (0, 1)]
-        return np.vstack([kept, np.sqrt(np.maximum(left, 0))])
+        assert terms <= MAX_TERMS
+        values = np.empty(len(variances) * (terms + 2) + 2 * LANES)
+        dual_loops.coefficients(self._series.t, self._series.c, log_variances(variances), terms, values)
+        return values[: -2 * LANES].reshape(-1, terms + 2).T
+
+    def sums(self, c: np.ndarray, p: np.ndarray, q: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The series over (matrix, row, column), and where it is in doubt. There its value is left unset.
+
+        p is over (matrix, row) and q over (matrix, column).
+        """
+        c, log_p, log_q = (np.ascontiguousarray(each) for each in (c, log_variances(p), log_variances(q)))
+        return dual_loops.mehler_sums(self._series.t, self._series.c, c, log_p, log_q, self.terms(p, q), TOLERANCE)
 
     def spline_basis(self, variances: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For each variance, along a new last axis: which of the spline's rows it mixes, and their weights."""
-        basis = BSpline.design_matrix(_logs(variances.ravel())[1], self._series.t, _DEGREE)
+        basis = BSpline.design_matrix(log_variances(variances.ravel()), self._series.t, DEGREE)
         return basis.indices.reshape(*variances.shape, -1), basis.data.reshape(*variances.shape, -1)
 
     def spline_on(self, device: torch.device) -> Tensor:
         """The spline's rows. Each has the even and the odd part's share of E φ², and then the coefficients."""
         if device not in self._uploaded:
-            self._uploaded[device] = torch.tensor(np.ascontiguousarray(self._series.c), device=device)
+            self._uploaded[device] = torch.tensor(self._series.c, device=device)
         return self._uploaded[device]
 
 
 hermite_table = lru_cache(maxsize=32)(HermiteTable)
 
 
+def doubtful_entries(c: Tensor, p: Tensor, q: Tensor, own: Tensor, others: Tensor) -> tuple[Tensor, ...]:
+    """The indices at which the series is in doubt. `own` and `others` are `coefficients`; all broadcast against c."""
+    rest_bound = c.abs() ** (len(own) - 2) * torch.hypot(*own[-2:]) * torch.hypot(*others[-2:])
+    at = (rest_bound > TOLERANCE).nonzero(as_tuple=True)
+    if not len(at[0]):
+        return at
+    p, q = p.expand_as(c)[at], q.expand_as(c)[at]
+    (apart,) = ((c[at] < 1) | ((p - q).abs() > 1e-12 * p)).nonzero(as_tuple=True)  # for equal inputs it is exact
+    return tuple(each[apart] for each in at)
+
+
+def integrated_correlations(activation: Activation, c: Tensor, p: Tensor, q: Tensor) -> Tensor:
+    """Of φ(u) with φ(v), for vectors of entries, without the series. The CPU does the work."""
+    cosines, *variances = torch.stack([c, p, q]).cpu().numpy()
+    return torch.from_numpy(cells.correlations(activation, cosines, *map(log_variances, variances))).to(c.device)
+
+
 def integrate(activation: Activation, c: Tensor, p: Tensor, q: Tensor) -> Tensor:
-    """E φ(u)φ(v) for vectors of entries, in polar coordinates, with the kinks at the ends of the arcs."""
-    nodes, weights = (torch.from_numpy(each).to(c.device) for each in unit_rule(0.1 if activation.smooth else 0.05))
-    radius = _RADIUS * nodes
-    radial = _RADIUS * weights * radius * (-radius * radius / 2).exp() / (2 * math.pi)
-    results, at_once = [], _AT_ONCE_ON_CPU if c.is_cpu else _AT_ONCE_ON_CARD
-    for angle, left, right in zip(*(each.split(at_once) for each in (c.acos(), p.sqrt(), q.sqrt())), strict=True):
-        total = torch.zeros_like(angle)
-        for arc, sign in ((angle, -1), (math.pi - angle, 1)):  # where u and v differ in sign, and where they agree
-            u = (left[:, None] * (arc[:, None] * nodes).sin())[..., None] * radius
-            v = (sign * right[:, None] * (arc[:, None] * nodes.flip(0)).sin())[..., None] * radius
-            both = activation.function(u) * activation.function(v)
-            both = 2 * both if activation.odd else both + activation.function(-u) * activation.function(-v)
-            total += arc * (both @ radial @ weights)
-        results.append(total)
-    return torch.cat(results)
+    """E φ(u)φ(v) for vectors of entries, without the series."""
+    sizes = np.sqrt(hermite_table(activation).power(torch.stack([p, q]).cpu().numpy())).prod(axis=0)
+    return integrated_correlations(activation, c, p, q) * torch.from_numpy(sizes).to(c.device)
