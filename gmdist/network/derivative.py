@@ -10,6 +10,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
+from gmdist.errors import GmdistError
 from gmdist.network import own
 from gmdist.network.activation_record import Activation
 
@@ -107,13 +108,26 @@ def _of_own(activation: Activation) -> Activation | None:
             slopes[unknown] = _by_differences(activation.function, z[unknown].double()).to(z.dtype)
         return slopes
 
+    if _is_too_steep(activation.function):
+        raise GmdistError(
+            f"activation: {activation.name} is so steep at zero that E φ′² is infinite, and so are its NTK and χ; "
+            "give it a finite slope there"
+        )
     record = own.describe("", slope)
     if not any(record.outline):
         return None
     # Rounding and fast oscillation can look like jumps from afar.
     places = torch.tensor(record.jumps, dtype=torch.float64)
-    is_real = (slope(places * (1 + 1e-12)) - slope(places * (1 - 1e-12))).abs() > _LEAST_KINK
+    narrow, wide = ((slope(places * (1 + share)) - slope(places * (1 - share))).abs() for share in (1e-12, 1e-10))
+    is_real = (narrow > _LEAST_KINK) & (narrow > wide / 2)
     return replace(record, jumps=tuple(places[is_real].tolist()), witness=(), outline=())
+
+
+def _is_too_steep(function: Callable[[Tensor], Tensor]) -> bool:
+    """Whether ∫ φ′² from z to 2z fails to fade as z nears zero, as for √|z|."""
+    z = torch.tensor([[-1e-8, 1e-8], [-1e-12, 1e-12]], dtype=torch.float64)
+    far, near = ((function(2 * z) - function(z)).square() / z.abs()).sum(1).tolist()
+    return bool(near > max(far / 2, 1e-6))  # less than that may be rounding
 
 
 def _by_autograd(function: Callable[[Tensor], Tensor], z: Tensor) -> Tensor:

@@ -25,14 +25,14 @@ _NEGLIGIBLE = 1e-10
 #: An entry whose error could exceed this share is integrated instead.
 TOLERANCE = 1e-9
 #: The first knots of the spline in log q.
-_LOG_VARIANCES = np.arange(-40, 40.01, 0.125)
+_LOG_VARIANCES = np.linspace(*integrals.LOG_VARIANCES, 641)
 #: Where the spline is off by this between two knots, one is put between them, up to this many times.
 #: That happens for a kink away from zero, whose coefficients oscillate in q.
 _SPLINE_TOLERANCE, _MOST_HALVINGS = 5e-10, 5
 
 
 def log_variances(variances: np.ndarray) -> np.ndarray:
-    """Held inside the table, beyond which φ is taken to keep its shape. NaN goes to its start."""
+    """Held inside the table. NaN goes to its start."""
     return np.minimum(np.log(np.fmax(variances, math.exp(_LOG_VARIANCES[0]))), _LOG_VARIANCES[-1])
 
 

@@ -5,18 +5,23 @@ is one integral over G, of two blurred copies of φ. Those are fitted once for e
 """
 
 import math
+from contextlib import suppress
 from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
+from gmdist.errors import GmdistError
 from gmdist.network import Activation
 from gmdist.network.derivative import derivative
+from gmdist.runtime.floats import FLOAT64_NORMS
 from gmdist.theory.kernels import dual_loops, pieces
 from gmdist.theory.kernels.pieces import Pieces
 
-#: The starting edges of φ's pieces. They reach beyond all that the Hermite table's variances do.
+#: The range of log variances that is served. Beyond it, φ is taken to keep its shape.
+LOG_VARIANCES = (-40, 40)
+#: The starting edges of φ's pieces. They reach beyond all that those variances do.
 _LADDER = 8.0 ** np.arange(-13, 13)
 #: Beside a kink or a jump, the starting edges of a blurred copy, in widths of the blur.
 _BESIDE_A_BREAK = np.array([-8, -4, -2, -1, 1, 2, 4, 8])
@@ -40,12 +45,19 @@ def fitted(activation: Activation) -> Fitted:
     def function(z: np.ndarray) -> np.ndarray:
         return activation.function(torch.from_numpy(z)).nan_to_num().clamp(-1e140, 1e140).numpy()[:, None]
 
-    # The fit would find the kinks too, but with some twenty pieces for each.
-    slope = None if activation.smooth or activation.almost_everywhere else derivative(activation)
-    breaks = np.array([0.0, *activation.jumps, *(slope.jumps if slope else ())])
+    breaks = np.array([0.0, *activation.jumps, *_kinks(activation)])
     edges = np.unique(np.r_[-_LADDER, _LADDER, breaks])
     size = float(abs(function(np.linspace(-1, 1, 64)[None])).max())
     return Fitted(pieces.fit(function, edges, size), breaks, size)
+
+
+def _kinks(activation: Activation) -> tuple[float, ...]:
+    """Away from zero, where they are known. The fit would find them too, but with some twenty pieces for each."""
+    if not activation.smooth and not activation.almost_everywhere:
+        with suppress(GmdistError):  # φ may have a kernel where φ′ has none
+            slope = derivative(activation)
+            return slope.jumps if slope else ()
+    return ()
 
 
 def _at(mean: np.ndarray | float, std: np.ndarray | float, y: np.ndarray | float = 0.0) -> np.ndarray:
@@ -64,10 +76,10 @@ def mean_product_of_multiples(activation: Activation, std: np.ndarray, std2: np.
 
 def powers(activation: Activation, log_variances: np.ndarray) -> np.ndarray:
     """E φ², held above zero."""
-    function, std = fitted(activation).pieces, np.exp(log_variances / 2)
-    zero = np.searchsorted(function.edges, 0)
-    vanishes = not function.coefficients[zero - 1 : zero + 1].any()
-    return mean_product_of_multiples(activation, std, std) + vanishes * _LEAST_POWER * std**2 / (1 + std**2)
+    std = np.exp(np.r_[LOG_VARIANCES[0], log_variances] / 2)
+    means = mean_product_of_multiples(activation, std, std)
+    vanishes = means[0] < FLOAT64_NORMS[0]
+    return (means + vanishes * _LEAST_POWER * std**2 / (1 + std**2))[1:]
 
 
 @lru_cache(maxsize=512)
