@@ -142,7 +142,7 @@ def _by_autograd(function: Callable[[Tensor], Tensor], z: Tensor) -> Tensor:
 
 
 def _by_differences(function: Callable[[Tensor], Tensor], z: Tensor) -> Tensor:
-    """By Newton's series h φ′ = Δ − Δ²/2 + Δ³/3 − …, on whichever side and with whichever step its last terms are least.
+    """By Newton's series h φ′ = Δ − Δ²/2 + Δ³/3 − …, on the side and with the step where its last terms are least.
 
     One side of a point is free of kinks and jumps, so this holds right up to them.
     """

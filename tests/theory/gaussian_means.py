@@ -1,4 +1,4 @@
-"""E f(u)f(v) by plain nested Gauss-Legendre rules, cut at the breaks that the test states. It shares no code with gmdist."""
+"""E f(u)f(v) by nested Gauss-Legendre rules, cut at breaks that the test states. It shares no code with gmdist."""
 
 import numpy as np
 

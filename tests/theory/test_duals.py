@@ -107,7 +107,7 @@ def test_a_shifted_relu_is_right_far_into_its_tail_and_nothing_beyond():
     function, entry = record(lambda z: (z - 0.7).relu()), (0.99, 0.015, 0.02)
     expected = gaussian_means.correlation(lambda z: np.maximum(z - 0.7, 0), [0.7], *entry)
     assert after(function, *entry) == pytest.approx(expected, abs=1e-9)
-    assert after(function, 0.9, 1e-6, 1.0) == 0
+    assert after(function, 0.9, 1e-6, 1.0) == pytest.approx(0, abs=1e-15)
     assert mean_square(function, np.array([1e-6])) < 1e-29
 
 

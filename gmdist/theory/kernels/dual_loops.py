@@ -44,7 +44,7 @@ def _density(g: Any) -> Any:
 
 @inline
 def _piece_at(edges: np.ndarray, z: float) -> int:
-    return min(max(np.searchsorted(edges, z) - 1, 0), len(edges) - 2)
+    return min(max(int(np.searchsorted(edges, z)) - 1, 0), len(edges) - 2)
 
 
 @inline
@@ -141,7 +141,7 @@ def legendre_moments(edges: np.ndarray, pieces: np.ndarray, stds: np.ndarray) ->
 @kernel
 def _coefficients_at(knots: np.ndarray, spline: np.ndarray, x: float, terms: int, out: np.ndarray) -> None:
     """`HermiteTable.coefficients` at one log variance, then zeros. `out` has two lanes' room beyond `terms`."""
-    last = min(np.searchsorted(knots, x, side="right"), len(spline)) - 1
+    last = min(int(np.searchsorted(knots, x, side="right")), len(spline)) - 1
     weights = out[len(out) - LANES :]
     weights[0] = 1
     for degree in range(1, DEGREE + 1):  # the B-splines that are not zero at x, by de Boor's recurrence
