@@ -114,10 +114,11 @@ def _compute(kernel: Kernel, x1: Any, x2: Any, diagonal: bool, by_layer: bool, d
         raise GmdistError(f"x2: each input has the shape {x2.shape[1:]}, but x1's have {x1.shape[1:]}; they must agree")
     device, threads, name = resolve_device(device), default_threads(), kernel.kind.upper()
     layers = len(kernel.program(x1.shape[1:], by_layer=True).outputs) if by_layer else 1
-    shape = (len(x1),) if diagonal else (len(x1), len(x1 if x2 is None else x2))
+    partners = len(x1 if x2 is None else x2)
+    shape = (len(x1),) if diagonal else (len(x1), partners)
     size = layers * math.prod(shape) * np.dtype(kernel.dtype).itemsize
     require_memory("x1", size, "the kernel", f"use fewer rows, or {name}Regressor, which keeps half of it")
-    rows = kernel.points(x1, 0 if diagonal else shape[1], by_layer=by_layer)
+    rows = kernel.points(x1, 0 if diagonal else partners, by_layer=by_layer)
     out = np.empty((layers, 1, *shape), kernel.dtype)
     pairs = len(x1) * (len(x1) + 1) / 2 if x2 is None and not diagonal else math.prod(shape)
     with showing_progress(name, pairs, shown) as advance, np.errstate(over="ignore"):

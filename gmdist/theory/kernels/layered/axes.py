@@ -32,6 +32,12 @@ class Pairs:
         """Of the pairs on each diagonal."""
         return self.length - np.abs(np.array(self.offsets, np.int32))
 
+    @property
+    def equal_positions(self) -> slice:
+        """Where the diagonal of offset 0 lies among these."""
+        start = int(self._starts()[self.offsets.index(0)])
+        return slice(start, start + self.length)
+
     def positions(self) -> tuple[np.ndarray, np.ndarray]:
         """p and q of each pair."""
         offsets = np.repeat(np.array(self.offsets, np.int32), self.counts)

@@ -5,6 +5,7 @@ offsets within its window, and a stride skips some. Only a global pool and atten
 """
 
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import lru_cache
 
 from gmdist.errors import GmdistError
@@ -40,10 +41,10 @@ def frame_read(operation: Operation, frame: Frame) -> Frame:
 
 @lru_cache(maxsize=256)
 def _pairs_read(axis_map: AxisMap, new: Pairs) -> Pairs:
-    if len(new) * axis_map.taps > MOST_TAPS:
+    if (terms := len(new) * axis_map.taps) > MOST_TAPS:
         raise GmdistError(
-            f"inputs: a pooled kernel over {axis_map.length:,} positions along one axis has {len(new) * axis_map.taps:,} "
-            f"terms there, past the limit of {MOST_TAPS:,}; shorten the inputs, start with a stride, or end with flatten"
+            f"inputs: a kernel over {axis_map.length:,} positions along one axis has {terms:,} terms there, past the "
+            f"limit of {MOST_TAPS:,}; shorten the inputs, or end with flatten in place of a global pool"
         )
     offsets = {each for offset in new.offsets for each in axis_map.offsets_read(offset)}
     return Pairs(axis_map.length, tuple(sorted(offsets)))
@@ -53,7 +54,7 @@ def _union(one: Pairs, other: Pairs) -> Pairs:
     return one if one == other else Pairs(one.length, tuple(sorted({*one.offsets, *other.offsets})))
 
 
-def _frames(program: Program, wanted: Iterable[tuple[int, Frame]]) -> dict[int, Frame]:
+def _frames(program: Program, wanted: Iterable[tuple[int, Frame]], *, through_pools: bool = True) -> dict[int, Frame]:
     frames: dict[int, Frame] = {}
 
     def want(index: int, frame: Frame) -> None:
@@ -63,15 +64,17 @@ def _frames(program: Program, wanted: Iterable[tuple[int, Frame]]) -> dict[int, 
     for each in wanted:
         want(*each)
     for index, operation in reversed(list(enumerate(program.operations))):
-        for source in operation.sources if index in frames else ():
+        if index not in frames or (isinstance(operation, Linear) and operation.pools and not through_pools):
+            continue
+        for source in operation.sources:
             want(source, frame_read(operation, frames[index]))
     return dict(sorted(frames.items()))
 
 
-@lru_cache(maxsize=16)
+@lru_cache(maxsize=64)
 def frames_between_inputs(program: Program) -> dict[int, Frame]:
     """For each operation that the outputs depend on, in order."""
-    return _frames(program, [(index, equal_positions((1, 1))) for index in program.outputs])
+    return _frames(program, [(index, program.frame) for index in program.outputs])
 
 
 def own_frame(operation: Operation) -> Frame | None:
@@ -81,8 +84,15 @@ def own_frame(operation: Operation) -> Frame | None:
     return equal_positions(operation.lengths) if isinstance(operation, Activate | Normalise) else None
 
 
-@lru_cache(maxsize=16)
-def frames_within_an_input(program: Program) -> dict[int, Frame]:
-    """For each operation that some `own_frame` depends on."""
+@lru_cache(maxsize=64)
+def frames_within_an_input(program: Program, through_pools: bool = True) -> dict[int, Frame]:
+    """For each operation that some `own_frame` depends on; without `through_pools`, as if each pool were given."""
     operations = (program.operations[index] for index in frames_between_inputs(program))
-    return _frames(program, [(each.sources[0], frame) for each in operations if (frame := own_frame(each))])
+    wanted = [(each.sources[0], frame) for each in operations if (frame := own_frame(each))]
+    return _frames(program, wanted, through_pools=through_pools)
+
+
+@lru_cache(maxsize=64)
+def up_to(program: Program, index: int, frame: Frame) -> Program:
+    """The program whose output is one operation's NNGP, at these pairs."""
+    return replace(program, outputs=(index,), kinds=1, frame=frame)

@@ -1,7 +1,6 @@
 """A program's operations in torch, on any device, in float64.
 
-A value is over (pair down, pair across, kind, row, column). When each row has a partner of its own, there is one column.
-`scales.py` says what the tensors of `rows` and `columns` hold.
+A value is over (pair down, pair across, kind, row, column). If each row has its own partner, there is one column.
 """
 
 from collections.abc import Mapping, Sequence
@@ -18,6 +17,7 @@ from gmdist.theory.kernels.duals import correlation_after
 from gmdist.theory.kernels.layered.axes import PADDING, AxisMap, Pairs, Slide
 from gmdist.theory.kernels.layered.demand import Frame, entries, equal_positions, every_pair, frame_read
 from gmdist.theory.kernels.layered.program import Activate, Add, Attend, Gram, Linear, Normalise, Operation, Program
+from gmdist.theory.kernels.layered.scales import LEAST_VARIANCE, ActivationScales, Scales
 
 
 class TorchPass:
@@ -28,34 +28,37 @@ class TorchPass:
         program: Program,
         frames: Mapping[int, Frame],
         kinds: int,
-        rows: Mapping[int, Tensor],
-        columns: Mapping[int, Tensor],
+        rows: Scales,
+        columns: Scales,
         *,
         paired: bool = False,
     ) -> None:
         self._program, self._frames, self._kinds = program, frames, kinds
         self._rows, self._columns, self._is_paired = rows, columns, paired
         self._values: dict[int, Tensor] = {}
-        self._last_uses = program.last_uses()
+        self._are_equal = rows.names[:, None] == self._as_column(columns.names)
 
     def outputs(self) -> Tensor:
-        """Over (output, kind, row, column)."""
+        """Over (output and its pairs, kind, row, column), in the kernels' true units."""
         found = {}
         for index in self._frames:
             self.step(index)
             if index in self._program.outputs:
-                found[index] = self._values[index][0, 0]
-        return torch.stack([found[index] for index in self._program.outputs])
+                found[index] = self._values[index].flatten(0, 1)
+        units = self._outer(self._rows.units.T, self._columns.units.T)
+        return torch.cat([found[index] for index in self._program.outputs]).mul_(units[:, None])
 
-    def step(self, index: int) -> None:
-        """Apply one operation if its result is needed, and forget what no later one reads."""
+    def step(self, index: int, given: Tensor | None = None) -> None:
+        """Apply one operation if its result is needed and not `given`, and forget what no later one reads."""
         operation = self._program.operations[index]
-        if index in self._frames:
-            frame = self._frames[index]
+        if given is not None:
+            self._values[index] = given
+        elif index in self._frames:
+            frame, own, other = self._frames[index], self._rows.of[index], self._columns.of[index]
             sources = [self.read(source, frame_read(operation, frame)) for source in operation.sources]
-            self._values[index] = self._apply(operation, frame, sources, self._rows[index], self._columns[index])
+            self._values[index] = self._apply(operation, frame, sources, own, other)
         for source in operation.sources:
-            if self._last_uses[source] == index:
+            if self._program.last_uses[source] == index:
                 self._values.pop(source, None)
 
     def read(self, index: int, frame: Frame) -> Tensor:
@@ -74,11 +77,12 @@ class TorchPass:
             return (sources[0] * first).addcmul_(sources[1], second)
         if isinstance(operation, Attend):
             return self._attend(operation, frame, sources[0], own, other)
-        p, q = self._at_pairs(frame, own, other)
         if isinstance(operation, Normalise):
-            return (sources[0] * p[0, :, :, None]).mul_(q[0, :, :, None])
+            p, q = self._at_pairs(frame, own, other)
+            return (sources[0] * p[:, :, None]).mul_(q[:, :, None])
         assert isinstance(operation, Activate)
-        return self._activate(operation, frame, sources[0], p, q)
+        sides = (ActivationScales(operation.activation, each) for each in (own, other))
+        return self._activate(operation, frame, sources[0], *sides)
 
     def _as_column(self, values: Tensor) -> Tensor:
         """From a last axis of inputs."""
@@ -89,10 +93,10 @@ class TorchPass:
         return own.T[..., None] * self._as_column(other.T)
 
     def _at_pairs(self, frame: Frame, own: Tensor, other: Tensor) -> tuple[Tensor, Tensor]:
-        """From (input, height, width, factor) to (factor, pair down, pair across, row, column)."""
+        """From (input, position) to (pair down, pair across, row, column)."""
         (p0, q0), (p1, q1) = (_positions(pairs, own.device) for pairs in frame)
-        p = own.permute(3, 1, 2, 0).index_select(1, p0).index_select(2, p1)
-        q = other.permute(3, 1, 2, 0).index_select(1, q0).index_select(2, q1)
+        width = frame[1].length
+        p, q = own.T.contiguous()[p0[:, None] * width + p1], other.T.contiguous()[q0[:, None] * width + q1]
         return p[..., None], self._as_column(q)
 
     def _gram(self, frame: Frame, own: Tensor, other: Tensor) -> Tensor:
@@ -122,25 +126,27 @@ class TorchPass:
             result[:, :, 0].add_(bias)
         return result
 
-    def _activate(self, operation: Activate, frame: Frame, source: Tensor, p: Tensor, q: Tensor) -> Tensor:
-        (variance, inverse, size, slope), (other_variance, other_inverse, other_size, other_slope) = p, q
-        if (
-            self._is_paired
-            and self._rows is self._columns
-            and self._kinds == 1
-            and frame == equal_positions(operation.lengths)
-        ):
-            return size.square()[:, :, None]
-        c = (source[:, :, 0] * inverse).mul_(other_inverse)
+    def _activate(
+        self, operation: Activate, frame: Frame, source: Tensor, own: ActivationScales, other: ActivationScales
+    ) -> Tensor:
+        is_own_pass = self._is_paired and self._rows is self._columns and self._kinds == 1
+        if is_own_pass and frame == equal_positions(operation.lengths):
+            return own.size.square_().T.reshape(source.shape)
+
+        def times(values: Tensor, factor: Tensor, other_factor: Tensor) -> Tensor:
+            p, q = self._at_pairs(frame, factor, other_factor)
+            return (values * p).mul_(q)
+
+        c = times(source[:, :, 0], own.inverse, other.inverse)
         c.add_(functional.hardshrink(c, 1 - SAME)).clamp_(-1, 1)  # those within SAME of ±1 become ±1
-        result = torch.zeros_like(source)
-        after = correlation_after(operation.activation, c, variance, other_variance)
-        torch.mul(after.mul_(size), other_size, out=result[:, :, 0])
+        if all(0 in pairs.offsets for pairs in frame):  # and so does an input's with itself, whatever the rounding
+            equal_places = c[frame[0].equal_positions, frame[1].equal_positions]
+            equal_places.masked_fill_(self._are_equal & (equal_places > 0.5), 1)
+        result, (p, q) = torch.zeros_like(source), self._at_pairs(frame, own.variance, other.variance)
+        result[:, :, 0] = times(correlation_after(operation.activation, c, p, q), own.size, other.size)
         if self._kinds == 2 and (slopes := derivative(operation.activation)):
-            after = correlation_after(
-                slopes, c, variance.clamp(min=LEAST_VARIANCE), other_variance.clamp(min=LEAST_VARIANCE)
-            )
-            torch.mul(after.mul_(slope).mul_(other_slope), source[:, :, 1], out=result[:, :, 1])
+            after = correlation_after(slopes, c, p.clamp(min=LEAST_VARIANCE), q.clamp(min=LEAST_VARIANCE))
+            result[:, :, 1] = times(after, own.slope, other.slope).mul_(source[:, :, 1])
         return result
 
     def _attend(self, operation: Attend, frame: Frame, source: Tensor, own: Tensor, other: Tensor) -> Tensor:
@@ -150,10 +156,6 @@ class TorchPass:
         (p0, q0), (p1, q1) = (_positions(pairs, own.device) for pairs in frame)
         by_axis = mixed.unflatten(4, operation.lengths).unflatten(3, operation.lengths).permute(3, 5, 4, 6, 0, 1, 2)
         return by_axis[p0, q0][:, p1, q1]
-
-
-#: A derivative at a variance of zero is taken at this one, as the limit of small inputs.
-LEAST_VARIANCE = 1e-100
 
 
 def as_matrices(value: Tensor, lengths: tuple[int, int]) -> Tensor:

@@ -32,12 +32,12 @@ class LayeredPoints:
     def program(self) -> Program:
         return write_program(self.request)
 
-    def _blocks(self, device: str, threads: int, advance: Advance = no_progress) -> Blocks:
-        return Blocks(self.program, np.dtype(self.dtype), device, threads, advance)
+    def _blocks(self, kinds: int, device: str, threads: int, advance: Advance) -> Blocks:
+        return Blocks(self.program, kinds, np.dtype(self.dtype), device, threads, advance)
 
     def diagonals(self, device: str, threads: int, advance: Advance = no_progress) -> np.ndarray:
         """Over (output, kind, input)."""
-        return self._blocks(device, threads, advance).diagonal(self.x)
+        return self._blocks(self.request.kinds, device, threads, advance).diagonal(self.x)
 
     @cached_property
     def variances(self) -> np.ndarray:
@@ -48,10 +48,11 @@ class LayeredPoints:
         return self.variances[-1]
 
     def fill(self, out: Any, columns: "LayeredPoints | None", device: str, threads: int, advance: Advance) -> None:
-        """`out` is over (output, kind, row, column), and may lack the first of the outputs or of the kinds."""
-        blocks = self._blocks(device, threads, advance).between(self.x, None if columns is None else columns.x)
+        """`out` is over (output, kind, row, column), and may lack the first of the kinds."""
+        blocks = self._blocks(out.shape[1], device, threads, advance).between(
+            self.x, None if columns is None else columns.x
+        )
         for down, across, values in blocks:
-            values = values[-out.shape[0] :, -out.shape[1] :]
             if isinstance(out, np.ndarray) and isinstance(values, torch.Tensor):
                 values = values.cpu().numpy()
             out[:, :, down, across] = values

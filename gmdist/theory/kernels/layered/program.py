@@ -7,10 +7,11 @@ of earlier operations. The rules are those of arXiv:1810.05148 and arXiv:1904.11
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 from gmdist.network import Activation
 from gmdist.network.layers.sequence import Step
-from gmdist.theory.kernels.layered.axes import AxisMap, Pool
+from gmdist.theory.kernels.layered.axes import AxisMap, Pairs, Pool
 
 
 @dataclass(frozen=True)
@@ -85,13 +86,23 @@ class Attend(Operation):
 @dataclass(frozen=True, eq=False)
 class Program:
     operations: tuple[Operation, ...]
-    #: The operations whose results are reported. Each has one position.
+    #: The operations whose results are reported. A network's have one position each.
     outputs: tuple[int, ...]
     #: 1 for the NNGP alone, and 2 for the NTK too.
     kinds: int
     #: Why the network's output does not tend to a Gaussian, if it does not. The NNGP is its covariance even so.
     why_not_gaussian: str | None
+    #: The pairs at which the outputs are reported.
+    frame: tuple[Pairs, Pairs] = (Pairs.every(1), Pairs.every(1))
 
+    @cached_property
+    def is_flat(self) -> bool:
+        """Whether no operation has positions, or moves them."""
+        return not any(
+            each.places > 1 or isinstance(each, Attend) or getattr(each, "maps", None) for each in self.operations
+        )
+
+    @cached_property
     def last_uses(self) -> dict[int, int]:
         """For each operation that is read, the last one that reads it."""
         return {source: index for index, each in enumerate(self.operations) for source in each.sources}

@@ -9,14 +9,23 @@ from numba.extending import overload
 from numpy.polynomial import Chebyshev, Polynomial
 
 from gmdist.runtime.elementary import at_least, at_most
-from gmdist.runtime.jit import INLINE, inline
+from gmdist.runtime.jit import INLINE, inline, kernel
 from gmdist.runtime.lanes import absolute, copy_sign, full, if_less, sqrt
 from gmdist.theory.kernels import cpu_loops, hermite
-from gmdist.theory.kernels.layered.cpu.instructions import ARC_COSINE, ERF, GELU, STEP
-from gmdist.theory.kernels.layered.cpu.lookup import get, of_column, of_row, product, put, scales_at
+from gmdist.theory.kernels.layered.cpu.lookup import (
+    entry_scales,
+    get,
+    of_column,
+    of_row,
+    product,
+    put,
+    row_scales,
+    shared_product,
+)
 
 #: `cpu_loops.SAME`, for float32.
-SAME_IN_FLOAT32 = 1e-6
+SAME_IN_FLOAT32 = 5e-7
+_SQUARINGS = int(math.log2(hermite.MAX_TERMS))
 
 
 def _by_precision(in_float32: Any, in_float64: Any) -> Callable[[Any], Any]:
@@ -41,8 +50,8 @@ def _fitted(function: Callable[[np.ndarray], np.ndarray], end: float, terms: tup
 
 _same = _by_precision(SAME_IN_FLOAT32, cpu_loops.SAME)
 #: With u = 1 − cos θ: (sin θ − θ cos θ) / u^(3/2), and θ / √u.
-_remainder = _fitted(cpu_loops.remainder_ratio, 1, (6, 14))
-_angle = _fitted(lambda u: 2 * np.arcsin(np.sqrt(u / 2)) / np.sqrt(u), 1, (8, 16))
+_remainder = _fitted(cpu_loops.remainder_ratio, 1, (6, 12))
+_angle = _fitted(lambda u: 2 * np.arcsin(np.sqrt(u / 2)) / np.sqrt(u), 1, (6, 14))
 #: asin(x) / x, in x².
 _arcsine = _fitted(lambda square: np.arcsin(np.sqrt(square)) / np.sqrt(square), 0.25, (6, 12))
 
@@ -58,52 +67,59 @@ def _polynomial(x: Any, coefficients: Any) -> Any:
 
 
 @inline
-def _snapped_size(c: Any) -> Any:
-    size = absolute(c)
-    return if_less(1 - _same(c), size, 1.0, size)
+def _snapping(sides: Any, i: Any) -> Any:
+    """For row i of a plane: the size past which a correlation is ±1, at equal positions and at others.
+
+    An input's first number names it. With itself at equal positions the correlation is 1, whatever the rounding.
+    """
+    names_differ = absolute(of_row(sides, i * sides.row_step) - of_column(sides, 0))
+    usual = full(1 - _same(names_differ), names_differ.dtype)
+    return if_less(names_differ, 0.5, 0.5, usual), usual, i * sides.row_step
 
 
 @inline
-def _correlation(arena: Any, entry: Any, sides: Any, p: Any, q: Any) -> Any:
+def _correlation(arena: Any, entry: Any, sides: Any, p: Any, q: Any, snapping: Any) -> Any:
+    """Before snapping, for its sign; and its size after."""
+    at_equal_positions, usual, row_start = snapping
     c = get(arena, entry) * product(sides, p, q)
-    return copy_sign(_snapped_size(c), c)
+    size = absolute(c)
+    return c, if_less(at_equal_positions if p == q + row_start else usual, size, 1.0, size)
 
 
-@inline
-def _arc_cosine(arena: Any, tables: Any, sides: Any, plane: Any, layout: Any, source: Any, target: Any) -> None:
+@kernel
+def arc_cosine(arena: Any, tables: Any, sides: Any, plane: Any, opposite: float, kink: float) -> None:
     """(inverse, size), and one slope before the first position. `cpu_loops` has the formula's source."""
-    kink, negative = full(layout.kink, arena.dtype), full(-layout.opposite, arena.dtype)
-    slope = product(sides, layout.start - 1, layout.start - 1)
+    if_negative, weight = full(opposite, arena.dtype), full(kink, arena.dtype)
     for i in range(plane.height):
+        row, snapping = row_scales(tables, sides, plane, i, 2), _snapping(sides, i)
+        slope = shared_product(sides, i, plane.start - 1)
+        source, target = plane.source + i * plane.pitch, plane.target + i * plane.pitch
         for j in range(plane.width):
-            (p, q), entry = scales_at(tables, plane, layout, i, j), i * plane.pitch + j
-            c = get(arena, source + entry) * product(sides, p, q)
-            size, side = _snapped_size(c), if_less(c, 0.0, negative, 1.0)
-            u = 1.0 - size
-            root = sqrt(u) * kink
+            p, q = entry_scales(tables, plane, row, j, 2)
+            c, size = _correlation(arena, source + j, sides, p, q, snapping)
+            u, side = 1.0 - size, if_less(c, 0.0, if_negative, 1.0)
+            root = sqrt(u) * weight
             after = side * size + root * u * _polynomial(u, _remainder(u))
-            put(arena, target + entry, after * product(sides, p + 1, q + 1))
-            if plane.to_ntk:
-                slopes = side - if_less(c, 0.0, 0.0 - root, root) * _polynomial(u, _angle(u))
-                put(arena, target + entry + plane.to_ntk, get(arena, source + entry + plane.to_ntk) * slope * slopes)
+            put(arena, target + j, after * product(sides, p + 1, q + 1))
+            if plane.to_ntk:  # the derivative of that in c
+                slopes = (side - root * _polynomial(u, _angle(u))) * if_less(c, 0.0, 0.0 - slope, slope)
+                put(arena, target + j + plane.to_ntk, get(arena, source + j + plane.to_ntk) * slopes)
 
 
-@inline
-def _step(arena: Any, tables: Any, sides: Any, plane: Any, layout: Any, source: Any, target: Any) -> None:
+@kernel
+def step(arena: Any, tables: Any, sides: Any, plane: Any, opposite: float) -> None:
     """(inverse, size). The correlation falls in proportion to the angle, and no gradient passes."""
     for i in range(plane.height):
+        row, snapping = row_scales(tables, sides, plane, i, 2), _snapping(sides, i)
+        source, target = plane.source + i * plane.pitch, plane.target + i * plane.pitch
         for j in range(plane.width):
-            (p, q), entry = scales_at(tables, plane, layout, i, j), i * plane.pitch + j
-            c = _correlation(arena, source + entry, sides, p, q)
-            u = 1.0 - absolute(c)
-            fall = sqrt(u) * _polynomial(u, _angle(u)) * ((1 - layout.opposite) / math.pi)
-            put(
-                arena,
-                target + entry,
-                if_less(c, 0.0, fall + layout.opposite, 1.0 - fall) * product(sides, p + 1, q + 1),
-            )
+            p, q = entry_scales(tables, plane, row, j, 2)
+            c, size = _correlation(arena, source + j, sides, p, q, snapping)
+            u = 1.0 - size
+            fall = sqrt(u) * _polynomial(u, _angle(u)) * ((1 - opposite) / math.pi)
+            put(arena, target + j, if_less(c, 0.0, fall + opposite, 1.0 - fall) * product(sides, p + 1, q + 1))
             if plane.to_ntk:
-                put(arena, target + entry + plane.to_ntk, full(0.0, arena.dtype))
+                put(arena, target + j + plane.to_ntk, full(0.0, arena.dtype))
 
 
 @inline
@@ -115,83 +131,76 @@ def _arcsine_ratio(x: Any) -> Any:
     return if_less(size, 0.5, ratio, (math.pi / 2 - 2.0 * sqrt(square) * ratio) / size)
 
 
-@inline
-def _erf_or_gelu(arena: Any, tables: Any, sides: Any, plane: Any, layout: Any, source: Any, target: Any) -> None:
-    """(inverse, size, √share, 1 − share, slope). A variance q has the share q / (q + ½) for erf and q / (q + 1) for gelu.
+@kernel
+def erf_or_gelu(arena: Any, tables: Any, sides: Any, plane: Any, is_gelu: bool) -> None:
+    """(inverse, size, √share, 1 − share, slope). A variance q has the share q/(q + ½) in erf, and q/(q + 1) in gelu.
 
     These are the `product`s of the two activations and of their derivatives, in the angle whose sine is c √(shares).
     """
     for i in range(plane.height):
+        row, snapping = row_scales(tables, sides, plane, i, 5), _snapping(sides, i)
+        source, target = plane.source + i * plane.pitch, plane.target + i * plane.pitch
         for j in range(plane.width):
-            (p, q), entry = scales_at(tables, plane, layout, i, j), i * plane.pitch + j
-            c = _correlation(arena, source + entry, sides, p, q)
+            p, q = entry_scales(tables, plane, row, j, 5)
+            c, size = _correlation(arena, source + j, sides, p, q, snapping)
+            c = copy_sign(size, c)
             roots, a, b = product(sides, p + 2, q + 2), of_row(sides, p + 3), of_column(sides, q + 3)
             sine, apart = c * roots, (1.0 - c) * (1.0 + c)
             ratio = _arcsine_ratio(sine)
             after, slopes = c * ratio, ratio
-            if layout.form == GELU or plane.to_ntk:
+            if is_gelu or plane.to_ntk:
                 slopes = secant = 1.0 / sqrt(apart + c * c * (a + b - a * b))
-                if layout.form == GELU:
+                if is_gelu:
                     angle = sine * ratio + math.pi / 2
                     after = roots * (apart + c * c * (a + b)) * secant + c * angle
                     slopes = angle + sine * secant * (a + b + a * secant * b * secant)
-            put(arena, target + entry, after * product(sides, p + 1, q + 1))
+            put(arena, target + j, after * product(sides, p + 1, q + 1))
             if plane.to_ntk:
                 slopes = slopes * product(sides, p + 4, q + 4)
-                put(arena, target + entry + plane.to_ntk, get(arena, source + entry + plane.to_ntk) * slopes)
+                put(arena, target + j + plane.to_ntk, get(arena, source + j + plane.to_ntk) * slopes)
 
 
 @inline
 def _every_other_term(square: Any, sides: Any, p: Any, q: Any, count: Any) -> Any:
-    total = full(0.0, square.dtype)
-    for k in range(count):
-        total = total * square + product(sides, p + k, q + k)
-    return total
+    """Horner's rule in c², as two chains that each take every other of the terms."""
+    fourth, high = square * square, full(0.0, square.dtype)
+    low = product(sides, p, q) if count % 2 else high
+    for k in range(count % 2, count, 2):
+        high, low = high * fourth + product(sides, p + k, q + k), low * fourth + product(sides, p + k + 1, q + k + 1)
+    return high * square + low
 
 
 @inline
-def _rest_bound(c: Any, rests: Any) -> Any:
+def _rest_bound(size: Any, rests: Any) -> Any:
     """The most that the terms past MAX_TERMS can add. The floor keeps the power clear of denormals, which are slow."""
-    power = at_least(absolute(c), 0.9)
+    power = at_least(size, 0.9)
     for _ in range(_SQUARINGS):
         power = power * power
     return power * rests
 
 
-_SQUARINGS = int(math.log2(hermite.MAX_TERMS))
-
-
-@inline
-def _series(arena: Any, tables: Any, sides: Any, plane: Any, layout: Any, source: Any, target: Any) -> None:
+@kernel
+def series(arena: Any, tables: Any, sides: Any, plane: Any, layout: Any) -> None:
     """(inverse; then for φ and for φ′: the even terms and the odd ones, highest first, and the share left out).
 
-    It is Mehler's formula, as in `hermite.py`. The arena keeps the largest bound on any entry's error.
+    It is Mehler's formula, as in `hermite.py`. The arena keeps the largest bound on the error of any entry of a pair.
     """
-    bounds = 2 * plane.pitch
     for i in range(plane.height):
+        row, snapping = row_scales(tables, sides, plane, i, layout.per_position), _snapping(sides, i)
+        source, target = plane.source + i * plane.pitch, plane.target + i * plane.pitch
+        bound_entry = 2 * plane.pitch + (i if sides.row_step else 0)
         for j in range(plane.width):
-            (p, q), entry = scales_at(tables, plane, layout, i, j), i * plane.pitch + j
-            c, at = _correlation(arena, source + entry, sides, p, q), 1
+            p, q = entry_scales(tables, plane, row, j, layout.per_position)
+            c, size = _correlation(arena, source + j, sides, p, q, snapping)
+            at = 1
             for kind in range(2 if plane.to_ntk else 1):
                 evens, odds = layout.terms[kind, 0], layout.terms[kind, 1]
-                total = _every_other_term(c * c, sides, p + at, q + at, evens)
-                total = total + c * _every_other_term(c * c, sides, p + at + evens, q + at + evens, odds)
-                at += evens + odds + 1
+                total = _every_other_term(size * size, sides, p + at, q + at, evens)
+                odd_part = _every_other_term(size * size, sides, p + at + evens, q + at + evens, odds)
+                total, at = total + copy_sign(size, c) * odd_part, at + evens + odds + 1
                 if layout.is_cut[kind]:
-                    bound = _rest_bound(c, product(sides, p + at - 1, q + at - 1))
-                    put(arena, bounds, at_least(get(arena, bounds), bound))
+                    bound = _rest_bound(size, product(sides, p + at - 1, q + at - 1))
+                    put(arena, bound_entry, at_least(get(arena, bound_entry), bound))
                 if kind:
-                    total = total * get(arena, source + entry + plane.to_ntk)
-                put(arena, target + entry + kind * plane.to_ntk, total)
-
-
-@inline
-def activate(arena: Any, tables: Any, sides: Any, plane: Any, layout: Any, source: Any, target: Any) -> None:
-    if layout.form == ARC_COSINE:
-        _arc_cosine(arena, tables, sides, plane, layout, source, target)
-    elif layout.form == STEP:
-        _step(arena, tables, sides, plane, layout, source, target)
-    elif layout.form == ERF or layout.form == GELU:  # noqa: SIM109
-        _erf_or_gelu(arena, tables, sides, plane, layout, source, target)
-    else:
-        _series(arena, tables, sides, plane, layout, source, target)
+                    total = total * get(arena, source + j + plane.to_ntk)
+                put(arena, target + j + kind * plane.to_ntk, total)

@@ -20,7 +20,8 @@ def in_classes(values: Mapping[int, Pairs], links: Sequence[tuple[int, int, Axis
     sizes = [len(pairs.offsets) for pairs in values.values()]
     firsts = dict(zip(values, np.cumsum(sizes) - sizes, strict=True))
     ends = [np.zeros((2, 1), int)]
-    ends += [_edges(values[new], values[old], between) + [[firsts[new]], [firsts[old]]] for new, old, between in links]
+    for new, old, between in links:
+        ends.append(_edges(values[new], values[old], between) + np.array([[firsts[new]], [firsts[old]]]))
     edges = np.hstack(ends)
     graph = coo_array((np.ones(edges.shape[1]), tuple(edges)), shape=(sum(sizes),) * 2)
     count, labels = connected_components(graph, directed=False)

@@ -30,7 +30,7 @@ INSTRUCTION = np.dtype(
         ("source_across", np.int64),
         ("taps_down", np.int64),
         ("taps_across", np.int64),
-        ("size", np.int64),  # GRAM's channels, CLEAR's entries, ATTEND's positions
+        ("size", np.int64),  # CLEAR's entries, ATTEND's positions
         ("gain", np.float64),  # of a Linear, over its weight
     ]
 )
@@ -43,7 +43,7 @@ ARC_COSINE, STEP, ERF, GELU, SERIES = range(5)
 LAYOUT = np.dtype(
     [
         ("start", np.int64),
-        ("per_position", np.int64),
+        ("per_position", np.int64),  # 0 for a Gram matrix that BLAS makes
         ("form", np.int64),
         ("opposite", np.float64),
         ("kink", np.float64),
@@ -57,14 +57,16 @@ class Code(NamedTuple):
     stages: np.ndarray
     instructions: np.ndarray
     tables: np.ndarray
-    #: The entry of each output.
+    #: The entry of each output, or for an output that has positions, of each of its pairs.
     outputs: np.ndarray
     #: In entries: from one row of a plane to the next, and from the NNGP's to the NTK's.
     pitch: int
     to_ntk: int
     kinds: int
+    #: A flat network has one entry for a pair, so its planes take this many rows of inputs. Any other takes 1.
+    rows_at_once: int
 
 
-def reserved(pitch: int) -> int:
-    """The arena starts with a row of zeros, a row for partial sums, and an entry for the series' error bounds."""
-    return 2 * pitch + 1
+def reserved(pitch: int, rows_at_once: int) -> int:
+    """The arena starts with a row of zeros, a row for partial sums, and the bounds on the series' errors."""
+    return 2 * pitch + rows_at_once

@@ -13,13 +13,18 @@ class Sides(NamedTuple):
 
     rows: np.ndarray
     columns: np.ndarray
-    #: Whether `rows` has one input's numbers, which every lane shares.
+    #: Whether `rows` has one number for all the lanes.
     is_one_row: bool
+    #: In a flat network, each row of a plane is another input, whose numbers lie this much further on. Otherwise 0.
+    row_step: int
 
 
 class Plane(NamedTuple):
-    """Where the rows of an instruction's two listings begin for the class at hand, and how many they are."""
+    """An instruction at the class in hand. These are copies, which the compiler can keep in registers."""
 
+    source: int
+    target: int
+    #: Where the rows of its two listings begin, and how many they are.
     down: int
     height: int
     across: int
@@ -27,6 +32,8 @@ class Plane(NamedTuple):
     pitch: int
     #: From an entry of the NNGP to that of the NTK; 0 if there is no NTK.
     to_ntk: int
+    #: Where its scales start among an input's numbers.
+    start: int
 
 
 @inline
@@ -62,8 +69,20 @@ def product(sides: Any, p: Any, q: Any) -> Any:
 
 
 @inline
-def scales_at(tables: Any, plane: Any, layout: Any, i: Any, j: Any) -> Any:
-    """Where the row's scales and the column's start, for entry (i, j) of a plane that is listed by positions."""
-    down, across = plane.down + 2 * i, plane.across + 2 * j
-    p, q = listed(tables, down) + listed(tables, across), listed(tables, down + 1) + listed(tables, across + 1)
-    return layout.start + p * layout.per_position, layout.start + q * layout.per_position
+def shared_product(sides: Any, i: Any, at: Any) -> Any:
+    """Of a scale that every position shares, in row i of a plane."""
+    return product(sides, at + i * sides.row_step, at)
+
+
+@inline
+def row_scales(tables: Any, sides: Any, plane: Any, i: Any, per_position: Any) -> Any:
+    """Where the two inputs' scales start, for row i of a plane that is listed by positions."""
+    p, q = listed(tables, plane.down + 2 * i), listed(tables, plane.down + 2 * i + 1)
+    return plane.start + p * per_position + i * sides.row_step, plane.start + q * per_position
+
+
+@inline
+def entry_scales(tables: Any, plane: Any, row: Any, j: Any, per_position: Any) -> Any:
+    """And for entry j of that row."""
+    p, q = listed(tables, plane.across + 2 * j), listed(tables, plane.across + 2 * j + 1)
+    return row[0] + p * per_position, row[1] + q * per_position

@@ -15,7 +15,7 @@ from gmdist.theory.kernels.layered.axes import Slide
 from gmdist.theory.kernels.layered.cpu import instructions as codes
 from gmdist.theory.kernels.layered.cpu.classes import in_classes
 from gmdist.theory.kernels.layered.cpu.listings import Addresses, Line, Listings
-from gmdist.theory.kernels.layered.demand import Frame, entries, frame_read, frames_between_inputs
+from gmdist.theory.kernels.layered.demand import Frame, entries, equal_positions, frame_read, frames_between_inputs
 from gmdist.theory.kernels.layered.program import Activate, Add, Attend, Gram, Linear, Normalise, Operation, Program
 
 _POINTWISE = {
@@ -69,8 +69,11 @@ def _ends_a_stage(operation: Operation) -> bool:
 
 
 class _Scheduler:
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, rows_at_once: int) -> None:
         self._program, self._operations, self._frames = program, program.operations, frames_between_inputs(program)
+        self._rows_at_once = rows_at_once
+        if rows_at_once > 1:  # the rows of inputs take the place of the positions down
+            self._frames = dict.fromkeys(self._frames, equal_positions((rows_at_once, 1)))
         #: For each operation, the stage in which it runs.
         self._stage: dict[int, int] = {}
         self._in_stage: dict[int, list[int]] = defaultdict(list)
@@ -96,15 +99,16 @@ class _Scheduler:
         lines = [self._lines(each) for each in planes]
         height, width = (max(each[axis].counts.max() for stage in lines for each in stage) for axis in (0, 1))
         pitch = int(width) | 1  # an odd one, or rows would share the cache's sets
-        self._plane_size, self._space = int(height) * pitch, _Space(codes.reserved(pitch))
+        self._plane_size, self._space = int(height) * pitch, _Space(codes.reserved(pitch, self._rows_at_once))
         for stage, (its_planes, its_lines) in enumerate(zip(planes, lines, strict=True)):
             self._write_stage(stage, its_planes, its_lines)
         instructions = np.zeros(len(self._instructions), codes.INSTRUCTION)
         for name in codes.INSTRUCTION.names or ():
             instructions[name] = [each.get(name, 0) for each in self._instructions]
-        outputs = np.array([self._stores[index].start for index in self._program.outputs])
-        stages, tables = np.array(self._stages, codes.STAGE), self._listings.joined()
-        return codes.Code(stages, instructions, tables, outputs, pitch, self._space.end | 1, self._program.kinds)
+        stores = (self._stores[index] for index in self._program.outputs)
+        outputs = np.concatenate([each.start + np.arange(each.size // self._rows_at_once) for each in stores])
+        stages, tables, to_ntk = np.array(self._stages, codes.STAGE), self._listings.joined(), self._space.end | 1
+        return codes.Code(stages, instructions, tables, outputs, pitch, to_ntk, self._program.kinds, self._rows_at_once)
 
     def _planes(self, stage: int) -> list[_Plane]:
         """In order. A pool or attention has one too, which only names its source."""
@@ -212,9 +216,9 @@ class _Scheduler:
         elif isinstance(operation, Attend):
             target = fields["source"]  # which is stored as it is, and mixed once it is whole
         else:
-            down, across = self._listings.positions(lines[0], lines[1].length), self._listings.positions(lines[1], 1)
-            channels = operation.channels if isinstance(operation, Gram) else 0
-            self._write(_POINTWISE[type(operation)], down=down, across=across, size=channels, **fields)
+            stride_down = lines[1].length if self._rows_at_once == 1 else 0
+            down, across = self._listings.positions(lines[0], stride_down), self._listings.positions(lines[1], 1)
+            self._write(_POINTWISE[type(operation)], down=down, across=across, **fields)
         if plane.is_made and store is not None:
             self._write(codes.STORE, source=target, target=store.start, **self._addresses(lines, store))
 
@@ -246,6 +250,6 @@ class _Scheduler:
 _line = lru_cache(maxsize=256)(Line)
 
 
-@lru_cache(maxsize=4)
-def schedule(program: Program) -> codes.Code:
-    return _Scheduler(program).code()
+@lru_cache(maxsize=16)
+def schedule(program: Program, rows_at_once: int) -> codes.Code:
+    return _Scheduler(program, rows_at_once).code()
