@@ -61,6 +61,11 @@ def kernel(function: Callable[..., Any]) -> Any:
     return _cached(numba.njit(function, nogil=True, **_OPTIONS), function)
 
 
+def borrowing_kernel(function: Callable[..., Any]) -> Any:
+    """A `kernel` that makes no array, and so skips the atomic counting of references at each call."""
+    return _cached(numba.njit(function, nogil=True, _nrt=False, **_OPTIONS), function)
+
+
 def callback(function: Callable[..., Any], name: str, *arguments: Any) -> Any:
     """Compile now, as a C function that kernels call by its address. `name` must tell closures apart."""
     function.__qualname__ = name

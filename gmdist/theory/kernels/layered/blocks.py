@@ -11,6 +11,7 @@ import torch
 
 from gmdist.errors import GmdistError
 from gmdist.runtime.lanes import LANES
+from gmdist.runtime.memory import reuse_freed_arrays
 from gmdist.runtime.progress import Advance, no_progress
 from gmdist.theory.kernels import hermite
 from gmdist.theory.kernels.layered.cpu.engine import Engine
@@ -64,6 +65,7 @@ class Blocks:
         self, program: Program, kinds: int, dtype: np.dtype, device: str, threads: int, advance: Advance
     ) -> None:
         self._program, self._kinds, self._dtype, self._device = program, kinds, dtype, device
+        reuse_freed_arrays()
         self._threads, self._advance, self._frames = threads, advance, frames_between_inputs(program)
         numbers = sum(count_scales(program.operations[index]) for index in self._frames)
         by_results = math.sqrt(_RESULT_BYTES / 8 / len(program.outputs) / kinds)

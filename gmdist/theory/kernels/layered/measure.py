@@ -99,7 +99,7 @@ def _require_range(program: Program, peaks: dict[int, Tensor]) -> None:
 
 def _of_gram(operation: Gram, x: Tensor) -> tuple[Tensor, Tensor]:
     x = Run().through(operation.before, x[:, None]).reshape(len(x), operation.channels, *operation.lengths)
-    peak = torch.linalg.vector_norm(x, dim=1).amax((1, 2)).square() / operation.channels
+    peak = x.square().mean(1).amax((1, 2))
     if (peak < _LEAST_OF_INPUTS).any():
         peak = torch.where(x.flatten(1).any(1), peak.clamp(min=_LEAST_OF_INPUTS), 0.0)
     return (x / (_unit(peak) * operation.channels**0.5)[:, None, None, None]).permute(0, 2, 3, 1).contiguous(), peak

@@ -9,7 +9,7 @@ from numba.extending import overload
 from numpy.polynomial import Chebyshev, Polynomial
 
 from gmdist.runtime.elementary import at_least, at_most
-from gmdist.runtime.jit import INLINE, inline, kernel
+from gmdist.runtime.jit import INLINE, borrowing_kernel, inline
 from gmdist.runtime.lanes import absolute, copy_sign, full, if_less, sqrt
 from gmdist.theory.kernels import cpu_loops, hermite
 from gmdist.theory.kernels.layered.cpu.lookup import (
@@ -86,7 +86,7 @@ def _correlation(arena: Any, entry: Any, sides: Any, p: Any, q: Any, snapping: A
     return c, if_less(at_equal_positions if p == q + row_start else usual, size, 1.0, size)
 
 
-@kernel
+@borrowing_kernel
 def arc_cosine(arena: Any, tables: Any, sides: Any, plane: Any, opposite: float, kink: float) -> None:
     """(inverse, size), and one slope before the first position. `cpu_loops` has the formula's source."""
     if_negative, weight = full(opposite, arena.dtype), full(kink, arena.dtype)
@@ -106,7 +106,7 @@ def arc_cosine(arena: Any, tables: Any, sides: Any, plane: Any, opposite: float,
                 put(arena, target + j + plane.to_ntk, get(arena, source + j + plane.to_ntk) * slopes)
 
 
-@kernel
+@borrowing_kernel
 def step(arena: Any, tables: Any, sides: Any, plane: Any, opposite: float) -> None:
     """(inverse, size). The correlation falls in proportion to the angle, and no gradient passes."""
     for i in range(plane.height):
@@ -131,7 +131,7 @@ def _arcsine_ratio(x: Any) -> Any:
     return if_less(size, 0.5, ratio, (math.pi / 2 - 2.0 * sqrt(square) * ratio) / size)
 
 
-@kernel
+@borrowing_kernel
 def erf_or_gelu(arena: Any, tables: Any, sides: Any, plane: Any, is_gelu: bool) -> None:
     """(inverse, size, √share, 1 − share, slope). A variance q has the share q/(q + ½) in erf, and q/(q + 1) in gelu.
 
@@ -179,7 +179,7 @@ def _rest_bound(size: Any, rests: Any) -> Any:
     return power * rests
 
 
-@kernel
+@borrowing_kernel
 def series(arena: Any, tables: Any, sides: Any, plane: Any, layout: Any) -> None:
     """(inverse; then for φ and for φ′: the even terms and the odd ones, highest first, and the share left out).
 

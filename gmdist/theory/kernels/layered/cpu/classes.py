@@ -9,14 +9,17 @@ from scipy.sparse.csgraph import connected_components
 
 from gmdist.theory.kernels.layered.axes import AxisMap, Pairs
 
-#: Short classes are joined up to about this many pairs, since each costs a little to start.
-_PAIRS_A_CLASS = 16
 #: The offsets of a value's diagonals in each class.
 Classes = tuple[tuple[int, ...], ...]
 
 
-def in_classes(values: Mapping[int, Pairs], links: Sequence[tuple[int, int, AxisMap | None]]) -> dict[int, Classes]:
-    """Along one axis. A link is (a value, its source, the map between them or None)."""
+def in_classes(
+    values: Mapping[int, Pairs], links: Sequence[tuple[int, int, AxisMap | None]], least: int
+) -> dict[int, Classes]:
+    """Along one axis. A link is (a value, its source, the map between them or None).
+
+    Short classes are joined until they have about `least` pairs.
+    """
     sizes = [len(pairs.offsets) for pairs in values.values()]
     firsts = dict(zip(values, np.cumsum(sizes) - sizes, strict=True))
     ends = [np.zeros((2, 1), int)]
@@ -28,7 +31,7 @@ def in_classes(values: Mapping[int, Pairs], links: Sequence[tuple[int, int, Axis
 
     labels_of = {value: labels[firsts[value] :][: len(pairs.offsets)] for value, pairs in values.items()}
     longest = np.max([np.bincount(labels_of[value], pairs.counts, count) for value, pairs in values.items()], axis=0)
-    joined = np.unique((np.cumsum(longest) - longest) // _PAIRS_A_CLASS, return_inverse=True)[1]
+    joined = np.unique((np.cumsum(longest) - longest) // least, return_inverse=True)[1]
     return {
         value: _grouped(pairs.offsets, tuple(joined[labels_of[value]].tolist()), int(joined[-1]) + 1)
         for value, pairs in values.items()

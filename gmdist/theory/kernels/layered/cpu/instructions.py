@@ -31,6 +31,7 @@ INSTRUCTION = np.dtype(
         ("taps_down", np.int64),
         ("taps_across", np.int64),
         ("size", np.int64),  # CLEAR's entries, ATTEND's positions
+        ("reads_gram", np.int64),  # whether its source is a Gram, which has no NTK
         ("gain", np.float64),  # of a Linear, over its weight
     ]
 )

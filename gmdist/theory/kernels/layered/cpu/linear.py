@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from gmdist.runtime.jit import inline, kernel
+from gmdist.runtime.jit import borrowing_kernel, inline
 from gmdist.runtime.lanes import LANES, full, load
 from gmdist.theory.kernels.layered.cpu.lookup import (
     entry_scales,
@@ -17,9 +17,9 @@ from gmdist.theory.kernels.layered.cpu.lookup import (
 )
 
 
-@kernel
+@borrowing_kernel
 def gram(arena: Any, tables: Any, sides: Any, plane: Any, channels: int) -> None:
-    zero = full(0.0, arena.dtype)
+    """It writes no NTK, which would be zero. The map that reads it knows that."""
     for i in range(plane.height):
         row, target = row_scales(tables, sides, plane, i, channels), plane.target + i * plane.pitch
         for j in range(plane.width):
@@ -27,15 +27,13 @@ def gram(arena: Any, tables: Any, sides: Any, plane: Any, channels: int) -> None
             if channels == 3:  # colour images, for which a loop would cost more than the sum
                 total = product(sides, p, q) + product(sides, p + 1, q + 1) + product(sides, p + 2, q + 2)
             else:
-                total = zero
+                total = full(0.0, arena.dtype)
                 for k in range(channels):
                     total = total + product(sides, p + k, q + k)
             put(arena, target + j, total)
-            if plane.to_ntk:
-                put(arena, target + j + plane.to_ntk, zero)
 
 
-@kernel
+@borrowing_kernel
 def given_gram(arena: Any, tables: Any, sides: Any, plane: Any, products: Any, stride: int) -> None:
     """From `products`, which BLAS made. They are over (p, q, lane), with this stride in p."""
     for i in range(plane.height):
@@ -44,8 +42,6 @@ def given_gram(arena: Any, tables: Any, sides: Any, plane: Any, products: Any, s
         for j in range(plane.width):
             p, q = entry_scales(tables, plane, row, j, 1)
             put(arena, target + j, load(products, p * stride + q * LANES))
-            if plane.to_ntk:
-                put(arena, target + j + plane.to_ntk, full(0.0, arena.dtype))
 
 
 @inline
@@ -65,72 +61,79 @@ def _row_start(tables: Any, at: Any, source: Any, pitch: Any) -> Any:
 
 
 @inline
-def _sum_down(arena: Any, tables: Any, taps: Any, count: Any, source: Any, width: Any, pitch: Any) -> None:
+def _three(arena: Any, a: Any, b: Any, c: Any, shift: Any) -> Any:
+    return get(arena, a + shift) + get(arena, b + shift) + get(arena, c + shift)
+
+
+@inline
+def _sum_down(arena: Any, tables: Any, plane: Any, taps: Any, count: Any, width: Any, to_ntk: Any) -> None:
     """Into the arena's row of partial sums."""
+    source, pitch = plane.source, plane.pitch
     for tap in range(taps, taps + count, 3):
         a, b = _row_start(tables, tap, source, pitch), _row_start(tables, tap + 1, source, pitch)
-        c = _row_start(tables, tap + 2, source, pitch)
-        if tap == taps:
-            for j in range(width):
-                put(arena, pitch + j, get(arena, a + j) + get(arena, b + j) + get(arena, c + j))
-        else:
-            for j in range(width):
-                put(arena, pitch + j, get(arena, a + j) + get(arena, b + j) + get(arena, c + j) + get(arena, pitch + j))
+        c, is_first = _row_start(tables, tap + 2, source, pitch), count == 3 or tap == taps
+        for j in range(width):
+            total = _three(arena, a, b, c, j)
+            put(arena, pitch + j, total if is_first else total + get(arena, pitch + j))
+            if to_ntk:
+                total = _three(arena, a, b, c, j + to_ntk)
+                put(arena, pitch + j + to_ntk, total if is_first else total + get(arena, pitch + j + to_ntk))
 
 
 @inline
-def _three_across(arena: Any, tables: Any, at: Any, pitch: Any) -> Any:
-    """From the row of partial sums. Padding is −1, and so reads the last of the zeros before that row."""
-    first, second = get(arena, pitch + listed(tables, at)), get(arena, pitch + listed(tables, at + 1))
-    return first + second + get(arena, pitch + listed(tables, at + 2))
-
-
-@inline
-def _sum_across(arena: Any, tables: Any, at: Any, count: Any, pitch: Any) -> Any:
-    total = _three_across(arena, tables, at, pitch)
-    for tap in range(at + 3, at + count, 3):
-        total = total + _three_across(arena, tables, tap, pitch)
+def _sum_across(arena: Any, tables: Any, at: Any, count: Any, row: Any) -> Any:
+    """From a row of partial sums. Padding is −1, and so reads the last of the zeros before that row."""
+    total = _three(arena, listed(tables, at), listed(tables, at + 1), listed(tables, at + 2), row)
+    for tap in range(3, count, 3):
+        more = at + tap
+        total = total + _three(arena, listed(tables, more), listed(tables, more + 1), listed(tables, more + 2), row)
     return total
 
 
 @inline
-def _sum_taps(arena: Any, tables: Any, sides: Any, plane: Any, down: Any, across: Any, read: Any, gain: Any) -> None:
+def _sum_taps(arena: Any, tables: Any, sides: Any, plane: Any, taps: Any, read: Any, gain: Any, old_ntk: Any) -> None:
+    (down, across), pitch = taps, plane.pitch
     weight, bias, ntk_bias = _factors(sides, 0, plane.start, gain)
-    source, pitch = plane.source, plane.pitch
     for i in range(plane.height):
-        taps, row = plane.down + i * down, plane.target + i * pitch
-        _sum_down(arena, tables, taps, down, source, read, pitch)
+        _sum_down(arena, tables, plane, plane.down + i * down, down, read, old_ntk)
+        row = plane.target + i * pitch
         for j in range(plane.width):
-            put(arena, row + j, _sum_across(arena, tables, plane.across + j * across, across, pitch) * weight + bias)
-        if plane.to_ntk:
-            _sum_down(arena, tables, taps, down, source + plane.to_ntk, read, pitch)
-            for j in range(plane.width):
-                total = _sum_across(arena, tables, plane.across + j * across, across, pitch)
-                put(arena, row + j + plane.to_ntk, total * weight + (get(arena, row + j) * gain + ntk_bias))
+            nngp = _sum_across(arena, tables, plane.across + j * across, across, pitch) * weight + bias
+            if plane.to_ntk:
+                ntk = nngp * gain + ntk_bias
+                if old_ntk:
+                    ntk = _sum_across(arena, tables, plane.across + j * across, across, pitch + old_ntk) * weight + ntk
+                put(arena, row + j + plane.to_ntk, ntk)
+            put(arena, row + j, nngp)
 
 
-@kernel
-def sum_taps(arena: Any, tables: Any, sides: Any, plane: Any, down: int, across: int, read: int, gain: float) -> None:
-    """A filter or a pool with this many taps `down` and `across`, on a source whose rows have `read` entries."""
-    if down == across == 3:  # the usual case is compiled apart, with no loops over taps
-        _sum_taps(arena, tables, sides, plane, 3, 3, read, full(gain, arena.dtype))
+@borrowing_kernel
+def sum_taps(arena: Any, tables: Any, sides: Any, plane: Any, instruction: Any, read: int) -> None:
+    """A filter or a pool, on a source whose rows have `read` entries."""
+    taps, gain = (instruction.taps_down, instruction.taps_across), full(instruction.gain, arena.dtype)
+    old_ntk = 0 if instruction.reads_gram else plane.to_ntk
+    if taps[0] == taps[1] == 3:  # the usual case is compiled apart, with no loops over taps
+        _sum_taps(arena, tables, sides, plane, (3, 3), read, gain, old_ntk)
     else:
-        _sum_taps(arena, tables, sides, plane, down, across, read, full(gain, arena.dtype))
+        _sum_taps(arena, tables, sides, plane, taps, read, gain, old_ntk)
 
 
-@kernel
-def scale(arena: Any, sides: Any, plane: Any, gain: float) -> None:
-    gains = full(gain, arena.dtype)
+@borrowing_kernel
+def scale(arena: Any, sides: Any, plane: Any, instruction: Any) -> None:
+    gain, old_ntk = full(instruction.gain, arena.dtype), 0 if instruction.reads_gram else plane.to_ntk
     for i in range(plane.height):
-        weight, bias, ntk_bias = _factors(sides, i, plane.start, gains)
+        weight, bias, ntk_bias = _factors(sides, i, plane.start, gain)
         for entry in range(i * plane.pitch, i * plane.pitch + plane.width):
-            nngp, ntk = get(arena, plane.source + entry) * weight + bias, entry + plane.to_ntk
+            nngp = get(arena, plane.source + entry) * weight + bias
             put(arena, plane.target + entry, nngp)
             if plane.to_ntk:
-                put(arena, plane.target + ntk, get(arena, plane.source + ntk) * weight + (nngp * gains + ntk_bias))
+                ntk = nngp * gain + ntk_bias
+                if old_ntk:
+                    ntk = get(arena, plane.source + entry + old_ntk) * weight + ntk
+                put(arena, plane.target + entry + plane.to_ntk, ntk)
 
 
-@kernel
+@borrowing_kernel
 def add(arena: Any, sides: Any, plane: Any, other: int) -> None:
     for i in range(plane.height):
         a, b = shared_product(sides, i, plane.start), shared_product(sides, i, plane.start + 1)
@@ -140,7 +143,7 @@ def add(arena: Any, sides: Any, plane: Any, other: int) -> None:
                 put(arena, plane.target + entry, get(arena, plane.source + entry) * a + get(arena, other + entry) * b)
 
 
-@kernel
+@borrowing_kernel
 def normalise(arena: Any, tables: Any, sides: Any, plane: Any) -> None:
     for i in range(plane.height):
         row = row_scales(tables, sides, plane, i, 1)
@@ -158,7 +161,7 @@ def _attention_weight(sides: Any, at: Any, of_the_row: bool) -> Any:
     return of_row(sides, at) if of_the_row else of_column(sides, at)
 
 
-@kernel
+@borrowing_kernel
 def mix(arena: Any, sides: Any, at: Any, size: Any, source: Any, target: Any, of_the_row: bool) -> None:
     """target = A sourceᵀ, in blocks of 4 × 2 that stay in registers. At an edge, a block repeats its last row."""
     zero, last = full(0.0, arena.dtype), size - 1

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gmdist.runtime.jit import inline, kernel
+from gmdist.runtime.jit import borrowing_kernel, inline
 from gmdist.runtime.lanes import LANES, convert, full, load, store
 from gmdist.theory.kernels.layered.cpu import activations, linear
 from gmdist.theory.kernels.layered.cpu import instructions as codes
@@ -38,7 +38,7 @@ class Results(NamedTuple):
     bounds: np.ndarray
 
 
-@kernel
+@borrowing_kernel
 def _copy(arena: Any, tables: Any, plane: Any, is_load: bool) -> None:
     """Between a plane and a store. Storing adds to what is there, since a pool's windows come in parts."""
     for kind in range(2 if plane.to_ntk else 1):
@@ -53,7 +53,7 @@ def _copy(arena: Any, tables: Any, plane: Any, is_load: bool) -> None:
                     put(arena, target + address, get(arena, target + address) + get(arena, source + entry))
 
 
-@kernel
+@borrowing_kernel
 def _on_stores(arena: Any, sides: Any, layouts: Any, code: Any, first: int, end: int) -> None:
     for instruction in code.instructions[first:end]:
         for kind in range(code.kinds):
@@ -97,11 +97,10 @@ def _on_a_plane(arena: Any, sides: Any, layouts: Any, code: Any, instruction: An
     if instruction.code == codes.ACTIVATE:
         _activate(arena, tables, sides, plane, layout)
     elif instruction.code == codes.SUM:
-        down, across = instruction.taps_down, instruction.taps_across
         read = listed(tables, instruction.source_across + 2 * classes[1] + 1)
-        linear.sum_taps(arena, tables, sides, plane, down, across, read, instruction.gain)
+        linear.sum_taps(arena, tables, sides, plane, instruction, read)
     elif instruction.code == codes.SCALE:
-        linear.scale(arena, sides, plane, instruction.gain)
+        linear.scale(arena, sides, plane, instruction)
     elif instruction.code == codes.GRAM and layout.per_position:
         linear.gram(arena, tables, sides, plane, layout.per_position)
     elif instruction.code == codes.GRAM:
@@ -114,7 +113,7 @@ def _on_a_plane(arena: Any, sides: Any, layouts: Any, code: Any, instruction: An
         _copy(arena, tables, plane, instruction.code == codes.LOAD)
 
 
-@kernel
+@borrowing_kernel
 def _report(arena: Any, code: Any, results: Any, top: int, left: int) -> None:
     _, kinds, height, width = results.values.shape
     for i in range(code.rows_at_once):
@@ -128,15 +127,15 @@ def _report(arena: Any, code: Any, results: Any, top: int, left: int) -> None:
             put(arena, 2 * code.pitch + i, full(0.0, arena.dtype))
 
 
-@kernel
+@borrowing_kernel
 def run(code: codes.Code, layouts: np.ndarray, job: Job, arena: np.ndarray, results: Results) -> None:
-    numbers, rows, products = job.rows.shape[1], job.rows.ravel(), job.products.ravel()
     places, stride = len(job.products) // len(job.rows), job.products.shape[1]
-    row_step = numbers if code.rows_at_once > 1 else 0
+    row_step = job.rows.shape[1] if code.rows_at_once > 1 else 0
     for row in range(0, len(job.rows), code.rows_at_once):
         for group in range(len(job.columns)):
-            sides = Sides(rows[row * numbers :], job.columns[group], job.is_one_row, row_step)
-            given = products[(row * stride + group * LANES) * places :], stride
+            # The loops read on from these rows into the next ones, which follow them in memory.
+            sides = Sides(job.rows[row], job.columns[group], job.is_one_row, row_step)
+            given = job.products[row * places][group * LANES * places :], stride
             for stage in code.stages:
                 _on_stores(arena, sides, layouts, code, stage.first, stage.planes)
                 for down in range(stage.classes_down):

@@ -4,6 +4,7 @@ A convolution mixes only pairs of positions with the same offset. So each class 
 through a whole *stage* of layers alone. A pool or attention mixes the classes, and so ends a stage.
 """
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import lru_cache
@@ -27,6 +28,8 @@ _POINTWISE = {
 }
 #: Of the instructions that copy, and so have no scales.
 _NO_OPERATION = -1
+#: Small planes are joined up to about this many entries, since each costs a little to start.
+_LEAST_PLANE = 144
 
 
 @dataclass(frozen=True)
@@ -137,7 +140,8 @@ class _Scheduler:
         return None, None
 
     def _lines(self, planes: list[_Plane]) -> list[tuple[Line, Line]]:
-        by_axis = []
+        is_image = all(any(plane.frame[axis].length > 1 for plane in planes) for axis in (0, 1))
+        by_axis, least = [], math.isqrt(_LEAST_PLANE) if is_image else _LEAST_PLANE
         for axis in (0, 1):
             values = {order: plane.frame[axis] for order, plane in enumerate(planes)}
             links = [
@@ -145,7 +149,9 @@ class _Scheduler:
                 for order, plane in enumerate(planes)
                 for source in plane.sources
             ]
-            by_axis.append([_line(values[order].length, each) for order, each in in_classes(values, links).items()])
+            by_axis.append(
+                [_line(values[order].length, each) for order, each in in_classes(values, links, least).items()]
+            )
         return list(zip(*by_axis, strict=True))
 
     def _write_stage(self, stage: int, planes: list[_Plane], lines: list[tuple[Line, Line]]) -> None:
@@ -206,6 +212,7 @@ class _Scheduler:
         fields |= dict(zip(("source", "other"), (start for start, _ in sources), strict=False))
         if plane.is_made and isinstance(operation, Linear):
             fields["gain"] = operation.gain / operation.weight
+            fields["reads_gram"] = isinstance(self._operations[operation.sources[0]], Gram)
         if plane.is_made and self._pools(plane):
             self._write_pool(plane.index, lines, fields)
             return
