@@ -146,7 +146,7 @@ def test_duals_are_symmetric_correlations(name, c, log_p, log_q):
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
-@pytest.mark.parametrize("name", ["relu", "gelu", "tanh"])
+@pytest.mark.parametrize("name", ["relu", "gelu", "tanh", functional.hardtanh])
 def test_any_layout_on_any_device_gives_the_same_and_leaves_c_alone(name, device, monkeypatch):
     monkeypatch.setattr(duals, "_MOST_COEFFICIENTS", 30 * hermite.MAX_TERMS)
     random, slope = np.random.default_rng(1), record(name, 1)

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from gmdist.network import Activation
 from gmdist.runtime.lanes import LANES
-from gmdist.theory.kernels import cells, dual_loops, integrals
+from gmdist.theory.kernels import cells, dual_loops, integrals, polar
 from gmdist.theory.kernels.dual_loops import DEGREE, HERMITE_STEP, NODES, REACH
 
 MAX_TERMS = 512
@@ -157,7 +157,11 @@ def doubtful_entries(c: Tensor, p: Tensor, q: Tensor, own: Tensor, others: Tenso
 
 
 def integrated_correlations(activation: Activation, c: Tensor, p: Tensor, q: Tensor) -> Tensor:
-    """Of φ(u) with φ(v), for vectors of entries, without the series. The CPU does the work."""
+    """Of φ(u) with φ(v), for vectors of entries, without the series."""
+    bends_only_near_zero = activation.smooth and activation.product is None  # sin has a closed form
+    if c.device.type != "cpu" and bends_only_near_zero and len(c) <= polar.MOST_ENTRIES:
+        p, q = (each.clamp(*np.exp(integrals.LOG_VARIANCES).tolist()) for each in (p, q))
+        return polar.correlations(activation, c, p, q)
     cosines, *variances = torch.stack([c, p, q]).cpu().numpy()
     return torch.from_numpy(cells.correlations(activation, cosines, *map(log_variances, variances))).to(c.device)
 
