@@ -11,14 +11,15 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from gmdist.errors import GmdistError, finite_number, whole_number
+from gmdist.inference.gram import TILE
 from gmdist.inference.likelihood import VARIANCES, Prior
 from gmdist.inference.model import Model
 from gmdist.inference.places import InProcess, Place, on_cluster
-from gmdist.inference.posterior import TILE
 from gmdist.inference.preprocessing import class_targets
 from gmdist.io.numbers import refuse_masked
 from gmdist.network import Network
 from gmdist.runtime.devices import resolve_device
+from gmdist.theory.kernels.kernel import Kernel
 
 _log = logging.getLogger("gmdist")
 
@@ -95,8 +96,8 @@ class _NNGP(BaseEstimator):
         network = Network(depth=self.depth, activation=self.activation, **variances)
         noise = None if self.noise is None else finite_number("noise", self.noise, allow_zero=True)
         if self.optimize:
-            return Prior(network, VARIANCES, None)
-        return Prior(network, tuple(name for name in VARIANCES if variances[name] is None), noise)
+            return Prior(Kernel(network), VARIANCES, None)
+        return Prior(Kernel(network), tuple(name for name in VARIANCES if variances[name] is None), noise)
 
     def _fit(self, x: np.ndarray, targets: np.ndarray, *, one_scale: bool) -> Self:
         tile = whole_number("tile_size", self.tile_size, 1, 2**15)
@@ -247,7 +248,7 @@ class NNGPRegressor(MultiOutputMixin, RegressorMixin, _NNGP):
             return mean, self.model_.std(x, with_noise=with_noise).reshape(mean.shape)
         if return_cov:
             covariances = np.empty((len(self.y_scale_), len(x), len(x)))
-            for outputs, shared in self.model_.shared_covariances(x, with_noise=with_noise):
+            for outputs, shared in self.model_.mean_and_covariances(x, with_noise=with_noise)[1]:
                 for output in outputs:
                     np.multiply(shared, self.y_scale_[output] ** 2, out=covariances[output])
             return mean, np.moveaxis(covariances, 0, -1).reshape(len(x), *mean.shape)
@@ -280,7 +281,7 @@ class NNGPRegressor(MultiOutputMixin, RegressorMixin, _NNGP):
         """
         x = self._test_points(X)
         draws = check_random_state(random_state).standard_normal((len(x), len(self.y_scale_), n_samples))
-        for outputs, shared in self.model_.shared_covariances(x, with_noise=self._with_noise(include_noise)):
+        for outputs, shared in self.model_.mean_and_covariances(x, with_noise=self._with_noise(include_noise))[1]:
             variances, axes = np.linalg.eigh(shared)
             draws[:, outputs] = np.tensordot(axes * np.sqrt(np.maximum(variances, 0)), draws[:, outputs], 1)
         draws = self.model_.mean(x)[..., None] + draws * self.y_scale_[:, None]

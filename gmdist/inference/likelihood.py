@@ -1,13 +1,15 @@
 """The search for the variances, the noise and the targets' scale that make the targets most likely.
 
-The model is y = scale · (f + ε), with f the network's NNGP and ε normal noise. The search only compares likelihoods
-and takes no differences of them, so the rounding that comes with other units does not move its result.
+The model is y = scale · (f + ε), with f a Gaussian process that has the kernel, and ε normal noise. The search only
+compares likelihoods and takes no differences of them, so the rounding that comes with other units does not move its
+result.
 """
 
 import itertools
 import math
+import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,16 +18,19 @@ from scipy.optimize import minimize
 from gmdist.errors import GmdistError
 from gmdist.inference import output_noise
 from gmdist.inference import tile_algebra as algebra
+from gmdist.inference.gram import AnyKernel, rounding
 from gmdist.network import Network
 from gmdist.sampling.identity import canonical_form
 from gmdist.theory.kernels import cpu_loops, hermite
-from gmdist.theory.kernels.nngp import Points, kernel_tile, prepare, require_kernel
+from gmdist.theory.kernels.kernel import Kernel
+from gmdist.theory.kernels.nngp import Points, prepare, require_kernel
 
 VARIANCES = ("weight_variance", "bias_variance")
 #: The likelihood costs n³, so it is that of at most this many rows.
 MOST_ROWS = 1000
 #: A fitted noise is at least this share of the prior's variance, so that the kernel of any number of rows factors.
-_LEAST_NOISE = 1e-10
+#: It is also at least so many times the kernel's rounding, which is the larger in float32.
+_LEAST_NOISE, _LEAST_ROUNDINGS = 1e-10, 100
 #: Past this variance of a pre-activation, a kernel with no closed form needs an integral for each entry.
 _MOST_SERIES_VARIANCE = 5.0
 #: The search needs such a kernel only roughly, and many times. So it cuts the series short, and takes no integrals.
@@ -41,13 +46,22 @@ _FIRST_STEP, _FURTHEST = 1.5, 30
 
 @dataclass(frozen=True)
 class Prior:
-    """A network and a noise variance, and what of them is left to be fitted."""
+    """A kernel and a noise variance, and what of them is left to be fitted."""
 
-    network: Network
-    #: Those of `VARIANCES` whose values in `network` are only placeholders.
+    kernel: AnyKernel
+    #: Those of `VARIANCES` whose values in its network are only placeholders. Any needs a `Kernel` of a dense chain.
     fitted_variances: tuple[str, ...]
     #: In the targets' units, squared. None if it is to be fitted.
     noise: float | None
+
+    @property
+    def network(self) -> Network:
+        return self.kernel.network
+
+    def kernel_of(self, network: Network) -> Kernel:
+        """The same kernel, for a network with other variances."""
+        assert isinstance(self.kernel, Kernel)
+        return replace(self.kernel, network=network)
 
     @property
     def n_fitted(self) -> int:
@@ -67,13 +81,15 @@ class _Likelihood:
     """A function of logarithms: of each fitted variance, and last of a ratio that sets the noise against the signal.
 
     There is no such ratio if each output has its own noise, since the best of those are found directly.
+    If no variance is fitted, `x` is not the inputs but their kernel, which then never changes.
     """
 
     def __init__(self, prior: Prior, x: np.ndarray, y: np.ndarray, one_scale: bool, threads: int) -> None:
         self._prior, self._x, self._y, self._threads = prior, x, y, threads
         self.has_ratio = one_scale or y.shape[1] == 1
-        self._last: tuple[Network, np.ndarray] | None = None
+        self._last: tuple[Network, np.ndarray | None] | None = None
         self._most_variance = math.inf
+        self._least_noise = max(_LEAST_NOISE, _LEAST_ROUNDINGS * rounding(prior.kernel))
         self._known: dict[tuple[float, ...], Candidate] = {}
         self._is_rough = bool(prior.fitted_variances) and _has_no_closed_form(prior.network)
         if self._is_rough:
@@ -82,20 +98,29 @@ class _Likelihood:
             self._most_variance = max(_MOST_SERIES_VARIANCE, 2 * _typical_variance(prepare(require_kernel(least), x)))
 
     def _network(self, logs: Sequence[float]) -> Network:
+        if not self._prior.fitted_variances:
+            return self._prior.network
         fitted: dict[str, Any] = dict(zip(self._prior.fitted_variances, map(math.exp, logs), strict=True))
         return Network(**canonical_form(self._prior.network) | fitted)
 
     def _kernel(self, network: Network) -> np.ndarray | None:
+        if not self._prior.fitted_variances:
+            return self._x
         if self._last is None or self._last[0] != network:
             try:
-                points = prepare(require_kernel(network), self._x)
+                self._last = network, self._new_kernel(network)
             except GmdistError:  # these variances leave float64's range at this depth
                 return None
-            if self._is_rough and _typical_variance(points) > self._most_variance:
-                return None
-            kernel = _rough_kernel(points) if self._is_rough else kernel_tile(points, None, "cpu", self._threads)
-            self._last = network, kernel
         return self._last[1]
+
+    def _new_kernel(self, network: Network) -> np.ndarray | None:
+        if self._is_rough:
+            points = prepare(require_kernel(network), self._x)
+            if _typical_variance(points) > self._most_variance:
+                return None
+            if self._prior.kernel.kind == "nngp":
+                return _rough_kernel(points)
+        return np.asarray(self._prior.kernel_of(network).points(self._x).tile(None, "cpu", self._threads))
 
     def __call__(self, logs: Sequence[float]) -> Candidate:
         if (place := tuple(logs)) not in self._known:
@@ -113,10 +138,11 @@ class _Likelihood:
             return impossible
         # The part of the prior's variance that differs between rows. Against it, the best ratio hardly moves with
         # the variances, which shortens the search.
-        signal = max(kernel.diagonal().mean() - kernel.mean(), _LEAST_NOISE * size)
+        least = self._least_noise * size
+        signal = max(kernel.diagonal().mean() - kernel.mean(), least)
         if self.has_ratio:
-            return self._with_one_noise(network, kernel, math.exp(logs[-1]) * signal, _LEAST_NOISE * size)
-        noises = output_noise.RATIOS * signal + _LEAST_NOISE * size
+            return self._with_one_noise(network, kernel, math.exp(logs[-1]) * signal, least)
+        noises = output_noise.RATIOS * signal + least
         losses, scales = output_noise.losses_and_scales(kernel, self._y, noises)
         choices = output_noise.shared_choices(losses, len(kernel))
         return Candidate(float(losses.min(axis=0).sum()), network, noises[choices], scales[choices, range(len(ones))])
@@ -131,9 +157,11 @@ class _Likelihood:
             noise = self._prior.noise / square_scale[0]
         factor = algebra.cholesky(kernel.copy(), noise)
         # Stricter with pivots than the posterior is, or rounding would stand in for a noise that is given too small.
-        if (log_determinant := algebra.log_determinant(factor, 100 * kernel.diagonal())) is None:
+        errors = max(100 * sys.float_info.epsilon, rounding(self._prior.kernel)) * kernel.diagonal()
+        if (log_determinant := algebra.log_determinant(factor, errors)) is None:
             return Candidate(math.inf, network, noise * ones, np.sqrt(square_scale))
-        fits = algebra.squared_norms(algebra.solve(y.T.copy(), factor))  # yᵀ (K + noise)⁻¹ y
+        whitened = algebra.solve(y.T.copy(), factor)
+        fits = algebra.row_products(whitened, whitened)  # yᵀ (K + noise)⁻¹ y
         if self._prior.noise is None:  # the best scale is then known, and is zero for a constant output
             square_scale = ones * fits.mean() / len(y)
         varies = square_scale > 0
@@ -166,7 +194,10 @@ def _rough_kernel(points: Points) -> np.ndarray:
 def most_likely(
     prior: Prior, versions: Sequence[np.ndarray], y: np.ndarray, *, one_scale: bool, threads: int
 ) -> tuple[int, Candidate]:
-    """Which of several versions of the inputs suits centred targets best, and the settings for it."""
+    """Which of several versions of the inputs suits centred targets best, and the settings for it.
+
+    If no variance is fitted, there is one version, and it is the inputs' kernel.
+    """
     likelihoods = [_Likelihood(prior, x, y, one_scale, threads) for x in versions]
     variances = _starting_variances(prior, versions[0])
 
@@ -204,6 +235,8 @@ def _first_of_the_least(losses: Sequence[float]) -> int:
 
 def _starting_variances(prior: Prior, x: np.ndarray) -> list[list[float]]:
     """A coarse grid of the logarithms of those that are fitted."""
+    if not prior.fitted_variances:
+        return [[]]
     grids = {"weight_variance": [0.7, 2.0], "bias_variance": [2.0, 0.1]}
     if (power := float(np.mean(x**2))) and not 0.1 < power < 10:  # inputs that were not standardised
         grids["weight_variance"].append(1 / power)

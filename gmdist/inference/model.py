@@ -1,7 +1,7 @@
-"""The NNGP given data, in the data's own units. Estimators and sweeps share it, so that they follow one rule."""
+"""A kernel given data, in the data's own units. Estimators and sweeps share it, so that they follow one rule."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -10,10 +10,13 @@ from scipy.special import ndtri, stdtrit
 
 from gmdist.errors import GmdistError
 from gmdist.inference.copies import varying_columns
+from gmdist.inference.factor import factor_bytes, require_room
+from gmdist.inference.gram import TILE, Cross, Gram
 from gmdist.inference.likelihood import MOST_ROWS, VARIANCES, Prior, most_likely
 from gmdist.inference.places import Place
-from gmdist.inference.posterior import TILE, Posterior, factor_bytes, require_room
-from gmdist.inference.rows import independent_rows
+from gmdist.inference.posterior import Posterior, Spread, Update
+from gmdist.inference.prediction import Prediction, predictions, require_room_for_covariances
+from gmdist.inference.rows import independent_rows, merged_rows
 
 #: Outputs whose noises differ need a factor each. Past this many bytes in all, they are made one at a time, as needed.
 _MOST_KEPT_BYTES = 5e8
@@ -31,7 +34,7 @@ class Units(NamedTuple):
 
 
 def _as_given(values: np.ndarray) -> Units:
-    return Units(np.zeros(values.shape[1]), np.ones(values.shape[1]))
+    return Units(np.zeros(values.shape[1:]), np.ones(values.shape[1:]))
 
 
 def _own_units(values: np.ndarray) -> tuple[Units, Units]:
@@ -45,10 +48,21 @@ def _own_units(values: np.ndarray) -> tuple[Units, Units]:
     return Units(mean, np.full_like(std, overall)), Units(mean, np.where(varies, std, overall))
 
 
+def _choices_of_units(prior: Prior, x: np.ndarray) -> list[Units]:
+    if prior.fitted_variances != VARIANCES:  # a variance that is given refers to the inputs as they are given
+        return [_as_given(x)]
+    choices = list(_own_units(x))
+    if np.allclose(choices[0].scale / choices[1].scale, 1, atol=0.1):
+        choices = choices[:1]
+    # Nothing is known of a constant column, not even its units. An infinite scale leaves it out.
+    return [Units(offset, np.where(varying_columns(x), scale, np.inf)) for offset, scale in choices]
+
+
 class Model:
     """y = offset + scale · (f(x) + ε), for targets over (row, output). With nothing to fit, y = f(x) + ε.
 
     `one_scale` is for outputs that have the same units, such as a classifier's. Otherwise each has its own ε.
+    With an NTK, the mean and the spread are those of an ensemble trained to convergence, and the noise is a ridge.
     """
 
     def __init__(
@@ -60,12 +74,13 @@ class Model:
         tile: int = TILE,
         *,
         one_scale: bool = False,
+        show_progress: bool = False,
     ) -> None:
         require_room(x, place, tile)
-        self.network, self.x_units, self.y_units = prior.network, _as_given(x), _as_given(y)
-        self.prior = prior
+        self.prior, self.network, self.x_units, self.y_units = prior, prior.network, _as_given(x), _as_given(y)
         #: What the posterior's variances are multiplied by, since the targets' scale may be an estimate.
         self._widening = 1.0
+        one_scale, counts = one_scale or prior.noise is not None, None
         noise = np.full(y.shape[1], prior.noise or 0.0)
         if prior.n_fitted:
             if len(x) < 2:
@@ -74,69 +89,94 @@ class Model:
                 )
             rows = independent_rows(x, y, drop_copies=prior.noise is None)
             x, y = x[rows], y[rows]
-            noise = self._fit(prior, x, y, one_scale or prior.noise is not None, place.threads)
-        x, y = self.x_units.standardise(x), self.y_units.standardise(y)
-        levels = np.unique(noise).tolist()
-        keep = len(levels) == 1 or len(levels) * factor_bytes(len(x), x.shape[1], tile) <= _MOST_KEPT_BYTES
-        self._posteriors = [
-            Posterior(self.network, x, y[:, noise == level], level, place, tile, keep_factor=keep) for level in levels
-        ]
-        #: For each output, which of the posteriors is its own.
-        self._posterior_of = np.searchsorted(levels, noise)
-        used = np.array([each.noise for each in self._posteriors])[self._posterior_of]
-        #: For each output: what had to be added to the noise for the kernel to factor, and the noise with it.
-        self.jitter = (used - noise) * self.y_units.scale * self.y_units.scale
-        self.noise = self.jitter + (noise * self.y_units.scale**2 if prior.noise is None else prior.noise)
-        self.log_marginal_likelihood = float(
-            sum(each.log_marginal_likelihood for each in self._posteriors) - len(y) * np.log(self.y_units.scale).sum()
-        )
+        elif prior.kernel.kind == "ntk":
+            x, y, counts = merged_rows(x, y)
 
-    def _fit(self, prior: Prior, x: np.ndarray, y: np.ndarray, one_scale: bool, threads: int) -> np.ndarray:
-        """Sets the network and the units, from the first rows, and returns each variance of ε."""
-        rows = slice(MOST_ROWS)
-        shared_scale, own_scales = _own_units(y)
+        kernel = prior.kernel
+        if prior.fitted_variances:
+            choices = _choices_of_units(prior, x)
+            version, noise = self._fit([each.standardise(x[:MOST_ROWS]) for each in choices], y, one_scale, place)
+            kernel, self.x_units = prior.kernel_of(self.network), choices[version]
+        self._gram = Gram(kernel, self.x_units.standardise(x), place, tile, show_progress=show_progress)
+        if prior.n_fitted and not prior.fitted_variances:
+            _, noise = self._fit(self._gram.matrices(MOST_ROWS), y, one_scale, place)
+        self._condition(self.y_units.standardise(y), noise, counts, factor_bytes(len(x), x[0].size, tile))
+
+    def _fit(self, versions: list[np.ndarray], y: np.ndarray, one_scale: bool, place: Place) -> tuple[int, np.ndarray]:
+        """Sets the network and the targets' units, from the first rows. Returns the best version and ε's variances."""
+        prior, (shared_scale, own_scales) = self.prior, _own_units(y)
         units = shared_scale if one_scale else own_scales
         if prior.noise is not None:
             prior = replace(prior, noise=prior.noise / units.scale[0] ** 2)
-        # A variance that is given refers to the inputs as they are given.
-        choices = list(_own_units(x)) if prior.fitted_variances == VARIANCES else [self.x_units]
-        if np.allclose(choices[0].scale / choices[-1].scale, 1, atol=0.1):
-            choices = choices[:1]
-        if prior.fitted_variances == VARIANCES:
-            # Nothing is known of a constant column, not even its units. An infinite scale leaves it out.
-            choices = [Units(offset, np.where(varying_columns(x), scale, np.inf)) for offset, scale in choices]
-        versions = [each.standardise(x[rows]) for each in choices]
-        version, best = most_likely(prior, versions, units.standardise(y[rows]), one_scale=one_scale, threads=threads)
-        self.network, self.x_units = best.network, choices[version]
+        targets = units.standardise(y[:MOST_ROWS])
+        version, best = most_likely(prior, versions, targets, one_scale=one_scale, threads=place.threads)
+        self.network = best.network
         # A constant output is known as well as a float can hold it.
         least = np.maximum(sys.float_info.epsilon * np.abs(units.offset), 1e-150)
         self.y_units = Units(units.offset, np.where(best.scale > 0, units.scale * best.scale, least))
         # The scale is an estimate, so errors follow Student's t. This gives ±1.96 standard deviations its 95%.
-        count = min(len(y), MOST_ROWS)
-        freedom = max(count - 1 - prior.n_fitted, 1)
-        self._widening = count / freedom * (stdtrit(freedom, 0.975) / ndtri(0.975)) ** 2
-        return best.noise
+        freedom = max(len(targets) - 1 - prior.n_fitted, 1)
+        self._widening = len(targets) / freedom * (stdtrit(freedom, 0.975) / ndtri(0.975)) ** 2
+        return version, best.noise
+
+    def _condition(self, y: np.ndarray, noise: np.ndarray, counts: np.ndarray | None, factor_size: float) -> None:
+        levels, scale = np.unique(noise).tolist(), self.y_units.scale
+        self._keeps_factors = len(levels) == 1 or len(levels) * factor_size <= _MOST_KEPT_BYTES
+        self._posteriors = [
+            Posterior(self._gram, y[:, noise == level], level, counts=counts, keep_factor=self._keeps_factors)
+            for level in levels
+        ]
+        if self._keeps_factors and not self._gram.is_ntk:  # an ensemble's spread needs the NNGP's tiles
+            self._gram.forget_tiles()
+        #: For each output, which of the posteriors is its own.
+        self._posterior_of = np.searchsorted(levels, noise)
+        used = np.array([each.noise for each in self._posteriors])[self._posterior_of]
+        #: For each output: what had to be added to the noise for the kernel to factor, and the noise with it.
+        self.jitter = (used - noise) * scale * scale
+        self.noise = self.jitter + (noise * scale**2 if self.prior.noise is None else self.prior.noise)
+        self.log_marginal_likelihood = float(
+            sum(each.log_marginal_likelihood for each in self._posteriors) - len(y) * np.log(scale).sum()
+        )
+
+    def _predict(self, x: np.ndarray, spread: Spread) -> tuple[np.ndarray, list[Prediction]]:
+        """The means in the targets' units, and each posterior's own prediction."""
+
+        def updates_of(crosses: Sequence[Cross]) -> list[Update]:
+            return [each.update(crosses, spread) for each in self._posteriors]
+
+        # A factor that is not kept is made for each batch. With as many rows as it has, that is a third of the work.
+        least_batch = 1 if self._keeps_factors or spread is None else len(self._gram)
+        each_own = predictions(self._gram, self.x_units.standardise(x), spread, updates_of, least_batch=least_batch)
+        means = np.empty((len(x), len(self._posterior_of)))
+        for index, prediction in enumerate(each_own):
+            means[:, self._posterior_of == index] = prediction.mean
+        return self.y_units.offset + self.y_units.scale * means, each_own
 
     def mean(self, x: np.ndarray) -> np.ndarray:
         """Over (row, output)."""
-        x, means = self.x_units.standardise(x), np.empty((len(x), len(self._posterior_of)))
-        for index, posterior in enumerate(self._posteriors):
-            means[:, self._posterior_of == index] = posterior.mean(x)
-        return np.asarray(self.y_units.offset + self.y_units.scale * means)
+        return self._predict(x, None)[0]
 
     def std(self, x: np.ndarray, *, with_noise: bool) -> np.ndarray:
         """Over (row, output)."""
-        x = self.x_units.standardise(x)
-        variances = np.column_stack([each.variance(x) for each in self._posteriors])
+        return self.mean_and_std(x, with_noise=with_noise)[1]
+
+    def mean_and_std(self, x: np.ndarray, *, with_noise: bool) -> tuple[np.ndarray, np.ndarray]:
+        """Both for the kernel entries of one."""
+        means, each_own = self._predict(x, "variance")
+        variances = np.column_stack([each.spread for each in each_own])
         if with_noise:
             variances += [each.noise for each in self._posteriors]
-        return np.asarray(np.sqrt(self._widening * variances)[:, self._posterior_of] * self.y_units.scale)
+        return means, np.sqrt(self._widening * variances)[:, self._posterior_of] * self.y_units.scale
 
-    def shared_covariances(self, x: np.ndarray, *, with_noise: bool) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """The indices of some outputs, and a covariance. Each one's own is that times the square of its scale."""
-        for index, posterior in enumerate(self._posteriors):
-            covariance = posterior.covariance(self.x_units.standardise(x))
+    def mean_and_covariances(
+        self, x: np.ndarray, *, with_noise: bool
+    ) -> tuple[np.ndarray, list[tuple[np.ndarray, np.ndarray]]]:
+        """Each covariance comes after the indices of the outputs that share it, up to the squares of their scales."""
+        require_room_for_covariances(self._gram, len(x), len(self._posteriors))
+        (means, each_own), shared = self._predict(x, "covariance"), []
+        for index, (_, covariance) in enumerate(each_own):
             if with_noise:
-                covariance[np.diag_indices(len(x))] += posterior.noise
+                covariance[np.diag_indices(len(x))] += self._posteriors[index].noise
             covariance *= self._widening
-            yield np.flatnonzero(self._posterior_of == index), covariance
+            shared.append((np.flatnonzero(self._posterior_of == index), covariance))
+        return means, shared

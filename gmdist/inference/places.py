@@ -2,7 +2,7 @@
 
 import copy
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from typing import Any, Protocol
 
@@ -32,6 +32,9 @@ class Place(Protocol):
 
     def fetch(self, handle: Any) -> Any: ...
 
+    def results(self, calls: Sequence[tuple[Any, ...]]) -> Iterator[Any]:
+        """Of steps that may run anywhere, each a function and its arguments. They come in order, as they end."""
+
 
 class InProcess:
     def __init__(self, threads: int | None = None, device: str = "cpu") -> None:
@@ -47,6 +50,9 @@ class InProcess:
 
     def fetch(self, handle: Any) -> Any:
         return handle
+
+    def results(self, calls: Sequence[tuple[Any, ...]]) -> Iterator[Any]:
+        return (function(*arguments) for function, *arguments in calls)
 
 
 def _on_a_copy(function: Callable[..., Any], first: Any, *rest: Any) -> Any:
@@ -75,6 +81,9 @@ class OnCluster:
 
     def fetch(self, handle: Any) -> Any:
         return handle.result()
+
+    def results(self, calls: Sequence[tuple[Any, ...]]) -> Iterator[Any]:
+        return map(self.fetch, [self.step(row, *call) for row, call in enumerate(calls)])
 
 
 class OnCards(OnCluster):

@@ -1,187 +1,133 @@
-"""The Gaussian process posterior. Only the lower triangle of the kernel exists, in tiles, and it becomes the factor."""
+"""What a kernel predicts once it is given targets, by a tiled Cholesky factor.
 
-import copy
+With the NNGP K, that is the Gaussian process posterior. With the NTK Θ, it is the law of an ensemble of networks that
+are trained to convergence, and the noise is a ridge. For training points X and A = Θ(x, X) (Θ(X, X) + noise)⁻¹,
+
+    mean = A y,    covariance = K(x, x) − A K(X, x) − K(x, X) Aᵀ + A K(X, X) Aᵀ    (arXiv:1902.06720, eqs. 14-16).
+"""
+
 import math
 import sys
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from gmdist.errors import GmdistError
 from gmdist.inference import tile_algebra as algebra
-from gmdist.inference.places import Place
-from gmdist.network import Network
-from gmdist.runtime.memory import require_memory
-from gmdist.theory.kernels.nngp import Points, kernel_tile, prepare, require_kernel
+from gmdist.inference.factor import Factor
+from gmdist.inference.gram import NNGP, OWN, Cross, Gram, rounding
 
-TILE = 2048
-#: Test points that are solved for at once, which takes this many rows of memory beside the factor.
-_SOLVED_AT_ONCE = 512
-#: A card makes a tile of the kernel all at once, which takes about this many more.
-_WORKING_TILES = 16
+#: What is wanted beside the mean.
+Spread = Literal["variance", "covariance"] | None
+#: An NTK is taken for singular if the rounding of its entries would move predictions by this share of the targets.
+_SPOILT = 1 / 64
 
 
-def factor_bytes(n: int, features: int, tile: int = TILE) -> float:
-    return 8.0 * n * ((n + min(n, tile)) / 2 + features + _SOLVED_AT_ONCE)
+class Update(NamedTuple):
+    """What the targets do to the prior at some test points."""
+
+    #: Over (point, output).
+    mean: np.ndarray
+    #: What is taken from the prior's variance, or from its covariance once it is made symmetric. Outputs share it.
+    explained: np.ndarray | None
 
 
-def room_needed(n: int, features: int, cards: int, tile: int = TILE) -> float:
-    """The factor, and what each of the cards that share it needs beside its share."""
-    beside = _WORKING_TILES * min(n, tile) ** 2
-    if cards > 1:  # every input, another card's row of tiles, and one more of its own than the average
-        beside += n * (features + 2 * min(n, tile))
-    return factor_bytes(n, features, tile) + 8.0 * cards * beside
+def tolerance(gram: Gram) -> float:
+    """The share of the targets by which rounding may move the predictions of a singular NTK."""
+    return float(rounding(gram.kernel) ** (1 / 3))
 
 
-def require_room(x: np.ndarray, place: Place, tile: int) -> None:
-    require_memory(
-        "X",
-        room_needed(len(x), x.shape[1], place.cards, tile),
-        f"the kernel of {len(x):,} training points",
-        "use fewer, or give a Dask client whose workers have that much between them",
-        place.memory,
-    )
-
-
-def _weighted(weights: Any, train: Points, test: Points, device: str, threads: int) -> np.ndarray:
-    return algebra.to_host(kernel_tile(test, train, device, threads) @ weights.T)
-
-
-def _raised(noise: float, largest_variance: float) -> float:
-    """Ten times the noise, skipping the steps that could not change a single digit of the kernel's diagonal."""
-    log_least = math.log10(sys.float_info.epsilon * largest_variance or 1e-300)
+def _raised(noise: float, least: float) -> float:
+    """Ten times the noise, skipping the steps below `least`, which could not change a digit of the diagonal."""
+    log_least = math.log10(least or 1e-300)
     noise = noise * 10 if noise > 0 else 10.0 ** math.floor(log_least)
     return noise * 10.0 ** max(0, math.ceil(log_least - math.log10(noise)))
 
 
 class Posterior:
-    """Given targets over (point, output). If the factorisation fails, `noise` is raised tenfold until it does not.
+    """Given targets over (point, output). While the kernel is singular, `noise` is raised tenfold.
 
+    A point that stands for several equal rows has their number in `counts`, and their mean target.
     Without `keep_factor` it holds little memory, and factors the kernel again for each variance or covariance.
     """
 
     def __init__(
-        self,
-        network: Network,
-        x: np.ndarray,
-        y: np.ndarray,
-        noise: float,
-        place: Place,
-        tile: int = TILE,
-        *,
-        keep_factor: bool = True,
+        self, gram: Gram, y: np.ndarray, noise: float, *, counts: np.ndarray | None = None, keep_factor: bool = True
     ) -> None:
-        n, self._network, self._place, self._device, self._tile = len(x), network, place, place.device, tile
-        points = prepare(require_kernel(network), x, n)
-        #: The training points of each row of tiles.
-        self._spans = [slice(start, start + tile) for start in range(0, n, tile)]
-        self._train = [place.share(points[span], i) for i, span in enumerate(self._spans)]
-        self.noise = noise
-        while (log_determinant := self._factor(points.variance)) is None:
-            self.noise = _raised(self.noise, points.variance.max())
-        targets = (place.step(i, algebra.to_device, y[span].T, place.device) for i, span in enumerate(self._spans))
-        whitened = self._forward(targets)
-        fit = sum(place.fetch(place.step(i, algebra.squared_norms, each)).sum() for i, each in enumerate(whitened))
-        self.log_marginal_likelihood = -float(fit + y.shape[1] * (log_determinant + n * math.log(2 * math.pi))) / 2
-        self._weights, self._variances = self._backward(whitened), points.variance
-        if not keep_factor:
-            self._rows: list[list[Any]] = []
+        self._gram, self._place, self._counts, self.noise = gram, gram.place, counts, noise
+        while (factor := self._solve(y, is_singular=self.noise > noise)) is None:
+            self.noise = _raised(self.noise, rounding(gram.kernel) * (gram.variance.max() or 1.0))
+        self._kept_factor = factor if keep_factor else None
 
-    def _factored(self) -> "Posterior":
-        """Itself, or a copy that has the factor for as long as it is used."""
-        if self._rows:
-            return self
-        other = copy.copy(self)
-        other._factor(self._variances)
-        return other
+    def _factor(self) -> Factor:
+        return Factor(self._gram, self.noise if self._counts is None else self.noise / self._counts)
 
-    def _kernel(self, row: int, rows: Any, columns: Any) -> Any:
-        return self._place.step(row, kernel_tile, rows, columns, self._device, self._place.threads)
+    def _solve(self, y: np.ndarray, *, is_singular: bool) -> Factor | None:
+        """Sets the weights (K + noise)⁻¹ y and the likelihood, unless the noise is too small for that."""
+        place, factor = self._place, self._factor()
+        if factor.log_determinant is None:
+            return None
+        targets = (place.step(i, algebra.to_device, y[span].T, place.device) for i, span in enumerate(self._gram.spans))
+        whitened = factor.forward(targets)
+        fit = self._row_products(whitened, whitened).sum()
+        constant = factor.log_determinant + len(y) * math.log(2 * math.pi)
+        self.log_marginal_likelihood = -float(fit + y.shape[1] * constant) / 2
+        self._weights = factor.backward(whitened)
+        if self._gram.is_ntk and self._rounding_error(y) > (tolerance(self._gram) if is_singular else _SPOILT):
+            return None
+        return factor
 
-    def _change(self, row: int, *call: Any) -> Any:
-        return self._place.step(row, *call, overwrites=True)
+    def _rounding_error(self, y: np.ndarray) -> float:
+        """Of a prediction, as a share of the targets' size.
 
-    def _factor(self, variances: np.ndarray) -> float | None:
-        """Column by column, each made only when its turn comes, so that a failure is found early."""
-        self._rows = [[] for _ in self._spans]
-        total = 0.0
-        for j, span in enumerate(self._spans):
-            corner = self._kernel(j, self._train[j], None)
-            for left in self._rows[j]:
-                corner = self._change(j, algebra.subtract_square, corner, left)
-            corner = self._change(j, algebra.cholesky, corner, self.noise)
-            part = self._place.fetch(self._place.step(j, algebra.log_determinant, corner, variances[span]))
-            if part is None:
-                return None
-            total += part
-            self._rows[j].append(corner)
-            for i in range(j + 1, len(self._spans)):
-                self._rows[i].append(self._eliminate(i, self._kernel(i, self._train[i], self._train[j]), self._rows[i]))
-        return total
+        Targets that a singular kernel cannot fit get weights as large as 1 / noise. Those cancel in a prediction, but
+        their products with the kernel's rounding do not.
+        """
+        place = self._place
+        parts = [place.step(i, algebra.to_host, each) for i, each in enumerate(self._weights)]
+        terms = np.hstack([place.fetch(each) for each in parts]) * self._gram.variance
+        terms /= np.maximum(np.abs(y).max(axis=0), sys.float_info.min)[:, None]
+        return rounding(self._gram.kernel) * float(np.linalg.norm(terms, axis=1).max())
 
-    def _eliminate(self, row: int, tile: Any, solved: list[Any]) -> Any:
-        """The next tile of a row of the factor, or of a solution, from the tiles to its left."""
-        *before, corner = self._rows[len(solved)]
-        for left, right in zip(solved, before, strict=True):
-            tile = self._change(row, algebra.subtract, tile, left, right)
-        return self._change(row, algebra.solve, tile, corner)
+    def _summed(self, function: Any, left: Sequence[Any], right: Sequence[Any]) -> np.ndarray:
+        parts = [self._place.step(j, function, *pair) for j, pair in enumerate(zip(left, right, strict=True))]
+        return np.asarray(sum(map(self._place.fetch, parts)))
 
-    def _forward(self, tiles: Iterator[Any]) -> list[Any]:
-        """Forward substitution: L⁻¹ b, for the factor L and each row b of the tiles."""
-        solved: list[Any] = []
-        for j, tile in enumerate(tiles):
-            solved.append(self._eliminate(j, tile, solved))
-        return solved
+    def _row_products(self, left: Sequence[Any], right: Sequence[Any]) -> np.ndarray:
+        return self._summed(algebra.row_products, left, right)
 
-    def _backward(self, tiles: list[Any]) -> list[Any]:
-        """Back substitution: L⁻ᵀ b. After `_forward`, that makes (K + noise)⁻¹ b."""
-        for i in reversed(range(len(tiles))):
-            tiles[i] = self._change(i, algebra.solve, tiles[i], self._rows[i][i], False)
-            for j in range(i):
-                tiles[j] = self._change(i, algebra.subtract, tiles[j], tiles[i], self._rows[i][j], False)
-        return tiles
+    def _mean(self, cross: Cross) -> np.ndarray:
+        """Each tile is dropped as soon as it has been used."""
+        place = self._place
+        parts = [place.step(j, algebra.products, cross.tiles(j)[OWN], each) for j, each in enumerate(self._weights)]
+        return np.asarray(sum(map(place.fetch, parts)))
 
-    def _pieces(self, x: np.ndarray, size: int) -> Iterator[tuple[Points, Any]]:
-        for start in range(0, len(x), size):
-            points = prepare(require_kernel(self._network), x[start : start + size])
-            yield points, self._place.share(points, 0)
+    def _mean_and_sides(self, cross: Cross, factor: Factor) -> tuple[np.ndarray, list[Any], list[Any]]:
+        """The mean, and two rows of tiles such that left · rightᵀ is what the targets explain."""
+        tiles = [cross.tiles(j) for j in range(len(self._weights))]
+        own = [each[OWN] for each in tiles]
+        mean = self._summed(algebra.products, own, self._weights)
+        whitened = factor.forward(own)
+        if not self._gram.is_ntk:
+            return mean, whitened, whitened
+        # The left side is A, and the right side 2 K(x, X) − A K(X, X), from the lower triangle of K.
+        place, left = self._place, factor.backward(whitened)
+        right = [place.step(j, algebra.doubled, each[NNGP]) for j, each in enumerate(tiles)]
+        for i, j in self._gram.lower_triangle():
+            nngp = self._gram.tile(i, j, NNGP)
+            right[i] = place.step(i, algebra.subtract, right[i], left[j], nngp, overwrites=True)
+            if j < i:
+                right[j] = place.step(i, algebra.subtract, right[j], left[i], nngp, False, overwrites=True)
+        return mean, left, right
 
-    def _combine(self, weights: list[Any], x: np.ndarray) -> np.ndarray:
-        """K(x, train) · weightsᵀ."""
-        place, results = self._place, []
-        for _, test in self._pieces(x, self._tile):
-            pairs = enumerate(zip(weights, self._train, strict=True))
-            parts = [place.step(j, _weighted, *pair, test, self._device, place.threads) for j, pair in pairs]
-            results.append(sum(map(place.fetch, parts)))
-        return np.vstack(results)
-
-    def _whitened(self, test: Any) -> list[Any]:
-        return self._forward(self._kernel(j, test, train) for j, train in enumerate(self._train))
-
-    def mean(self, x: np.ndarray) -> np.ndarray:
-        values = self._combine(self._weights, x)
-        if not np.isfinite(values).all():
-            raise GmdistError("y: the predictions leave float64's range; rescale the targets or raise the noise")
-        return values
-
-    def variance(self, x: np.ndarray) -> np.ndarray:
-        """Of the function itself, without the noise. It is the same for every output."""
-        place, factored, results = self._place, self._factored(), []
-        for points, test in self._pieces(x, _SOLVED_AT_ONCE):
-            parts = [place.step(j, algebra.squared_norms, tile) for j, tile in enumerate(factored._whitened(test))]
-            results.append(np.maximum(points.variance - sum(map(place.fetch, parts)), 0))
-        return np.concatenate(results)
-
-    def covariance(self, x: np.ndarray) -> np.ndarray:
-        require_memory("X", 24.0 * len(x) ** 2, f"the covariance of {len(x):,} points", "ask for return_std instead")
-        out = kernel_tile(prepare(require_kernel(self._network), x, len(x)), None, "cpu", self._place.threads)
-        factored = self._factored()
-        for i, (_, test) in enumerate(self._pieces(x, _SOLVED_AT_ONCE)):
-            start = i * _SOLVED_AT_ONCE
-            out[start:, start : start + _SOLVED_AT_ONCE] -= self._combine(
-                factored._backward(factored._whitened(test)), x[start:]
-            )
-        out = np.tril(out) + np.tril(out, -1).T
-        np.fill_diagonal(out, np.maximum(out.diagonal(), 0))
-        return out
+    def update(self, crosses: Sequence[Cross], spread: Spread) -> Update:
+        if spread is None:
+            return Update(np.vstack([self._mean(cross) for cross in crosses]), None)
+        factor = self._kept_factor or self._factor()
+        each_cross = (self._mean_and_sides(cross, factor) for cross in crosses)
+        if spread == "variance":
+            means, parts = zip(*((mean, self._row_products(*sides)) for mean, *sides in each_cross), strict=True)
+            return Update(np.vstack(means), np.concatenate(parts))
+        means, lefts, rights = zip(*each_cross, strict=True)
+        blocks = [[self._summed(algebra.products, left, right) for right in rights] for left in lefts]
+        return Update(np.vstack(means), np.block(blocks))

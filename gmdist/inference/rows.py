@@ -1,4 +1,4 @@
-"""Which training rows the marginal likelihood should see."""
+"""Which training rows a fit should see."""
 
 import numpy as np
 
@@ -10,6 +10,7 @@ def independent_rows(x: np.ndarray, y: np.ndarray, *, drop_copies: bool) -> np.n
 
     Copies of a row would prove the noise to be zero, and so can be dropped.
     """
+    x = x.reshape(len(x), -1)
     # Columns are sorted by their quantiles, so that their own order does not matter either.
     quantiles = np.quantile(x, np.linspace(0, 1, 65), axis=0, method="lower")
     x = x[:, np.lexsort(quantiles)]
@@ -18,3 +19,19 @@ def independent_rows(x: np.ndarray, y: np.ndarray, *, drop_copies: bool) -> np.n
         x = x[rows]
         rows = rows[np.unique(originals(x, y[rows]))]
     return np.random.default_rng(0).permutation(rows)
+
+
+def merged_rows(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+    """Each input once, with its mean target and how often it occurs. The counts are None if no two inputs are equal.
+
+    Squared error has the same gradient on these, and they do not make the kernel singular.
+    """
+    numbers: dict[bytes, int] = {}
+    # Adding zero turns −0.0 into 0.0.
+    number_of = np.array([numbers.setdefault((row + 0).tobytes(), len(numbers)) for row in x])
+    if len(numbers) == len(x):
+        return x, y, None
+    _, first, counts = np.unique(number_of, return_index=True, return_counts=True)
+    sums = np.zeros((len(counts), y.shape[1]))
+    np.add.at(sums, number_of, y)
+    return x[first], sums / counts[:, None], counts

@@ -4,7 +4,6 @@ Vectors are rows, so solving with the factor is the same step as finding one mor
 overwrites its first argument. BLAS sees each C-ordered tile as its transpose.
 """
 
-import sys
 from typing import Any
 
 import numpy as np
@@ -42,10 +41,10 @@ def solve(out: Any, factor: Any, transposed: bool = True) -> Any:
     return blas.dtrsm(1.0, factor.T, out.T, trans_a=transposed, overwrite_b=True).T
 
 
-def cholesky(tile: Any, noise: float) -> Any:
-    """The factor of tile + noise · I, or None if that is not positive definite."""
+def cholesky(tile: Any, noise: float | np.ndarray) -> Any:
+    """The factor of the tile with noise added to its diagonal, or None if that is not positive definite."""
     if isinstance(tile, torch.Tensor):
-        tile.diagonal().add_(noise)
+        tile.diagonal().add_(to_device(noise, str(tile.device)) if isinstance(noise, np.ndarray) else noise)
         factor, info = torch.linalg.cholesky_ex(tile)
     else:
         tile[range(len(tile)), range(len(tile))] += noise
@@ -54,13 +53,23 @@ def cholesky(tile: Any, noise: float) -> Any:
     return None if info else factor
 
 
-def log_determinant(factor: Any, variances: np.ndarray) -> float | None:
-    """None if the factorisation failed, or passed only on a pivot that is rounding error."""
+def log_determinant(factor: Any, errors: np.ndarray) -> float | None:
+    """None if the factorisation failed, or passed only on a pivot that is near the diagonal's rounding errors."""
     if factor is None:
         return None
     pivots = to_host(factor.diagonal()) ** 2
-    return float(np.log(pivots).sum()) if (pivots > 64 * sys.float_info.epsilon * variances).all() else None
+    return float(np.log(pivots).sum()) if (pivots > 64 * errors).all() else None
 
 
-def squared_norms(tile: Any) -> np.ndarray:
-    return to_host((tile * tile).sum(1))
+def doubled(tile: Any) -> Any:
+    return 2 * tile
+
+
+def products(left: Any, right: Any) -> np.ndarray:
+    """left · rightᵀ."""
+    return to_host(left @ right.T)
+
+
+def row_products(left: Any, right: Any) -> np.ndarray:
+    """The diagonal of left · rightᵀ."""
+    return to_host((left * right).sum(1))

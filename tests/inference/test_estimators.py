@@ -16,9 +16,10 @@ from sklearn.utils.estimator_checks import check_estimator
 
 import gmdist
 from gmdist import GmdistError, Network, NNGPClassifier, NNGPRegressor, nngp_kernel
-from gmdist.inference import posterior, tile_algebra
+from gmdist.inference import tile_algebra
 from gmdist.inference.finite_network import FiniteNetwork, architecture_for
 from gmdist.inference.preprocessing import standardise_rows
+from gmdist.theory.kernels import nngp
 from tests.literal import agreement, literal_outputs
 
 SETTINGS = {"depth": 2, "activation": "erf", "weight_variance": 1.5, "bias_variance": 0.2}
@@ -55,15 +56,15 @@ def test_any_tiling_gives_the_textbook_posterior(n, tile):
 
 
 def test_the_same_steps_run_on_dask(client, monkeypatch):
-    monkeypatch.setattr(posterior, "_SOLVED_AT_ONCE", 15)
+    monkeypatch.setattr("gmdist.inference.prediction.SOLVED_AT_ONCE", 15)
     assert_textbook(clone(NNGPRegressor(**SETTINGS, noise=0.01, tile_size=37, client=client)), *problem(100))
 
 
 def test_the_steps_for_other_devices_agree(monkeypatch):
-    kernel_tile = posterior.kernel_tile
+    kernel_tile = nngp.kernel_tile
     x, y, test = problem(50)
     expected = NNGPRegressor(**SETTINGS, noise=0.01).fit(x, y).predict(test, return_std=True)
-    monkeypatch.setattr(posterior, "kernel_tile", lambda *arguments: torch.from_numpy(kernel_tile(*arguments)))
+    monkeypatch.setattr(nngp, "kernel_tile", lambda *arguments: torch.from_numpy(kernel_tile(*arguments)))
     monkeypatch.setattr(tile_algebra, "to_device", lambda values, _: torch.tensor(values))
     np.testing.assert_allclose(
         NNGPRegressor(**SETTINGS, noise=0.01, tile_size=16).fit(x, y).predict(test, return_std=True),

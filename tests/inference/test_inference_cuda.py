@@ -19,7 +19,7 @@ from scipy import stats
 import gmdist
 from gmdist import GmdistError, Network, NNGPClassifier, NNGPRegressor, nngp_kernel
 from gmdist.inference.card_tile import CardTile
-from gmdist.inference.posterior import room_needed
+from gmdist.inference.factor import room_needed
 from gmdist.runtime.memory import free_card_memory
 from gmdist.runtime.tf32 import without_tf32
 from gmdist.theory.kernels import nngp

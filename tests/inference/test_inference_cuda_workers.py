@@ -14,8 +14,8 @@ from distributed import Client
 import gmdist
 from gmdist import GmdistError, NNGPRegressor
 from gmdist.inference import trials
+from gmdist.inference.factor import room_needed
 from gmdist.inference.model import Model
-from gmdist.inference.posterior import room_needed
 from gmdist.sweep.experiments.inference import cell as inference_cell
 from tests import pretend_cuda
 from tests.processes import dask_cluster

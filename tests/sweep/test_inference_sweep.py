@@ -7,12 +7,14 @@ import pytest
 
 import gmdist
 from gmdist import GmdistError
-from gmdist.inference.posterior import Posterior
+from gmdist.inference.likelihood import Prior
+from gmdist.inference.model import Model
 from gmdist.inference.trials import Design
 from gmdist.io.own_code.snapshot import Snapshot
 from gmdist.presets import presets
 from gmdist.sweep.experiments.inference.cell import _place_for
 from gmdist.sweep.request import make_request
+from gmdist.theory.kernels.kernel import Kernel
 from tests import reference
 from tests.specs import draws_of, write_spec
 
@@ -52,7 +54,7 @@ def test_a_sweep_scores_the_nngp_beside_trained_networks_and_resumes(tmp_path, c
 
 def fit_as_a_large_cell(x, y):
     with _place_for(1e15, 1, Snapshot([], Path.cwd())) as place:
-        return type(place).__name__, Posterior(gmdist.Network(depth=2), x, y, 0.01, place, tile=16).mean(x)
+        return type(place).__name__, Model(Prior(Kernel(gmdist.Network(depth=2)), (), 0.01), x, y, place, 16).mean(x)
 
 
 @pytest.mark.cluster

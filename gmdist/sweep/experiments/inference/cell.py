@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from gmdist.inference.factor import factor_bytes, room_needed
 from gmdist.inference.likelihood import MOST_ROWS, Prior
 from gmdist.inference.places import InProcess, Place, on_cluster
-from gmdist.inference.posterior import factor_bytes, room_needed
 from gmdist.inference.trials import Design, trial
 from gmdist.io.own_code.snapshot import Snapshot
 from gmdist.network import Architecture, Network

@@ -27,6 +27,7 @@ from gmdist.sweep.experiments.inference.trained import architecture_on
 from gmdist.sweep.spec.grid import Point, checked_axes, distinct
 from gmdist.sweep.spec.schema import Inference, Spec
 from gmdist.sweep.store.layout import Layout
+from gmdist.theory.kernels.kernel import Kernel
 from gmdist.theory.kernels.nngp import require_kernel
 
 
@@ -128,11 +129,11 @@ class InferenceExperiment:
             )
         if not network.has_infinite_layers:  # it is trained, so there is no likelihood to fit anything by
             architecture = architecture_on(network, self.source.name, self.features, self._targets)
-            return InferenceCell(self._setting, Prior(network, (), 0.0), size, architecture)
+            return InferenceCell(self._setting, Prior(Kernel(network), (), 0.0), size, architecture)
         require_kernel(network)
         if set(network.widths) != {math.inf}:
             raise GmdistError("widths: mixes finite and infinite layers; make them all one or the other")
-        prior = Prior(network, self._left_out(self.network_table), self._noise)
+        prior = Prior(Kernel(network), self._left_out(self.network_table), self._noise)
         if self._target_variance is not None:
             check_noise_units(prior, self._target_variance)
         return InferenceCell(self._setting, prior, size)
