@@ -1,7 +1,9 @@
 from . import layers as layers
 from .errors import GmdistError as GmdistError
-from .inference.estimators import NNGPClassifier as NNGPClassifier
-from .inference.estimators import NNGPRegressor as NNGPRegressor
+from .inference.estimators.nngp import NNGPClassifier as NNGPClassifier
+from .inference.estimators.nngp import NNGPRegressor as NNGPRegressor
+from .inference.estimators.ntk import NTKClassifier as NTKClassifier
+from .inference.estimators.ntk import NTKRegressor as NTKRegressor
 from .inference.training import TrainedNetwork as TrainedNetwork
 from .inference.training import train_network as train_network
 from .io.datasets import LabelledData as LabelledData

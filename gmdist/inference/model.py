@@ -85,7 +85,7 @@ class Model:
         if prior.n_fitted:
             if len(x) < 2:
                 raise GmdistError(
-                    "X: nothing can be fitted to 1 sample; give more rows, or weight_variance, bias_variance and noise"
+                    "X: nothing can be fitted to 1 sample; give more rows, or the noise and the network's variances"
                 )
             rows = independent_rows(x, y, drop_copies=prior.noise is None)
             x, y = x[rows], y[rows]
