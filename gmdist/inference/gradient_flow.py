@@ -17,7 +17,7 @@ from gmdist.inference.gram import NNGP, OWN, Cross, Gram, rounding
 from gmdist.inference.posterior import Spread, Update, tolerance
 from gmdist.runtime.memory import require_memory
 
-#: Matrices of n × n that are held at once: the eigenvectors, the NNGP, and two that LAPACK works in.
+#: Matrices of n × n that are held at once: the eigenvectors, the NNGP, and two to work in.
 _MATRICES = 4
 
 
@@ -52,8 +52,8 @@ class GradientFlow:
 
     @cached_property
     def _rotated_nngp(self) -> np.ndarray:
-        """Only a spread needs it. It takes the place of the NNGP."""
-        return np.asarray(np.matmul(self._vectors.T, self._nngp @ self._vectors, out=self._nngp))
+        """Only a spread needs it."""
+        return np.asarray(self._vectors.T @ self._nngp @ self._vectors)
 
     def _gains(self, time: float) -> np.ndarray:
         with np.errstate(over="ignore"):
@@ -63,11 +63,12 @@ class GradientFlow:
         """One for each time."""
         kinds = np.concatenate([cross.matrices() for cross in crosses], axis=1)
         gains = [self._gains(time) for time in times]
-        rotated = kinds[OWN] @ self._vectors
-        means = [rotated @ (each[:, None] * self._targets) for each in gains]
+        learnt = np.hstack([each[:, None] * self._targets for each in gains])
+        means = np.hsplit(np.linalg.multi_dot([kinds[OWN], self._vectors, learnt]), len(times))
         if spread is None:
             return [Update(mean, None) for mean in means]
-        twice_nngp, updates = 2 * kinds[NNGP] @ self._vectors, []
+        # The two sides are those of `Posterior`, in the basis of the eigenvectors.
+        rotated, twice_nngp, updates = kinds[OWN] @ self._vectors, 2 * kinds[NNGP] @ self._vectors, []
         for mean, each in zip(means, gains, strict=True):
             left = rotated * each
             right = twice_nngp - left @ self._rotated_nngp

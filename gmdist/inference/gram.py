@@ -23,6 +23,8 @@ TILE = 2048
 NNGP, OWN = 0, -1
 #: From this many seconds a pair, an entry takes longer to make than to factor among 20,000 points.
 _COSTLY_FROM = 5e-7
+#: Of what is free, that the kept tiles and the factor may take together.
+_SHARE_OF_MEMORY = 0.8
 #: A block's work for each thread, and how many threads a card is assumed to be worth.
 _BLOCK_SECONDS, _THREADS_OF_A_CARD = 5.0, 100
 
@@ -96,7 +98,7 @@ class Gram:
         self._kept: dict[tuple[int, int], np.ndarray] = {}
         # The factor needs room too. A kernel that fits only once is made again, and not refused.
         triangle_bytes = 4.0 * len(x) * (len(x) + min(len(x), tile))
-        if self.is_costly and (2 + self.is_ntk) * triangle_bytes < 0.8 * psutil.virtual_memory().available:
+        if self.is_costly and (2 + self.is_ntk) * triangle_bytes < _SHARE_OF_MEMORY * psutil.virtual_memory().available:
             self._keep_tiles()
 
     def __len__(self) -> int:

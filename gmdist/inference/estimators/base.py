@@ -76,23 +76,21 @@ class KernelEstimator(BaseEstimator):
     def _training_data(self, x: Any, y: Any, **checks: bool) -> tuple[np.ndarray, np.ndarray]:
         refuse_masked(X=x, y=y)
         vars(self).pop("model_", None)  # an old factor must not sit beside the new one
-        x, y = validate_data(self, x, y, dtype=np.float64, allow_nd=True, **checks)
+        x, y = validate_data(self, x, y, dtype=np.float64, order="C", allow_nd=True, **checks)
         if x.ndim > 4 or not x.size:
             raise GmdistError(
                 "X: must have the shape (rows, features), (rows, channels, length) or "
                 f"(rows, channels, height, width), not {x.shape}"
             )
         if x.ndim > 2 and self.network is None:
-            raise GmdistError(
-                f"X: has the shape {x.shape}, but depth is for flat rows; flatten it, or give network"
-            )
+            raise GmdistError(f"X: has the shape {x.shape}, but depth is for flat rows; flatten it, or give network")
         self._input_shape = x.shape[1:]
         return x, y
 
     def _test_points(self, x: Any) -> np.ndarray:
         check_is_fitted(self)
         refuse_masked(X=x)
-        x = np.asarray(validate_data(self, x, dtype=np.float64, allow_nd=True, reset=False))
+        x = np.asarray(validate_data(self, x, dtype=np.float64, order="C", allow_nd=True, reset=False))
         if x.shape[1:] != self._input_shape:
             raise GmdistError(f"X: a row has the shape {x.shape[1:]}, but {self._input_shape} in fit; they must agree")
         return x
