@@ -91,6 +91,11 @@ def predicted(case, speed=1.0, ridge=0.0):
     return model.predict(x, return_std=True, time=speed * np.array(case.times))
 
 
+def spread_ratios(outputs, std):
+    """Over (time, row)."""
+    return np.sqrt(outputs.var(axis=1, ddof=1).mean(axis=-1)) / std[..., 0]
+
+
 def relative_error(ours, expected):
     """The root mean square, at the time when it is largest."""
     return (np.linalg.norm(ours - expected, axis=(1, 2))[1:] / np.linalg.norm(expected, axis=(1, 2))[1:]).max()
@@ -121,14 +126,22 @@ def test_one_wide_network_follows_the_mean_through_time(case, width, ridge):
     [
         (DENSE, 300, 256),
         pytest.param(CONV, 300, 256, marks=pytest.mark.cluster),
-        pytest.param(DEEP, 200, 192, marks=pytest.mark.cluster),
     ],
 )
 def test_an_ensemble_has_the_mean_and_the_spread(case, networks, width):
     outputs, (mean, std) = trained(case, networks, width), predicted(case)
     errors = (outputs.mean(axis=1) - mean) / std
-    ratios = np.sqrt(outputs.var(axis=1, ddof=1).mean(axis=-1)) / std[..., 0]
+    ratios = spread_ratios(outputs, std)
     print(f"means within {abs(errors).max():.3f} std; spreads {ratios.min():.3f} to {ratios.max():.3f}")
     assert abs(errors).max() < 4 / math.sqrt(networks)
     assert abs(ratios - 1).max() < 0.15
     assert (std[-1, :ROWS] < 0.7 * std[0, :ROWS]).all()  # so the prior's spread would not pass
+
+
+@pytest.mark.cluster
+def test_a_deep_ensembles_spread_approaches_it_as_the_width_grows():
+    # Finite networks each have their own NTK. That adds a spread, which shows where training has left little other.
+    narrow, wide = (spread_ratios(trained(DEEP, 80, width), predicted(DEEP)[1]) for width in (48, 576))
+    print(f"narrow {narrow.min():.3f} to {narrow.max():.3f}; wide {wide.min():.3f} to {wide.max():.3f}")
+    assert abs(wide - 1).max() < abs(narrow - 1).max() / 4
+    assert abs(wide[:, ROWS:] - 1).max() < 0.2

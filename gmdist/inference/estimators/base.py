@@ -62,7 +62,7 @@ class KernelEstimator(BaseEstimator):
     def _network(self) -> Network:
         given = {name: getattr(self, name) for name in _OF_A_CHAIN if getattr(self, name) is not None}
         if self.network is None:
-            return Network(**{"depth": _DEPTH} | given)
+            return Network(depth=given.pop("depth", _DEPTH), **given)
         if given:
             raise GmdistError(f"{next(iter(given))}: cannot be given with network; set it in the Network")
         return self.network
@@ -75,7 +75,7 @@ class KernelEstimator(BaseEstimator):
 
     def _training_data(self, x: Any, y: Any, **checks: bool) -> tuple[np.ndarray, np.ndarray]:
         refuse_masked(X=x, y=y)
-        vars(self).pop("model_", None)  # an old factor must not sit beside the new one
+        self.__dict__.pop("model_", None)  # an old factor must not sit beside the new one
         x, y = validate_data(self, x, y, dtype=np.float64, order="C", allow_nd=True, **checks)
         if x.ndim > 4 or not x.size:
             raise GmdistError(
