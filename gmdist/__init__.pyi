@@ -21,5 +21,7 @@ from .summary.api import summarize as summarize
 from .sweep.api import run as run
 from .sweep.paired import paired_difference as paired_difference
 from .theory.kernels.nngp import nngp_kernel as nngp_kernel
+from .theory.mean_field import MeanField as MeanField
+from .theory.mean_field import mean_field as mean_field
 
 __version__: str

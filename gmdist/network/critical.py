@@ -17,10 +17,39 @@ from gmdist.network.quadrature import unit_mean
 
 #: A smaller relative growth is rounding. Where φ is linear near zero, as hardtanh is, small variances have none at all.
 _ROUNDING = 1e-13
+#: Of the weights' share, between which fixed points are sought. A large bias puts gelu's or elu's past 400.
+_VARIANCES = np.r_[np.geomspace(1e-6, 400, 50), np.geomspace(800, 1e8, 18)]
+#: The bias variances that a refusal tries, so that it can name one which has an edge.
+_SUGGESTIONS = (0.0, 0.001, 0.01, 0.02, 0.05, 0.1, 0.2, 0.3, 0.5, 0.7, 1.0, 2.0, 5.0, 10.0, 20.0, 50.0, 100.0)
+
+
+def critical_weight_variance(activation: Activation, bias: Law, bias_variance: float) -> float:
+    """As `edge_of_chaos`; but where there is none, it raises an error that says where there is one."""
+    if (weight_variance := edge_of_chaos(activation, bias, bias_variance)) is not None:
+        return weight_variance
+    raise GmdistError(
+        f"init: {activation.name} has no stable edge of chaos at bias_variance {bias_variance:g}"
+        f"{_way_out(activation, bias, bias_variance)} give weight_variance yourself"
+    )
+
+
+def _way_out(activation: Activation, bias: Law, refused: float) -> str:
+    if activation.homogeneous:
+        return "; set bias_variance = 0, the only value that has one, or"
+    if activation.sides is not None:
+        return ", nor at any other;"
+    for other in sorted(_SUGGESTIONS, key=lambda other: abs(other - refused)):
+        if edge_of_chaos(activation, bias, other) is not None:
+            # A bias that vanishes in wide layers arrives here as a normal one of variance 0, whatever was written.
+            condition = "" if refused else " with normal biases and constant bias_scaling"
+            return f"; set bias_variance = {other:g}, which has one{condition}, or"
+    return f", nor at any that was tried from 0 to {_SUGGESTIONS[-1]:g};"
 
 
 @cache
-def critical_weight_variance(activation: Activation, bias: Law, bias_variance: float) -> float:
+def edge_of_chaos(activation: Activation, bias: Law, bias_variance: float) -> float | None:
+    """The weights' variance at which χ is 1, at a stable fixed point; or None."""
+
     def square(z: torch.Tensor) -> torch.Tensor:
         return activation.function(z) ** 2
 
@@ -38,15 +67,15 @@ def critical_weight_variance(activation: Activation, bias: Law, bias_variance: f
 
     def excess(*variances: float) -> np.ndarray:
         """The relative growth in a layer of the weights' share of the variance, when σw² E φ′² = 1."""
-        return mean(square, *variances) / mean(slope_square, *variances) / variances - (1 + _ROUNDING)
+        with np.errstate(divide="ignore", invalid="ignore"):  # a function of steps has no slope
+            return mean(square, *variances) / mean(slope_square, *variances) / variances - (1 + _ROUNDING)
 
     if activation.homogeneous and not bias_variance:
         return 1 / activation.side_moment(2)
     if activation.sides is None:
-        variances = np.geomspace(1e-6, 400, 50)
-        grows = excess(*variances) > 0
+        grows = excess(*_VARIANCES) > 0
         crossings = np.flatnonzero(grows[:-1] != grows[1:])
-        fixed_points = [brentq(lambda v: excess(v)[0], *variances[i : i + 2], xtol=1e-15) for i in crossings]
+        fixed_points = [brentq(lambda v: excess(v)[0], *_VARIANCES[i : i + 2], xtol=1e-15) for i in crossings]
         zero_is_stable = bias_variance == 0 and not grows[0]
         if zero_is_stable:
             fixed_points.insert(0, 0.0)
@@ -57,7 +86,4 @@ def critical_weight_variance(activation: Activation, bias: Law, bias_variance: f
             if is_stable:
                 # Rounded, since the value keys the random streams and must not vary with the processor.
                 return float(f"{weight_variance:.8g}")
-    raise GmdistError(
-        f"init: {activation.name} has no stable edge of chaos at bias_variance {bias_variance:g}; "
-        "change bias_variance, or give weight_variance yourself"
-    )
+    return None

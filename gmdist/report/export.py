@@ -18,6 +18,8 @@ def export(stats: xr.Dataset, path: Path, *, replace: bool = False) -> list[str]
     if path.exists() and not replace:
         raise GmdistError(f"{path}: exists; choose another name, or add --force")
     rows = [*stats["n_samples"].dims, *(dim for dim in ("input", "unit", "layer") if dim in stats.dims)]
+    if "chi" in stats:  # a phase diagram has a row for each point of its plane
+        rows = list(stats["chi"].dims)
     left_out = [] if suffix == ".nc" else [str(name) for name, each in stats.items() if not set(each.dims) <= set(rows)]
     try:
         with TemporaryDirectory(dir=path.parent) as folder:

@@ -28,8 +28,11 @@ class Report:
 def plots_of(stats: xr.Dataset) -> list[Plot]:
     from gmdist.report.inference import inference_plots
     from gmdist.report.paper import paper_plots
+    from gmdist.report.phases import phase_plots
     from gmdist.report.prior import prior_plots
 
+    if "chi" in stats:
+        return list(phase_plots(stats))
     single = [dim for dim in stats["n_samples"].dims if stats.sizes[dim] == 1]
     first = stats.isel(dict.fromkeys([*single, "input", "input2", "unit"], 0), missing_dims="ignore")
     if "test_error" in stats:

@@ -14,6 +14,8 @@ _FULL = (
     *("mmd2_joint", "validation_accuracy", "test_accuracy", "validation_error", "test_error"),
     *("unit_covariance", "unit_square_covariance", "fitted_weight_variance", "fitted_bias_variance"),
 )
+#: These are computed, and have no errors.
+_OF_A_MEAN_FIELD = ("phase", "q_star", "c_star", "chi", "depth_scale")
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,8 @@ def label(value: object) -> str:
 def summary_table(stats: xr.Dataset, most_rows: int, *, brief: bool = False) -> SummaryTable:
     """Evenly spaced rows, when there are more than `most_rows`."""
     names = [name for name in (_BRIEF if brief else _FULL) if name in stats]
+    if is_exact := "chi" in stats:
+        names = list(_OF_A_MEAN_FIELD)
     widest = max((stats[name] for name in names), key=lambda array: array.ndim, default=stats["n_samples"])
     rows = np.arange(widest.size)
     if "unit" in widest.dims:  # a cell with fewer outputs than another has no rows for the rest
@@ -73,11 +77,13 @@ def summary_table(stats: xr.Dataset, most_rows: int, *, brief: bool = False) -> 
         columns[name] = [_cell(*each) for each in zip(*parts, strict=True)]
     shown = f"{len(picked):,} of {total:,} rows. " if len(picked) < total else ""
     marks = "; ~ within noise of zero; ! the error bar cannot be trusted" if "mmd2" in stats else ""
-    legend = f"{shown}± one standard error{marks}."
+    legend = shown.strip() if is_exact else f"{shown}± one standard error{marks}."
     return SummaryTable(list(columns), [list(row) for row in zip(*columns.values(), strict=True)], legend)
 
 
-def _cell(value: float, se: float, resolved: bool, reliable: bool) -> str:
+def _cell(value: float | str, se: float, resolved: bool, reliable: bool) -> str:
+    if isinstance(value, str):
+        return value
     if isinstance(value, int):
         return f"{value:,}"
     if math.isnan(value):

@@ -53,6 +53,10 @@ def _own_functions(spec: Spec) -> list[str]:
 
 def _experiment(spec: Spec, code: Snapshot) -> Experiment:
     folder = code.folder
+    if spec.mean_field is not None:
+        from gmdist.sweep.experiments.phases import PhaseExperiment
+
+        return PhaseExperiment(spec, spec.mean_field)
     if spec.inference is not None:
         from gmdist.sweep.experiments.inference.experiment import InferenceExperiment
 

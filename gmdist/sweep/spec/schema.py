@@ -56,6 +56,14 @@ class Inference(_Table):
     max_epochs: Annotated[int, _count("inference.max_epochs", 1, 10**6)] = 100
 
 
+class MeanField(_Table):
+    """The plane of a phase diagram. Each variance is a list, or a table {start, stop, points}."""
+
+    weight_variance: Any
+    bias_variance: Any
+    input_variance: Annotated[float, _positive("mean_field.input_variance")] = 1.0
+
+
 class Spec(_Table):
     samples: Annotated[int, _count("samples")]
     seed: Annotated[int, _count("seed", 0, MAX_SEED)] = 0
@@ -66,6 +74,7 @@ class Spec(_Table):
     precision: Precision | None = None
     joint: Joint = Joint()
     inference: Inference | None = None
+    mean_field: MeanField | None = None
     model: Any = None
     model_arguments: dict[str, Any] = Field(default_factory=dict)
     record: list[str] = Field(default_factory=list)
@@ -81,6 +90,7 @@ _TABLES: dict[tuple[Any, ...], type[_Table]] = {
     ("precision",): Precision,
     ("joint",): Joint,
     ("inference",): Inference,
+    ("mean_field",): MeanField,
 }
 SpecSource = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -102,7 +112,8 @@ def load_spec(source: SpecSource) -> tuple[Spec, Path]:
 
 def _validated(table: Mapping[str, Any]) -> Spec:
     try:
-        return Spec.model_validate(table)
+        # A phase diagram is computed once, so it needs no count of samples.
+        return Spec.model_validate({"samples": 1, **table} if "mean_field" in table else table)
     except ValidationError as failure:
         # A misspelt key is also a missing one, and the misspelling is the cause.
         error = min(failure.errors(), key=lambda error: error["type"] != "extra_forbidden")
