@@ -62,7 +62,7 @@ def phase_plots(stats: xr.Dataset) -> Iterator[Plot]:
     columns = 2 if len(planes) == 4 else min(len(planes), _MOST_COLUMNS)
     for name, kind in _MAPS.items():
         panels = math.ceil(len(planes) / columns), columns
-        yield Plot(name, kind.caption + shown, partial(_draw, planes, kind), panels, (5.2, 3.6), legend_lines=1)
+        yield Plot(name, kind.caption + shown, partial(_draw, planes, kind), panels, (5.2, 3.6), legend_lines=2)
 
 
 def _draw(planes: list[tuple[str, xr.Dataset]], kind: _Map, panels: np.ndarray) -> None:

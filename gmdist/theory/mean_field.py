@@ -4,13 +4,17 @@ See Poole et al., arXiv:1606.05340, for q*, c* and χ, and Schoenholz et al., ar
 """
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from scipy.optimize.elementwise import find_root
 
 from gmdist.errors import GmdistError, finite_number
 from gmdist.network import Network
+from gmdist.network.critical import edge_of_chaos
 from gmdist.network.plain import as_plain
 from gmdist.runtime.threads import one_torch_thread
 from gmdist.theory.fixed_points import CRITICAL_WITHIN, LARGEST_VARIANCE, settled_gap, settled_signal
@@ -128,36 +132,63 @@ def why_nan(q_star: np.ndarray, c_star: np.ndarray, depth_scale: np.ndarray) -> 
     return [reason for reason, where in reasons.items() if where.any()]
 
 
+@contextmanager
+def _with_limits() -> Iterator[None]:
+    """Here 0, inf and NaN are values like any other. Torch's threads would wait on NumPy's."""
+    with one_torch_thread(), np.errstate(all="ignore"):
+        yield
+
+
+@_with_limits()
 def fields_of(unit: WideUnit, weight_variance: np.ndarray, input_variance: float) -> Fields:
-    with one_torch_thread(), np.errstate(over="ignore", under="ignore", divide="ignore", invalid="ignore"):
-        signal, depends_on_start = settled_signal(unit, weight_variance, weight_variance * input_variance)
-        q_star = signal + unit.bias_variance
-        settles = (q_star > 0) & np.isfinite(q_star)
-        if settles.any():
-            signal[settles] = np.where(unit.is_resolved(signal[settles]), signal[settles], np.nan)
-            q_star, settles = signal + unit.bias_variance, settles & ~np.isnan(signal)
-        chi = weight_variance * _slope_square(unit, signal)
-        # `factor` is what a layer multiplies the correlation's distance from c* by.
-        c_star, factor = np.where(np.isnan(q_star), np.nan, 1.0), chi.copy()
-        if (parts := settles & (chi > 1 + 1e-12) & (signal > 0) & (not unit.activation.homogeneous)).any():
-            gap, slope = settled_gap(unit, signal[parts])
-            c_star[parts] = 1 - gap * signal[parts] / q_star[parts]
-            is_at_the_edge = (chi[parts] <= 1 + CRITICAL_WITHIN) & ~(gap > 1e-5)
-            c_star[parts] = np.where(is_at_the_edge, 1, c_star[parts])
-            factor[parts] = np.where(is_at_the_edge, 1, weight_variance[parts] * slope)
-        if unit.activation.homogeneous and not unit.bias_variance:
-            c_star[:] = _unbiased_c_star(unit, 1.0)
-        else:
-            for limit, stand_in in ((0, _SMALL), (math.inf, _LARGE)):
-                if (q_star == limit).any():
-                    c_star[q_star == limit] = _unbiased_c_star(unit, stand_in)
-            if unit.bias_variance:  # if only the shared biases add up, they outgrow any difference
-                c_star[np.isinf(q_star) & (chi <= 1 + CRITICAL_WITHIN)] = 1
-        rate = np.abs(np.log(factor))
-        depth_scale = np.where(rate <= CRITICAL_WITHIN, math.inf, 1 / rate)
+    signal, depends_on_start = settled_signal(unit, weight_variance, weight_variance * input_variance)
+    if (settles := (signal > 0) & np.isfinite(signal)).any():
+        signal[settles] = np.where(unit.is_resolved(signal[settles]), signal[settles], np.nan)
+    q_star, chi = signal + unit.bias_variance, weight_variance * _slope_square(unit, signal)
+    c_star, factor = _correlation(unit, weight_variance, signal, chi)
+    rate = np.abs(np.log(factor))
+    depth_scale = np.where(rate <= CRITICAL_WITHIN, math.inf, 1 / rate)
     cases = {"unbounded": np.isinf(q_star), "critical": np.isinf(depth_scale), "ordered": chi < 1, "chaotic": chi > 1}
     phase = np.select(list(cases.values()), [PHASES.index(name) for name in cases], np.nan)
     return Fields(q_star, c_star, chi, depth_scale, phase, depends_on_start)
+
+
+def _correlation(
+    unit: WideUnit, weight_variance: np.ndarray, signal: np.ndarray, chi: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """c*, and the factor per layer that gives the depth scale. But in chaos, they are 1 and χ."""
+    q_star = signal + unit.bias_variance
+    c_star, factor = np.where(np.isnan(signal), np.nan, 1.0), chi.copy()
+    if unit.activation.homogeneous and not unit.bias_variance:  # its correlations do not depend on the variance
+        return np.full_like(chi, _unbiased_c_star(unit, 1.0)), factor
+    if (in_chaos := (signal > 0) & np.isfinite(signal) & (chi > 1 + 1e-12)).any():
+        gap, slope = settled_gap(unit, signal[in_chaos])
+        is_at_the_edge = (chi[in_chaos] <= 1 + CRITICAL_WITHIN) & ~(gap > 1e-5)
+        c_star[in_chaos] = np.where(is_at_the_edge, 1, 1 - gap * signal[in_chaos] / q_star[in_chaos])
+        factor[in_chaos] = np.where(is_at_the_edge, 1, weight_variance[in_chaos] * slope)
+    for limit, stand_in in ((0, _SMALL), (math.inf, _LARGE)):
+        if (q_star == limit).any():
+            c_star[q_star == limit] = _unbiased_c_star(unit, stand_in)
+    if unit.bias_variance:  # where the variance grows only by the shared biases, they outgrow any difference
+        c_star[np.isinf(q_star) & (chi <= 1 + CRITICAL_WITHIN)] = 1
+    return c_star, factor
+
+
+@_with_limits()
+def reached_edge(unit: WideUnit, input_variance: float) -> float:
+    """The weight variance at which χ is 1; or NaN if there is none, or these inputs lead to another fixed point."""
+    if unit.has_jumps or (edge := edge_of_chaos(unit.activation, unit.bias, unit.bias_variance)) is None:
+        return math.nan
+
+    def excess(weight_variance: np.ndarray) -> np.ndarray:
+        signal = settled_signal(unit, weight_variance, weight_variance * input_variance).limit
+        return np.where(np.isfinite(signal), weight_variance * _slope_square(unit, signal) - 1, np.nan)
+
+    if abs(excess(np.array([edge]))[0]) <= CRITICAL_WITHIN:
+        return edge
+    # `edge_of_chaos` does not look for a user's kinks, so it may be off in the fourth digit.
+    found = find_root(lambda x: excess(x.ravel()).reshape(x.shape), (0.998 * edge, 1.002 * edge))
+    return float(found.x) if abs(found.f_x) <= CRITICAL_WITHIN else math.nan
 
 
 def _slope_square(unit: WideUnit, signal: np.ndarray) -> np.ndarray:

@@ -14,6 +14,7 @@ import numpy as np
 
 from gmdist.errors import GmdistError, finite_number, whole_number
 from gmdist.network import Network
+from gmdist.network.laws import law
 from gmdist.network.plain import as_plain
 from gmdist.network.template import NetworkTemplate, entries, fields_at
 from gmdist.sampling.identity import canonical_form
@@ -77,20 +78,13 @@ class PhaseCell:
         return {name: np.array([[row[name] for row in rows]] * len(samples)) for name in self.needs.arrays}
 
     def _row(self, bias_variance: float) -> dict[str, Any]:
-        from gmdist.network.critical import edge_of_chaos
-        from gmdist.network.laws import law
-        from gmdist.theory.mean_field import PHASES, fields_of
+        from gmdist.theory.mean_field import fields_of, reached_edge
         from gmdist.theory.wide_unit import WideUnit
 
         activation, laws, _ = as_plain(self.network)
         unit = WideUnit(activation, laws.bias_law if bias_variance else law("normal"), bias_variance)
-        edge = None if unit.has_jumps else edge_of_chaos(activation, unit.bias, bias_variance)
-        # The edge is solved with the rest, since these inputs may lead to another fixed point than the critical one.
-        fields = fields_of(unit, np.array([*self.plane.weight_variance, edge or 1.0]), self.plane.input_variance)
-        is_reached = (
-            edge is not None and abs(fields.chi[-1] - 1) < 1e-4 and fields.phase[-1] != PHASES.index("unbounded")
-        )
-        return {name: getattr(fields, name)[:-1] for name in _AT_EACH_POINT} | {_LINE: edge if is_reached else np.nan}
+        fields = fields_of(unit, np.array(self.plane.weight_variance), self.plane.input_variance)
+        return fields._asdict() | {_LINE: reached_edge(unit, self.plane.input_variance)}
 
     def first_pass(self) -> Pass[Any]:
         return whole_pass(self.needs.arrays, Statistic(lambda draws, start: 0, int))
