@@ -66,7 +66,8 @@ def phase_plots(stats: xr.Dataset) -> Iterator[Plot]:
 
 
 def _draw(planes: list[tuple[str, xr.Dataset]], kind: _Map, panels: np.ndarray) -> None:
-    norm, entries = _norm(kind.variable, [plane for _, plane in planes]), {}
+    norm = _norm(kind.variable, [plane for _, plane in planes])
+    entries: dict[str, Any] = {}
     for ax, titled in itertools.zip_longest(panels.ravel(), planes):
         if titled is None:
             ax.set_axis_off()
@@ -101,7 +102,8 @@ def _draw_plane(ax: Axes, plane: xr.Dataset, kind: _Map, norm: Any) -> dict[str,
     from matplotlib.patches import Patch
 
     x, y = plane["weight_variance"].values, plane["bias_variance"].values
-    is_unbounded, entries = plane["phase"].values == "unbounded", {}
+    is_unbounded = plane["phase"].values == "unbounded"
+    entries: dict[str, Any] = {}
     values = np.where(is_unbounded, np.nan, plane[kind.variable].values)
     # Edges hide the seams that a PDF shows between cells. A log scale has no room for 0 or inf.
     cells: dict[str, Any] = {"edgecolors": "face", "linewidth": 0.3, "rasterized": values.size > _MOST_VECTOR_CELLS}
@@ -160,7 +162,8 @@ def _name_the_phases(ax: Axes, plane: xr.Dataset) -> None:
     from scipy.ndimage import distance_transform_edt
 
     # The plane's points may be spaced in any way, so it is looked at on an even grid.
-    even = {name: np.linspace(*plane[name].values[[0, -1]], 41) for name in ("bias_variance", "weight_variance")}
+    sides = {name: plane[name].values for name in ("bias_variance", "weight_variance")}
+    even = {name: np.linspace(values[0], values[-1], 41) for name, values in sides.items()}
     phases = plane["phase"].sel(even, method="nearest").values
     for phase in ("ordered", "chaotic", "unbounded"):
         room = distance_transform_edt(np.pad(phases == phase, 1))[1:-1, 1:-1]

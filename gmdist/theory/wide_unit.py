@@ -17,7 +17,7 @@ import torch
 from gmdist.network import Activation
 from gmdist.network.derivative import derivative
 from gmdist.network.laws import Law
-from gmdist.network.quadrature import bias_rule, unit_mean, unit_rule
+from gmdist.network.quadrature import bias_rule, law_rule, unit_mean, unit_rule
 from gmdist.theory.kernels.correlation import mean_square
 from gmdist.theory.kernels.duals import correlation_after
 
@@ -75,10 +75,7 @@ class WideUnit:
         is_the_same_for_any_law = record.sides is not None and record.growth <= 1
         if is_the_same_for_any_law or (self._is_gaussian and not self._breaks):
             return mean_square(record, signal + self.bias_variance)
-        return self._by_quadrature(record, signal, finely=False)
-
-    def _by_quadrature(self, record: Activation, signal: np.ndarray, *, finely: bool) -> np.ndarray:
-        like = replace(record, jumps=self._breaks, smooth=not finely)
+        like = replace(record, jumps=self._breaks, smooth=True)
         return unit_mean(lambda z: record.function(z) ** 2, signal, self.bias, self.bias_variance, like)
 
     def is_resolved(self, signal: np.ndarray) -> np.ndarray:
@@ -87,9 +84,19 @@ class WideUnit:
         if self.activation.homogeneous or (self.activation.smooth and self._is_gaussian):
             return agrees
         for record in filter(None, [self.activation, self._derivative]):
-            finer = [self._by_quadrature(record, each[None], finely=True)[0] for each in signal]
+            finer = [self._finer_mean_square(record, each) for each in signal]
             agrees &= np.isclose(self._mean_square(record, signal), finer, rtol=_AGREEMENT, atol=1e-13)
         return agrees
+
+    def _finer_mean_square(self, record: Activation, signal: float) -> float:
+        if self._is_gaussian:
+            shifts, shift_weights, std, step = np.zeros(1), np.ones(1), math.sqrt(signal + self.bias_variance), 0.005
+        else:
+            nodes, shift_weights = law_rule(self.bias, 0.05)
+            shifts, std, step = nodes * math.sqrt(self.bias_variance), math.sqrt(signal), 0.02
+        g, weights = self._gaussian_rule(shifts, std, step)
+        values = record.function(torch.from_numpy(shifts[:, None] + std * g)).numpy()
+        return float(shift_weights @ np.vecdot(values * values, weights))
 
     def least_gap_for_duals(self, signal: np.ndarray) -> np.ndarray:
         """The kernels' formulas give a correlation, and 1 − that loses its digits as two inputs meet."""

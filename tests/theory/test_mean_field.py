@@ -112,7 +112,8 @@ def test_the_depth_scale_diverges_alike_on_both_sides_of_the_edge(activation, of
     )
     assert (below.phase, below.c_star, above.phase) == ("ordered", 1, "chaotic")
     # Near the edge the correlation map is a parabola, whose slopes at its two fixed points average 1.
-    assert above.depth_scale * math.log(above.chi) == pytest.approx(1, abs=20 * offset)
+    tolerance = math.sqrt(offset) if activation == "elu" else 20 * offset  # its second derivative jumps
+    assert above.depth_scale * math.log(above.chi) == pytest.approx(1, abs=tolerance)
     assert offset < 1 - above.c_star < 100 * offset
 
 

@@ -117,7 +117,8 @@ class PhaseExperiment:
                 raise GmdistError(f"{where}: [mean_field] gives the variances of {kind}; remove it")
         for name in set(_PLANE) & set(template.axes):
             raise GmdistError(f"grid.{name}: the results use this name; give the axis another")
-        self._plane = Plane(*(_values(name, getattr(table, name)) for name in _PLANE), table.input_variance)
+        biases, weights = (_values(name, getattr(table, name)) for name in _PLANE)
+        self._plane = Plane(biases, weights, table.input_variance)
         self.axes, self.network_table = distinct(template.axes), template.fields
         self.identity = {"mean_field": vars(self._plane)}
         as_written = {name: _plain(value) for name, value in vars(table).items()}
@@ -148,8 +149,9 @@ class PhaseExperiment:
 def _network(table: Mapping[str, Any], point: Point) -> Network:
     """The mean field reads no depth, so none need be given. A bias of any size keeps its law in the description."""
     fields = fields_at(table, point)
-    depth = {} if fields.keys() & {"widths", "layers"} else {"depth": 1}
-    return Network(**(depth | fields | dict.fromkeys(_PLANE, 1.0)))
+    if fields.keys().isdisjoint(["widths", "layers"]):
+        fields.setdefault("depth", 1)
+    return Network(**fields | dict.fromkeys(_PLANE, 1.0))
 
 
 def _values(name: str, written: Any) -> list[float]:
