@@ -146,7 +146,7 @@ def _colour_bar(ax: Axes, mesh: Any, label: str, values: np.ndarray) -> None:
     beyond = bool((values < low - 1e-9).any()), bool((values > high + 1e-9).any())
     extend = {(False, False): "neither", (True, False): "min", (False, True): "max", (True, True): "both"}[beyond]
     box = ax.get_position()  # the bar and its label take the right of the panel
-    ax.set_position((box.x0, box.y0, 0.83 * box.width, box.height))
+    ax.set_position((box.x0, box.y0, 0.81 * box.width, box.height))
     bar = ax.figure.colorbar(mesh, cax=ax.inset_axes((1.04, 0, 0.04, 1)), extend=extend)
     bar.ax.grid(False)
     bar.set_label(label, parse_math=True)

@@ -186,9 +186,12 @@ def reached_edge(unit: WideUnit, input_variance: float) -> float:
 
     if abs(excess(np.array([edge]))[0]) <= CRITICAL_WITHIN:
         return edge
-    # `edge_of_chaos` does not look for a user's kinks, so it may be off in the fourth digit.
-    found = find_root(lambda x: excess(x.ravel()).reshape(x.shape), (0.998 * edge, 1.002 * edge))
-    return float(found.x) if abs(found.f_x) <= CRITICAL_WITHIN else math.nan
+    # `edge_of_chaos` does not look for a user's kinks, so it may be off in the third digit.
+    for share in (0.001, 0.02):  # the wider bracket may reach an unbounded variance
+        found = find_root(lambda x: excess(x.ravel()).reshape(x.shape), ((1 - share) * edge, (1 + share) * edge))
+        if abs(found.f_x) <= CRITICAL_WITHIN:
+            return float(found.x)
+    return math.nan
 
 
 def _slope_square(unit: WideUnit, signal: np.ndarray) -> np.ndarray:

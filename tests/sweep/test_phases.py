@@ -62,7 +62,8 @@ def test_a_store_gains_activations_but_keeps_its_plane(tmp_path):
 
 
 def test_a_user_s_activation_with_kinks_has_an_exact_edge(tmp_path):
-    spec = {"mean_field": PLANE, "network": {"activation": "torch.nn.functional:hardtanh"}}
+    plane = PLANE | {"bias_variance": [0, 0.05, 0.75]}
+    spec = {"mean_field": plane, "network": {"activation": "torch.nn.functional:hardtanh"}}
     edge = run_here(spec, tmp_path / "s").stats.critical_weight_variance
 
     def inside(q):
@@ -72,7 +73,7 @@ def test_a_user_s_activation_with_kinks_has_an_exact_edge(tmp_path):
         square = q * inside(q) + 1 - inside(q) - math.sqrt(2 * q / math.pi) * math.exp(-1 / (2 * q))
         return q - square / inside(q)
 
-    q_stars = [brentq(lambda q, bias=bias: bias_at_the_edge(q) - bias, 0.1, 9) for bias in (0.05, 0.3)]
+    q_stars = [brentq(lambda q, bias=bias: bias_at_the_edge(q) - bias, 0.1, 9) for bias in (0.05, 0.75)]
     np.testing.assert_allclose(edge, [1, *(1 / inside(q) for q in q_stars)], rtol=1e-6)
 
 

@@ -68,7 +68,8 @@ class PhaseCell:
         arrays = {name: ArraySpec(_INDICES, (rows, columns), text) for name, text in _AT_EACH_POINT.items()}
         arrays[_LINE] = ArraySpec(_INDICES[:1], (rows,), _LONG_NAMES[_LINE])
         seconds = rows * (_ROW_SECONDS + columns * _POINT_SECONDS)
-        if not as_plain(self.network).laws.bias_law.rotation_invariant:
+        bias = as_plain(self.network).laws.bias_law
+        if not (bias.rotation_invariant or bias.lattice):
             seconds *= _OTHER_LAWS
         result_bytes = 8 * len(arrays) * rows * columns
         return Needs(arrays, seconds, 1, 5e7, result_bytes, self.network.witnesses(), host_only=True)
@@ -151,7 +152,8 @@ def _network(table: Mapping[str, Any], point: Point) -> Network:
     fields = fields_at(table, point)
     if fields.keys().isdisjoint(["widths", "layers"]):
         fields.setdefault("depth", 1)
-    return Network(**fields | dict.fromkeys(_PLANE, 1.0))
+    fields.update(dict.fromkeys(_PLANE, 1.0))
+    return Network(**fields)
 
 
 def _values(name: str, written: Any) -> list[float]:
