@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from itertools import islice
+from itertools import count, islice
 
 from dask.system import CPU_COUNT
 from dask.utils import format_bytes
@@ -20,6 +20,7 @@ from gmdist.sweep.forecast import announcement, memory_line, shard_announcement,
 from gmdist.sweep.plan import Plan
 from gmdist.sweep.precision import OUT_OF_BUDGET
 from gmdist.sweep.routing import NoGpuError
+from gmdist.sweep.shards import ready_for_a_shard
 from gmdist.sweep.stages import Advance
 
 _ROWS = 10
@@ -48,16 +49,17 @@ def show_shard_plan(plan: Plan, options: Options, shard: tuple[int, int]) -> Non
     plan, shards = _as_it_would_run(plan, options)[0], shard[1]
     tasks, chunks = _count(plan, shards, shards, shard)
     # Cells differ too much in cost for the first tasks to tell how many chunks the others have.
-    _show_work(plan, tasks, chunks if tasks < _COUNTED_TASKS else plan.chunks_to_draw // shards)
+    _show_work(plan, tasks, chunks if tasks < _COUNTED_TASKS else plan.chunks_to_draw // shards, shards)
     print(f"memory: roughly {format_bytes(int(worker_bytes(plan)))}")
-    print(shard_announcement(plan, default_threads(), shards))
+    print(shard_announcement(plan, default_threads(), shard))
 
 
-def _show_work(plan: Plan, tasks: int, chunks: int) -> None:
+def _show_work(plan: Plan, tasks: int, chunks: int, shards: int = 1) -> None:
     print(f"store: {plan.request.location}")
     print(f"cells: {len(plan.cells):,}, with {plan.layout.n_samples[plan.cells].sum():,} samples in all")
     print(f"tasks: {tasks:,}, to draw {chunks:,} chunks of {plan.layout.geometry.chunk_length:,} samples")
-    print(f"disk: {format_bytes(int(plan.bytes_to_write * (chunks / max(plan.chunks_to_draw, 1))))}")
+    of_chunks = plan.bytes_to_write * chunks / max(plan.chunks_to_draw, 1)
+    print(f"disk: {format_bytes(int(of_chunks + plan.kernels.bytes_to_write / shards))}")
 
 
 def _as_it_would_run(plan: Plan, options: Options) -> tuple[Plan, int, int]:
@@ -77,7 +79,7 @@ def _count(plan: Plan, cores: int, gpus: int, shard: tuple[int, int] = (0, 1)) -
         first = list(islice(plan.sample_tasks(workers, shard, on_gpus=on_gpus), _COUNTED_TASKS))
         scale = 1 if len(first) < _COUNTED_TASKS else seconds / shard[1] / sum(cost for _, cost in first)
         tasks += round(scale * len(first))
-        chunks += sum(len(run.chunks) for runs, _ in first for run in runs)
+        chunks += sum(len(run.chunks) for runs, _ in first for run in ready_for_a_shard(plan, runs))
     return tasks, chunks
 
 
@@ -86,18 +88,19 @@ def announce(plan: Plan, cores: int) -> None:
 
 
 @contextmanager
-def progress_bar(stage: str, seconds: float) -> Iterator[Advance]:
+def progress_bar(stage: str, seconds: float, tiles: int = 0) -> Iterator[Advance]:
     columns = (
         BarColumn(),
         TaskProgressColumn(),
+        *([f"{{task.fields[tiles]:,}} of {tiles:,} tiles,"] if tiles else []),
         TimeElapsedColumn(),
         "elapsed,",
         TimeRemainingColumn(),
         "left",
     )
     with Progress(stage, *columns, console=Console(stderr=True), refresh_per_second=4, disable=not seconds) as bar:
-        task = bar.add_task(stage, total=seconds)
-        yield lambda done: bar.advance(task, done)
+        task, advances = bar.add_task(stage, total=seconds, tiles=0), count(1)
+        yield lambda done: bar.update(task, advance=done, tiles=next(advances))
         bar.update(task, completed=seconds)
 
 
@@ -115,6 +118,8 @@ def show_outcome(outcome: Outcome) -> None:
     print(summary.legend)
     if missed := sum(OUT_OF_BUDGET in note for note in outcome.stats["note"].values.ravel()):
         print(f"{OUT_OF_BUDGET}, in {missed:,} of {outcome.stats['note'].size:,} cells")
+    if outcome.tiles_computed:
+        print(f"computed: {outcome.tiles_computed:,} tiles")
     print(f"drawn: {outcome.chunks_drawn:,} chunks")
     print(f"store: {outcome.location}")
     if outcome.report is not None:

@@ -1,7 +1,8 @@
 """The figures of an inference sweep."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -16,10 +17,17 @@ from gmdist.stats.companions import SE
 _VARIANCES = ["weight_variance", "bias_variance"]
 
 
+def chosen_axes(network_table: Mapping[str, Any], axes: Iterable[str]) -> list[str]:
+    """Those that validation chooses among: the network's depth and variances, and the noise."""
+    of_network = tuned_axes(network_table, axes := list(axes))
+    return [axis for axis in axes if axis in of_network or axis == "noise"]
+
+
 def inference_plots(stats: xr.Dataset) -> Iterator[Plot]:
     score = "accuracy" if "test_accuracy" in stats else "error"
     network = table_in(stats.attrs, "spec").get("network", {})
-    tuned = tuned_axes(network, grid_axes(stats))
+    tuned = chosen_axes(network, grid_axes(stats))
+    width = network.get("width", "width")
     numbers = stats.drop_vars(["note", "selected"])
     chosen = numbers.where(stats["selected"]).mean(tuned) if tuned else numbers
     chosen = chosen.assign_attrs(stats.attrs)
@@ -30,7 +38,7 @@ def inference_plots(stats: xr.Dataset) -> Iterator[Plot]:
         if tuned and axis in chosen.dims:
             caption += f", at the {', '.join(tuned)} that validation chose"
         if stats[axis].values[-1] == np.inf:
-            caption += ". Dashed lines are the NNGP"
+            caption += ". Dashed lines are at infinite width"
         yield Plot(
             f"{score}-{axis}",
             f"{caption}. Bars and bands are one standard error, over test rows and repeats.",
@@ -44,10 +52,20 @@ def inference_plots(stats: xr.Dataset) -> Iterator[Plot]:
             f"Validation {score} over the two variances{' at ' * bool(rest)}{name_of(stats, rest)}.",
             partial(_variances, stats[f"validation_{score}"].isel(rest)),
         )
+    if "noise" in tuned and axis != "noise":
+        largest = {each: -1 for each in ("train_size", width) if each in stats.dims}
+        lines = curves(numbers.isel(largest), "noise")
+        yield Plot(
+            "noise",
+            f"Validation {score} against the noise{' at ' * bool(largest)}{name_of(stats, largest)}.",
+            partial(_scores, lines, "noise", f"validation_{score}"),
+            legend_lines=len(lines),
+        )
     if "predicted_variance" in stats:
-        width = network.get("width") if network.get("width") in chosen.dims else None
-        cells = curves(chosen.isel({width: -1}) if width else chosen, None)
-        caption = "The NNGP's squared error against its predicted variance, for each tenth of the test points."
+        cells = curves(chosen.isel({width: -1}) if width in chosen.dims else chosen, None)
+        caption = (
+            "The squared error at infinite width against its predicted variance, for each tenth of the test points."
+        )
         yield Plot("calibration", caption, partial(_calibration, cells))
 
 

@@ -44,10 +44,11 @@ class Outcome:
     location: str
     chunks_drawn: int
     report: Report | None
+    tiles_computed: int = 0
 
 
 @contextmanager
-def no_progress(stage: str, seconds: float) -> Iterator[stages.Advance]:
+def no_progress(stage: str, seconds: float, tiles: int = 0) -> Iterator[stages.Advance]:
     yield lambda seconds: None
 
 
@@ -66,14 +67,14 @@ def execute(
     with store.locked():
         plan = stage("plan", lambda: _routed(plan_for(request, store), runner))
         announce(plan, runner.expected_threads())
-        stats, drawn = _rounds(plan, store, runner, progress, stage, announce)
+        stats, drawn, tiles = _rounds(plan, store, runner, progress, stage, announce)
 
         def on_workers(function: Callable[[Any], Any], items: list[Any]) -> list[Any]:
             return [each for each, _ in runner.map(tasks.call, function, ((x, None) for x in items), in_order=True)]
 
         folder = report_folder(request.location)
         written = stage("report", lambda: write_report(stats, folder, on_workers)) if report else None
-    return Outcome(stats, request.location, drawn, written)
+    return Outcome(stats, request.location, drawn, written, tiles)
 
 
 def _routed(plan: Plan, runner: Runner) -> Plan:
@@ -82,10 +83,11 @@ def _routed(plan: Plan, runner: Runner) -> Plan:
 
 def _rounds(
     plan: Plan, store: Store, runner: Runner, progress: stages.Progress, stage: Stage, announce: Announce
-) -> tuple[xr.Dataset, int]:
-    """Sample and reduce until the spec is met. Returns the statistics, and the number of chunks drawn."""
+) -> tuple[xr.Dataset, int, int]:
+    """Sample and reduce until the spec is met. Returns the statistics, and the numbers of new chunks and tiles."""
     request, precision = plan.request, plan.request.spec.precision
     at_start, drawn, published_at = plan.layout.n_samples[plan.cells], 0, time.monotonic()
+    tiles = 0
     runner.wait_for_a_worker()
     while True:
         if plan.gpu_cells:
@@ -96,6 +98,9 @@ def _rounds(
         job = stages.job_for(plan, store, "cpu")
         drawn += plan.chunks_to_draw
         try:
+            if plan.kernels.tiles:
+                stage("kernel", partial(stages.kernel, plan, job, runner, progress))
+                tiles += plan.kernels.tiles
             stage("sample", partial(stages.sample, plan, job, runner, progress))
             stats = stage("reduce", partial(stages.reduce, plan, job, runner, progress))
         except NoGpuError:
@@ -113,7 +118,7 @@ def _rounds(
             store.publish(plan.layout, stats, stats.attrs)
             published_at = time.monotonic()
         if is_last:
-            return stats, drawn
+            return stats, drawn, tiles
         plan = replace(plan_for(request, store, counts), routing=plan.routing)
 
 

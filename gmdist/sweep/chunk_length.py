@@ -15,6 +15,8 @@ _ROOM_TO_GROW = 2000
 
 def fresh_length(needs: Collection[Needs], samples: int) -> int:
     """Short enough that the costliest cell makes many tasks, long enough that the cheap ones make few files."""
+    if any(each.kernel for each in needs):  # a chunk is drawn whole, and a repeat past the count would cost a kernel
+        return 1
     costliest = max(needs, key=lambda each: each.seconds_per_sample)
     mean_seconds = float(np.mean([each.seconds_per_sample for each in needs]))
     by_cost = max(

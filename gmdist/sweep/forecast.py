@@ -14,7 +14,12 @@ _BASE_BYTES, _TORCH_BYTES = 250e6, 200e6
 
 
 def seconds(plan: Plan, cores: int) -> float:
-    return float(plan.core_seconds + plan.reduce_seconds.sum()) / cores
+    kernel_seconds = plan.kernels.seconds - plan.kernels.gpu_seconds
+    return float(kernel_seconds + plan.core_seconds + plan.reduce_seconds.sum()) / cores
+
+
+def _gpu_seconds(plan: Plan) -> float:
+    return plan.gpu_seconds + plan.kernels.gpu_seconds
 
 
 def seconds_at_most(plan: Plan, cores: int) -> float:
@@ -22,12 +27,15 @@ def seconds_at_most(plan: Plan, cores: int) -> float:
     precision, extra = plan.request.spec.precision, 0.0
     if precision is None:
         return seconds(plan, cores)
+    of_kernels: dict[str, float] = {}
     for cell in plan.cells.tolist():
         count = int(plan.layout.n_samples[cell])
         more = max(min(precision.max_samples - count, precision.step), 0)
         on_cores, _ = plan.routing.split(cell, range(count, count + more))
         extra += len(on_cores) * plan.needs[cell].seconds_per_sample + more * plan.reduce_seconds_per_sample[cell]
-    return seconds(plan, cores) + extra / cores
+        if (kernel := plan.needs[cell].kernel) is not None:  # cells that share a kernel pay for it once
+            of_kernels[kernel.name] = max(len(on_cores) * kernel.seconds_per_repeat, of_kernels.get(kernel.name, 0))
+    return seconds(plan, cores) + (extra + sum(of_kernels.values())) / cores
 
 
 def time_line(plan: Plan, cores: int) -> str:
@@ -47,7 +55,7 @@ def gpu_line(plan: Plan, shards: int = 1) -> str:
     if plan.gpu_cells:
         return (
             f"gpu: {plan.gpu_cells:,} of {len(plan.cells):,} cells; "
-            f"at a guess {duration(plan.gpu_seconds / shards)} on one GPU, beside the cores' time"
+            f"at a guess {duration(_gpu_seconds(plan) / shards)} on one GPU, beside the cores' time"
         )
     if counts := routing.growing(plan.cells, plan.layout.n_samples, plan.request.spec):
         if max(counts) < routing.first:
@@ -58,14 +66,31 @@ def gpu_line(plan: Plan, shards: int = 1) -> str:
     return routing.why_none and f"gpu: none is used, since {routing.why_none}"
 
 
+def kernel_line(plan: Plan) -> str:
+    """Nothing, if no cell that is to be drawn has a costly kernel."""
+    kernels = plan.kernels
+    if not kernels.works:
+        return ""
+    if not kernels.tiles:
+        return f"kernel: the store has all {kernels.pairs_wanted:,} pairs of inputs"
+    return (
+        f"kernel: {kernels.pairs:,} pairs of inputs to compute, and {kernels.pairs_wanted - kernels.pairs:,} already "
+        f"there; {kernels.tiles:,} tiles, {format_bytes(kernels.bytes_to_write)}, "
+        f"roughly {duration(kernels.seconds)} of one core"
+    )
+
+
 def announcement(plan: Plan, cores: int) -> str:
-    return "\n".join(filter(None, [time_line(plan, cores), gpu_line(plan)]))
+    return "\n".join(filter(None, [kernel_line(plan), time_line(plan, cores), gpu_line(plan)]))
 
 
-def shard_announcement(plan: Plan, threads: int, shards: int) -> str:
+def shard_announcement(plan: Plan, threads: int, shard: tuple[int, int]) -> str:
     """A shard draws on its cores and on its GPU in turn, and reduces nothing."""
-    time = duration((plan.core_seconds / threads + plan.gpu_seconds) / shards)
-    return "\n".join(filter(None, [f"time: roughly {time} for this shard", gpu_line(plan, shards)]))
+    shards, kernels, share = shard[1], plan.kernels, plan.kernels.share_of(shard)
+    on_cores = plan.core_seconds + kernels.seconds - kernels.gpu_seconds
+    time = duration((on_cores / threads + _gpu_seconds(plan)) / shards)
+    kernel = kernel_line(plan) + (f"; {share.tiles:,} of the tiles are this shard's" if kernels.tiles else "")
+    return "\n".join(filter(None, [kernel, f"time: roughly {time} for this shard", gpu_line(plan, shards)]))
 
 
 def announce_always(plan: Plan, cores: int) -> None:
@@ -73,7 +98,7 @@ def announce_always(plan: Plan, cores: int) -> None:
 
 
 def announce_if_long(plan: Plan, cores: int) -> None:
-    if seconds_at_most(plan, cores) + plan.gpu_seconds > _WORTH_SAYING_SECONDS:
+    if seconds_at_most(plan, cores) + _gpu_seconds(plan) > _WORTH_SAYING_SECONDS:
         announce_always(plan, cores)
 
 

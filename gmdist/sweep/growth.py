@@ -20,8 +20,11 @@ from gmdist.sweep.store.geometry import Geometry
 from gmdist.sweep.store.inventory import Inventory
 from gmdist.sweep.store.layout import Layout, digest
 from gmdist.sweep.store.objects import Objects
+from gmdist.sweep.store.tiles import Tiles
 
 _WAY_OUT = "restore it, or choose another --store"
+#: Refusals that start so are of a change that another store can make without computing the kernels again.
+_LEAVE_KERNELS_ALONE = ("grid:", "inference.noise:", "inference.kernel:", "inference.max_epochs:", "store: at ")
 
 
 class Growth(NamedTuple):
@@ -33,6 +36,15 @@ class Growth(NamedTuple):
 
 def checked_against(old: Layout, found: Inventory, request: Request, objects: Objects) -> Layout:
     """The store's layout, with all that format 1 left unsaid, if the request means the same by each of its cells."""
+    try:
+        return _checked_against(old, found, request, objects)
+    except GmdistError as error:
+        if not (str(error).startswith(_LEAVE_KERNELS_ALONE) and Tiles(objects, old.store_id).names()):
+            raise
+        raise GmdistError(f'{error}, with reuse_kernels = "{objects.location}" in [inference]') from None
+
+
+def _checked_against(old: Layout, found: Inventory, request: Request, objects: Objects) -> Layout:
     experiment = request.experiment
     _check_axes(old.geometry.axes, experiment.axes)
     for key in old.identity.keys() ^ experiment.identity.keys():  # another kind of sweep

@@ -12,10 +12,12 @@ import numpy as np
 
 from gmdist.sweep.batching import batches, task_seconds
 from gmdist.sweep.experiments.base import Needs
+from gmdist.sweep.kernel_plan import Demand, Found, KernelPlan
 from gmdist.sweep.request import Request
 from gmdist.sweep.routing import Routing, choose_routing
 from gmdist.sweep.store.inventory import Inventory
 from gmdist.sweep.store.layout import Layout
+from gmdist.sweep.store.tiles import Tiles
 
 _FILE_SECONDS, _BYTE_SECONDS, _DISK_BLOCK = 2e-4, 1.5e-9, 4096
 #: A reduction takes time for each value that it reads, and for each statistic that it finishes.
@@ -45,6 +47,9 @@ class Plan:
     #: Of each cell that has draws, or is to have them.
     needs: dict[int, Needs]
     routing: Routing = field(default_factory=Routing)
+    #: What there is of each costly kernel, by its name; and another store whose tiles may be copied.
+    tiles_found: dict[str, Found] = field(default_factory=dict)
+    reused: Tiles | None = None
 
     def routed(self, device: str, cores_per_gpu: float = 0) -> Plan:
         """The same plan for workers with this `device`: "cpu", "cuda" or "auto"."""
@@ -81,6 +86,19 @@ class Plan:
         return np.intersect1d(
             self.missing(cell), [k for each in pieces for k in self.layout.geometry.chunks_over(each)]
         )
+
+    @cached_property
+    def kernels(self) -> KernelPlan:
+        """Only draws that are missing need their kernel."""
+        demands = []
+        for cell in self._cells_to_write.tolist() if self.tiles_found else []:
+            if (kernel := self.needs[cell].kernel) is not None:
+                repeats = {
+                    each for chunk in self.to_write(cell).tolist() for each in self.layout.geometry.samples(chunk)
+                }
+                if repeats := repeats.difference(*self.inventory.carried.get(cell, [])):
+                    demands.append(Demand(cell, kernel, sorted(repeats)))
+        return KernelPlan.of(demands, self.tiles_found, self.routing.cells)
 
     def counts_after_sampling(self) -> np.ndarray:
         """A cell outside the request may lack chunks, and then has the draws before the first of those."""

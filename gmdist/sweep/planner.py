@@ -11,6 +11,8 @@ from gmdist.errors import GmdistError
 from gmdist.sampling.identity import STREAM_VERSION
 from gmdist.sweep.chunk_length import fresh_length
 from gmdist.sweep.growth import checked_against, grown
+from gmdist.sweep.kernel_plan import find_tiles
+from gmdist.sweep.kernel_reuse import tiles_to_reuse
 from gmdist.sweep.plan import Plan
 from gmdist.sweep.request import Request
 from gmdist.sweep.store.inventory import MAX_CHUNKS, Inventory, take_inventory
@@ -18,6 +20,7 @@ from gmdist.sweep.store.layout import Layout
 from gmdist.sweep.store.rearrange import with_unused_keys
 from gmdist.sweep.store.rounds import Round
 from gmdist.sweep.store.store import Store
+from gmdist.sweep.store.tiles import Tiles
 
 #: Chunks take another length only to save half of their number or of the time, and this much besides.
 _NOTABLE_CHUNKS, _NOTABLE_SECONDS = 100, 10.0
@@ -33,7 +36,9 @@ def plan_for(request: Request, store: Store | None = None, counts: np.ndarray | 
         old = checked_against(old, found, request, store.objects) if old else None
         layout, needs = grown(old, request)
     inventory = found.renumbered(layout.geometry.cells_of(old.geometry.axes)) if old else found
-    plan = Plan(request, old, found, layout, inventory, needs)
+    reused, kernels = tiles_to_reuse(request, layout), [each.kernel for each in needs.values() if each.kernel]
+    tiles_found = find_tiles(kernels, Tiles(store.objects, layout.store_id), reused)
+    plan = Plan(request, old, found, layout, inventory, needs, tiles_found=tiles_found, reused=reused)
     n_samples = layout.n_samples.copy()
     published = Round(store.objects)
     n_samples[plan.cells] = _counts_kept(plan, published) if counts is None else counts
@@ -79,6 +84,8 @@ def _with_fitting_chunks(plan: Plan) -> Plan:
         return fresh
     if length > geometry.chunk_length:
         return fresh if plan.chunks_to_draw > 2 * fresh.chunks_to_draw + _NOTABLE_CHUNKS else plan
+    if plan.kernels.seconds > fresh.kernels.seconds + _NOTABLE_SECONDS:
+        return fresh
     return fresh if plan.sample_seconds > 2 * fresh.sample_seconds + _NOTABLE_SECONDS else plan
 
 
@@ -115,3 +122,8 @@ def _check_room(plan: Plan, store: Store) -> None:
         )
     if plan.chunks_to_draw > MAX_CHUNKS:
         raise GmdistError(f"samples: {plan.chunks_to_draw:,} chunks is past the limit of {MAX_CHUNKS:,}; lower samples")
+    if (size := plan.bytes_to_write + plan.kernels.bytes_to_write) > free:
+        raise GmdistError(
+            f"train_size: the kernels need {size / 1e9:,.2f} GB, but the disk has {free / 1e9:,.2f} GB free; "
+            "lower train_size or samples, or choose another --store"
+        )

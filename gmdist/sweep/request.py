@@ -9,7 +9,7 @@ from gmdist.io.own_code.snapshot import Snapshot
 from gmdist.network.template import own_activations
 from gmdist.sweep.experiments.base import Experiment, Needs
 from gmdist.sweep.experiments.prior import PriorExperiment
-from gmdist.sweep.spec.grid import Point, describe, points
+from gmdist.sweep.spec.grid import Point, describe, named_layers, points
 from gmdist.sweep.spec.schema import Spec, SpecSource, load_spec
 from gmdist.sweep.store.layout import Layout
 
@@ -47,7 +47,7 @@ def locate(store: str | Path) -> str:
 
 def _own_functions(spec: Spec) -> list[str]:
     """Each "module:function" that the spec names."""
-    names = own_activations(spec.network, spec.grid)
+    names = own_activations({"layers": named_layers(spec.grid)} | spec.network, spec.grid)
     return [spec.model, *names] if isinstance(spec.model, str) else names
 
 

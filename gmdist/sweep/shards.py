@@ -10,7 +10,7 @@ from gmdist.sweep import stages, tasks
 from gmdist.sweep.cluster.machine import Machine
 from gmdist.sweep.cluster.options import Options
 from gmdist.sweep.forecast import shard_announcement
-from gmdist.sweep.plan import Plan
+from gmdist.sweep.plan import Plan, Run
 from gmdist.sweep.planner import plan_for
 from gmdist.sweep.request import Request
 from gmdist.sweep.store.store import Store
@@ -42,14 +42,32 @@ def run_shard(request: Request, shard: tuple[int, int], device: str, progress: s
                 raise
     plan = _routed_here(plan, device)
     job, drawn = stages.job_for(plan, store, "cuda" if plan.gpu_cells else "cpu", threads), 0
-    print(shard_announcement(plan, threads, shard[1]), flush=True)
+    print(shard_announcement(plan, threads, shard), flush=True)
+    if plan.kernels.tiles:
+        _compute_tiles(plan, job, shard, progress)
     work = itertools.chain(plan.sample_tasks(shard[1], shard, on_gpus=True), plan.sample_tasks(shard[1], shard))
     with progress("sampling", plan.sample_seconds / shard[1]) as advance:
         for runs, seconds in work:
-            tasks.sample(job, runs)
-            drawn += sum(len(run.chunks) for run in runs)
+            tasks.sample(job, ready := ready_for_a_shard(plan, runs))
+            drawn += sum(len(run.chunks) for run in ready)
             advance(seconds)
     return drawn
+
+
+def ready_for_a_shard(plan: Plan, runs: list[Run]) -> list[Run]:
+    """A cell that needs other shards' tiles is left to the last run."""
+    return [run for run in runs if not (plan.needs[run.cell].kernel and plan.kernels.tiles)]
+
+
+def _compute_tiles(plan: Plan, job: tasks.Job, shard: tuple[int, int], progress: stages.Progress) -> None:
+    kernels, share = plan.kernels, plan.kernels.share_of(shard)
+    with progress("kernel", share.seconds, tiles=share.tiles) as advance:
+        for on_gpus in (True, False):
+            for tiles, costs in kernels.tasks(shard[1], shard, on_gpus=on_gpus):
+                tasks.kernel(job, tiles)
+                for seconds in costs:
+                    advance(seconds)
+    print(f"computed: {share.tiles:,} tiles", flush=True)
 
 
 def _routed_here(plan: Plan, device: str) -> Plan:

@@ -1,4 +1,4 @@
-"""The stages of a run: prepare the store, sample what is missing, reduce everything."""
+"""The stages of a run: prepare the store, compute costly kernels, sample what is missing, reduce everything."""
 
 from __future__ import annotations
 
@@ -25,6 +25,7 @@ from gmdist.sweep.store.layout import FORMAT
 from gmdist.sweep.store.provenance import Span, origins, versions, versions_that_drew, within
 from gmdist.sweep.store.rounds import Round
 from gmdist.sweep.store.store import Store
+from gmdist.sweep.store.tiles import KeptKernels, Tiles
 from gmdist.sweep.store.zarr_tree import own_coordinates
 
 if TYPE_CHECKING:
@@ -39,14 +40,16 @@ class Advance(Protocol):
 
 
 class Progress(Protocol):
-    def __call__(self, stage: str, seconds: float, /) -> AbstractContextManager[Advance]:
-        """Follow a stage whose estimated cost is `seconds`."""
+    def __call__(self, stage: str, seconds: float, /, tiles: int = 0) -> AbstractContextManager[Advance]:
+        """Follow a stage whose estimated cost is `seconds`. If it has `tiles`, each advance is one of them."""
 
 
 def prepare(plan: Plan, store: Store) -> Plan:
     """Give the store the plan's layout. Readers go on seeing the last round, if there is one, until the next."""
-    number = store.number
+    number, manifests = store.number, plan.kernels.manifests()
     plan = replace(plan, layout=store.change(plan.old, plan.found, plan.layout))
+    for name, manifest in manifests.items():
+        Tiles(store.objects, plan.layout.store_id).write_manifest(name, manifest)
     published = Round(store.objects)
     if not published.has_statistics and (store.number != number or not published.attributes):
         store.publish(plan.layout, None, _attributes(plan, plan.layout.n_samples, []))
@@ -55,7 +58,22 @@ def prepare(plan: Plan, store: Store) -> Plan:
 
 def job_for(plan: Plan, store: Store, device: str, threads: int = 1) -> tasks.Job:
     request, chunks = plan.request, Chunks(store.objects, plan.layout)
-    return tasks.Job(request.experiment, request.code, chunks, store.number, device, threads, plan.routing)
+    kernels = None
+    if grids := {name: found.grid for name, found in plan.tiles_found.items()}:
+        kernels = KeptKernels(
+            Tiles(store.objects, plan.layout.store_id), plan.reused, grids, plan.kernels.on_whole_pool
+        )
+    return tasks.Job(request.experiment, request.code, chunks, store.number, device, threads, plan.routing, kernels)
+
+
+def kernel(plan: Plan, job: tasks.Job, runner: Runner, progress: Progress) -> None:
+    runner.on_every_worker(tasks.check_worker, job)
+    kernels = plan.kernels
+    for_gpus = kernels.tasks(runner.expected_gpus(), on_gpus=True) if kernels.gpu_seconds else ()
+    with progress("kernel", kernels.seconds, tiles=kernels.tiles) as advance:
+        for _, costs in runner.map(tasks.kernel, job, kernels.tasks(runner.threads), for_gpus=for_gpus):
+            for seconds in costs:
+                advance(seconds)
 
 
 def sample(plan: Plan, job: tasks.Job, runner: Runner, progress: Progress) -> None:

@@ -13,6 +13,7 @@ from gmdist.sweep.store.layout import Layout
 from gmdist.sweep.store.provenance import Span, origins, within
 from gmdist.sweep.store.rounds import Round
 from gmdist.sweep.store.store import Store
+from gmdist.sweep.store.tiles import Tiles
 
 _EXAMPLES = 5
 _CURRENT = "up to date"
@@ -27,6 +28,8 @@ class Status:
     statistics: str
     #: Each note, such as the reason for a NaN, with the number of cells that have it and one of them.
     notes: dict[str, tuple[int, str]]
+    #: For each costly kernel: what it is, and how many of its tiles are there and are wanted.
+    kernels: list[tuple[str, int, int]]
 
     def lines(self) -> list[str]:
         geometry, counts = self.layout.geometry, self.layout.n_samples
@@ -37,6 +40,7 @@ class Status:
             f"samples: {least:,} to {most:,} a cell" if most > least else f"samples: {least:,} a cell",
             f"cells: {(asked & (self.missing == 0)).sum():,} of {asked.sum():,} complete",
             f"chunks: {total - self.missing.sum():,} of {total:,} present",
+            *(f"kernel: {there:,} of {wanted:,} tiles present, for {what}" for what, there, wanted in self.kernels),
             *map(_drawn_by, self.origins),
             f"statistics: {self.statistics}",
         ]
@@ -78,15 +82,34 @@ def _chunks_that_count(store: Store, layout: Layout) -> tuple[np.ndarray, list[d
     return missing, origins(counted, geometry)
 
 
+def _count_tiles(tiles: Tiles) -> list[tuple[str, int, int]]:
+    """A tile that only an earlier run wanted counts too. One that has both kinds counts once."""
+    counts = []
+    for name in tiles.names():
+        if (manifest := tiles.manifest(name)) is None:
+            continue
+        listing, lacking = tiles.listing(name, manifest.grid.side), set()
+        for matrix, size in manifest.sizes.items():
+            wanted = manifest.grid.entries(size)
+            too_small = np.argwhere(listing.entries(matrix, wanted.shape) < wanted)
+            lacking |= {(matrix.order, *place) for place in too_small.tolist()}
+        there = {(matrix.order, *place) for matrix, places in listing.items() for place in places} - lacking
+        counts.append((manifest.description, len(there), len(there) + len(lacking)))
+    return sorted(counts)
+
+
 def status(location: str) -> Status:
     store = Store(location)
     published, layout = Round(store.objects), store.require_layout()
     missing, drawn_by = _chunks_that_count(store, layout)
+    kernels = _count_tiles(Tiles(store.objects, layout.store_id))
     if (stats := published.statistics) is None:
-        return Status(layout, missing, drawn_by, "damaged" if published.has_statistics else "none yet", {})
+        return Status(layout, missing, drawn_by, "damaged" if published.has_statistics else "none yet", {}, kernels)
     reduced = {name: stats[name].values.tolist() for name in layout.geometry.axes}
     if any(not set(values) <= set(layout.geometry.axes[name]) for name, values in reduced.items()):
-        return Status(layout, missing, drawn_by, "out of date", {})  # of format 1, whose newest layout was lost
+        return Status(
+            layout, missing, drawn_by, "out of date", {}, kernels
+        )  # of format 1, whose newest layout was lost
     cells, counted = layout.geometry.cells_of(reduced), np.zeros_like(layout.n_samples)
     counted[cells] = stats["n_samples"].values.ravel()
     notes = stats["note"].values.ravel().tolist()
@@ -96,5 +119,5 @@ def status(location: str) -> Status:
         if note
     }
     return Status(
-        layout, missing, drawn_by, _CURRENT if (counted == layout.n_samples).all() else "out of date", reasons
+        layout, missing, drawn_by, _CURRENT if (counted == layout.n_samples).all() else "out of date", reasons, kernels
     )

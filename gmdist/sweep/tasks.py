@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 import uuid
 from collections.abc import Callable, Iterator, Sequence
@@ -15,7 +16,8 @@ from gmdist.errors import GmdistError
 from gmdist.io.own_code.snapshot import Snapshot
 from gmdist.io.own_code.witnesses import first_that_differs
 from gmdist.summary.result import CellResult
-from gmdist.sweep.experiments.base import Cell, Experiment
+from gmdist.sweep.experiments.base import Cell, CellWithKernel, Experiment
+from gmdist.sweep.kernel_plan import TileTask
 from gmdist.sweep.plan import Run
 from gmdist.sweep.routing import Routing
 from gmdist.sweep.spec.grid import describe
@@ -23,6 +25,7 @@ from gmdist.sweep.store.chunks import Chunks, Drawn
 from gmdist.sweep.store.layout import digest
 from gmdist.sweep.store.provenance import Span, origin_here, within
 from gmdist.sweep.store.store import Store
+from gmdist.sweep.store.tiles import KeptKernels
 
 _PROCESS = uuid.uuid4()
 _log = logging.getLogger("gmdist")
@@ -45,6 +48,8 @@ class Job:
     device: str
     threads: int = 1
     routing: Routing = field(default_factory=Routing)
+    #: None if no cell has a costly kernel.
+    kernels: KeptKernels | None = None
 
     def check_store(self) -> None:
         if vars(self).get("checked_by") == _PROCESS:  # a job may be handed from one worker to the next
@@ -59,6 +64,17 @@ class Job:
 
     def cell(self, number: int) -> Cell:
         """The cell, once this process has shown that it means the same by it as the store does."""
+        cell = self._checked_cell(number)
+        if self.kernels is not None and isinstance(cell, CellWithKernel):
+            return cell.reading(self.kernels, partial(self.check_code_again, number))
+        return cell
+
+    def check_code_again(self, number: int) -> None:
+        """Before anything is written, since a file that the user's code reads may have changed meanwhile."""
+        if self.chunks.layout.witnesses:
+            self._checked_cell(number)
+
+    def _checked_cell(self, number: int) -> Cell:
         layout = self.chunks.layout
         point = layout.geometry.point(number)
         if digest(self.experiment.cell_identity(point)) != layout.cell_digests[number]:
@@ -98,6 +114,16 @@ def check_worker(job: Job) -> None:
     job.check_store()
 
 
+def kernel(job: Job, tiles: list[TileTask]) -> None:
+    job.check_store()
+    with job.code.imported():
+        for number, of_one_cell in itertools.groupby(tiles, key=lambda tile: tile.cell):
+            cell, device = job.cell(number), "cuda" if number in job.routing.cells else "cpu"
+            assert isinstance(cell, CellWithKernel)
+            for tile in of_one_cell:
+                cell.keep_tile(tile.order, tile.place, tile.sizes, device, job.threads)
+
+
 def sample(job: Job, runs: list[Run]) -> None:
     job.check_store()
     with job.code.imported():
@@ -110,8 +136,7 @@ def _write(job: Job, cell: Cell, run: Run) -> None:
     geometry = job.chunks.layout.geometry
     start, stop = run.chunks.start * geometry.chunk_length, run.chunks.stop * geometry.chunk_length
     parts = list(_carried_or_drawn(job, cell, run, range(start, stop)))
-    if job.chunks.layout.witnesses:
-        job.cell(run.cell)  # checked again, since a file that the code reads may have changed meanwhile
+    job.check_code_again(run.cell)
     spans = [span for part in parts for span in part.spans]
     arrays = parts[0].arrays
     if len(parts) > 1:

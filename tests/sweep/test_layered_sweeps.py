@@ -201,7 +201,7 @@ def test_layers_that_inference_cannot_use_are_refused(tmp_path):
     np.savez(tmp_path / "flat.npz", x=np.eye(30), y=np.linspace(0, 1, 30))
     table = {"samples": 1, "inference": {"data": str(tmp_path / "flat.npz")}}
     for spec, message in [
-        (with_layers(["conv", "flatten", "dense"], DIGITS, width=math.inf), "layers: .*trained at finite width"),
+        (with_layers(["conv", "relu", "relu", "flatten", "dense"], DIGITS, width=math.inf), r"layers\[2\].*is trained"),
         (with_layers(["dense", "layer_norm", "dense"], DIGITS, outputs=3), "outputs: .*has 3, but the data need 10"),
         (with_layers(["conv", "dense"], DIGITS), r"layers\[1\]: the last dense layer needs a flat shape"),
         (with_layers(["conv", "flatten", "dense"], table), "conv needs images, but a file gives flat rows"),

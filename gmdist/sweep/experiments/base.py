@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -17,6 +17,39 @@ if TYPE_CHECKING:
     from gmdist.summary.sections import Pass
     from gmdist.sweep.spec.grid import Axes, Point
     from gmdist.sweep.store.layout import Layout
+    from gmdist.sweep.store.tile_grid import TilePlace
+    from gmdist.sweep.store.tiles import KeptKernels
+
+
+@dataclass(frozen=True)
+class CostlyKernel:
+    """A kernel that a cell reads from the store's tiles. A sample of such a cell is a repeat, with its own subsets."""
+
+    #: A digest of all that fixes its values, but for its kind and the order of its rows. Cells with one name share it.
+    name: str
+    description: str
+    kind: str
+    #: On one core, for the NNGP and for its own kind.
+    seconds_per_pair: dict[str, float]
+    #: The number of rows that training and validation share.
+    pool: int
+    train_size: int
+    validation_size: int
+    test_size: int
+    #: Whether each repeat takes the pool in another order; and whether preprocessing is fitted to the training rows.
+    differs_by_repeat: bool
+    depends_on_subset: bool
+
+    def order_and_size(self, repeat: int, *, on_whole_pool: bool) -> tuple[int, int]:
+        """Whose order the rows have in the tiles that a repeat reads, and how many columns those have in all."""
+        if on_whole_pool:
+            return 0, self.pool
+        return repeat if self.differs_by_repeat else 0, self.train_size
+
+    @property
+    def seconds_per_repeat(self) -> float:
+        pairs = self.train_size * (self.train_size / 2 + self.validation_size + self.test_size)
+        return pairs * self.seconds_per_pair[self.kind] if self.differs_by_repeat else 0.0
 
 
 @dataclass(frozen=True)
@@ -36,6 +69,8 @@ class Needs:
     host_only: bool = False
     #: A GPU draws this many at a time. It is 1 where it draws any range exactly.
     gpu_block: int = 1
+    #: Its cost is no part of the times above.
+    kernel: CostlyKernel | None = None
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -54,6 +89,17 @@ class Cell(Protocol):
     def first_pass(self) -> Pass[Any]: ...
 
     def second_pass(self, first: Any) -> Pass[CellResult]: ...
+
+
+@runtime_checkable
+class CellWithKernel(Protocol):
+    """What a cell also has if its needs may name a kernel."""
+
+    def reading(self, kernels: KeptKernels, check_code: Callable[[], object]) -> Cell:
+        """The same cell, which keeps its kernel in these. It calls `check_code` before it writes a tile."""
+
+    def keep_tile(self, order: int, place: TilePlace, sizes: Mapping[str, int], device: str, threads: int) -> None:
+        """Compute what the store lacks of one tile, up to a training size for each kind of kernel."""
 
 
 class Experiment(Protocol):

@@ -36,6 +36,12 @@ def checked_axes(grid: Mapping[str, Any]) -> Axes:
     return {name: [_from_numpy(value) for value in values] for name, values in axes.items()}
 
 
+def named_layers(grid: Mapping[str, Any]) -> Mapping[str, Any] | None:
+    """The axis `layers`, if it is a table that gives each list of layers a name."""
+    lists = grid.get("layers")
+    return lists if isinstance(lists, Mapping) else None
+
+
 def _from_numpy(value: Any) -> Any:
     """Python's own number or list, for a scalar or an array of NumPy, pandas or torch."""
     return value.tolist() if hasattr(value, "tolist") else value

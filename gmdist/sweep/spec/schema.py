@@ -47,12 +47,17 @@ class Inference(_Table):
     target: str | None = None
     drop: list[str] = Field(default_factory=list)
     task: Literal["classification", "regression"] | None = None
-    preprocess: Literal["rows", "columns", "none"] | None = None
+    preprocess: Literal["rows", "columns", "zca", "none"] | None = None
+    zca_regularization: Annotated[float | None, _positive("inference.zca_regularization")] = None
+    shape: list[Annotated[int, _count("inference.shape")]] | None = None
     subset: Literal["random", "first"] = "random"
     train_size: Annotated[int | None, _count("inference.train_size", 2)] = None
     validation_size: Annotated[int | None, _count("inference.validation_size")] = None
     test_size: Annotated[int | None, _count("inference.test_size")] = None
     noise: Annotated[float | None, _positive("inference.noise", allow_zero=True)] = None
+    kernel: Literal["nngp", "ntk"] | None = None
+    dtype: Literal["float64", "float32"] = "float64"
+    reuse_kernels: str | None = None
     max_epochs: Annotated[int, _count("inference.max_epochs", 1, 10**6)] = 100
 
 

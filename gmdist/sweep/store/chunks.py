@@ -40,7 +40,7 @@ class Drawn(NamedTuple):
     spans: list[Span]
 
 
-def _checksum(data: bytes) -> bytes:
+def checksum_of(data: bytes) -> bytes:
     return int(google_crc32c.value(data)).to_bytes(CHECKSUM_BYTES, "little")
 
 
@@ -66,7 +66,7 @@ class Chunks:
         checksums = {}
         for name, key in self.keys(cell, chunk).items():
             data = drawn.arrays[name].astype("<f8", copy=False).tobytes()
-            checksum = _checksum(data)
+            checksum = checksum_of(data)
             self.objects.put(key, data + checksum)
             checksums[name] = checksum.hex()
         self.write_receipt(cell, chunk, Receipt(checksums, drawn.spans))
@@ -120,6 +120,6 @@ class Chunks:
         if stored is None or len(stored) != geometry.stored_bytes(name, count):
             return None
         data, stated = bytes(memoryview(stored)[:-CHECKSUM_BYTES]), memoryview(stored)[-CHECKSUM_BYTES:]
-        if not _checksum(data).hex() == stated.hex() == checksum:
+        if not checksum_of(data).hex() == stated.hex() == checksum:
             return None
         return np.frombuffer(data, "<f8").reshape(count, *geometry.arrays[name].shape)

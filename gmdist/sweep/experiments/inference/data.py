@@ -12,6 +12,7 @@ from gmdist.inference.copies import chance_of_a_tie, originals
 from gmdist.inference.likelihood import Prior
 from gmdist.inference.trials import Design
 from gmdist.io.datasets import IMAGES, LabelledData, load_dataset
+from gmdist.sweep.experiments.inference.subsets import ZCA_REGULARIZATION, Subsets
 from gmdist.sweep.spec.schema import Inference
 
 _MOST_CLASSES = 1000
@@ -39,7 +40,7 @@ def read_data(source: Source, expected: str | None) -> tuple[LabelledData, str]:
     return data, found
 
 
-def design_for(table: Inference, seed: int, data: LabelledData) -> Design:
+def design_for(table: Inference, seed: int, data: LabelledData) -> Subsets:
     labels, rows = data.y_train, len(data.x_train)
     numeric = labels.dtype.kind in "iuf"
     task = table.task or ("classification" if table.data.lower() in IMAGES or not numeric else None)
@@ -55,13 +56,18 @@ def design_for(table: Inference, seed: int, data: LabelledData) -> Design:
     if len(data.x_test) and test_size > len(data.x_test):
         raise GmdistError(f"inference.test_size: must be at most {len(data.x_test):,}, the size of the test set")
     preprocess = table.preprocess or ("rows" if table.data.lower() in IMAGES else "columns")
-    return Design(
+    if table.zca_regularization is not None and preprocess != "zca":
+        raise GmdistError(
+            'inference.zca_regularization: has no meaning without preprocess = "zca"; add that, or remove it'
+        )
+    return Subsets(
         seed,
         classify,
         preprocess,
         table.subset == "random",
         table.validation_size or min(max(rows // 6, 1), 10_000),
         test_size,
+        (table.zca_regularization or ZCA_REGULARIZATION) if preprocess == "zca" else None,
     )
 
 

@@ -9,13 +9,13 @@ from typing import Any, Self
 import numpy as np
 import xarray as xr
 
-from gmdist.errors import GmdistError, whole_number
+from gmdist.errors import GmdistError, finite_number, whole_number
 from gmdist.inference.likelihood import VARIANCES, Prior
-from gmdist.inference.tuning import tuned_axes
 from gmdist.io.datasets import IMAGES, SOURCES, data_folder
 from gmdist.io.own_code.snapshot import Snapshot
 from gmdist.network import Network
-from gmdist.network.template import NetworkTemplate, entries, fields_at
+from gmdist.network.template import entries, fields_at
+from gmdist.report.inference import chosen_axes
 from gmdist.sampling.identity import canonical_form
 from gmdist.stats.companions import FLOOR, SE
 from gmdist.summary.result import CellResult
@@ -23,25 +23,44 @@ from gmdist.summary.variables import add_note, gather
 from gmdist.sweep.experiments.inference import results as results_of
 from gmdist.sweep.experiments.inference.cell import InferenceCell, Setting
 from gmdist.sweep.experiments.inference.data import Source, check_noise_units, design_for, note_on_copies, read_data
-from gmdist.sweep.experiments.inference.trained import architecture_on
-from gmdist.sweep.spec.grid import Point, checked_axes, distinct
+from gmdist.sweep.experiments.inference.networks import table_and_axes, table_at, with_stored_names
+from gmdist.sweep.experiments.inference.shapes import architecture_on, checked_shape, input_shape, stored_shape
+from gmdist.sweep.experiments.inference.tile_keeper import KINDS_OF
+from gmdist.sweep.spec.grid import Axes, Point, describe, distinct
 from gmdist.sweep.spec.schema import Inference, Spec
 from gmdist.sweep.store.layout import Layout
-from gmdist.theory.kernels.nngp import require_kernel
+from gmdist.theory.kernels.kernel import Kernel
+
+#: The keys of [inference] that a grid may have as axes.
+_OWN_AXES = ("train_size", "noise", "kernel")
+
+
+def _checked_value(axis: str, value: Any) -> Any:
+    if axis == "train_size":
+        return whole_number("grid.train_size", value, 2, 10**9)
+    if axis == "noise":
+        return finite_number("grid.noise", value, allow_zero=True)
+    if not isinstance(value, str) or value not in KINDS_OF:
+        raise GmdistError(f"grid.kernel: must hold 'nngp' or 'ntk', not {value!r:.60}; name any other axis otherwise")
+    return value
+
+
+def _with_own_axes_checked(axes: Axes, table: Inference) -> Axes:
+    for axis in filter(axes.__contains__, _OWN_AXES):
+        if getattr(table, axis) is not None:
+            raise GmdistError(f"grid.{axis}: is also set in [inference]; keep one of the two")
+        axes = axes | {axis: [_checked_value(axis, value) for value in axes[axis]]}
+    return distinct(axes)
 
 
 class InferenceExperiment:
-    reserved = frozenset([*results_of.LONG_NAMES, *results_of.DIMENSIONS, "selected", "n_samples", "note"])
+    reserved = frozenset([*results_of.LONG_NAMES, *results_of.DIMENSIONS, "selected", "n_samples", "note"]) - {"noise"}
 
     def __init__(self, spec: Spec, table: Inference, code: Snapshot) -> None:
         spec.refuse("an inference sweep", "inputs", "by_layer", "joint", "model", "model_arguments", "record")
-        self.code, folder, axes = code, code.folder, checked_axes(spec.grid)
-        if "train_size" in axes:
-            if table.train_size is not None:
-                raise GmdistError("grid.train_size: is also set in [inference]; keep one of the two")
-            axes["train_size"] = [whole_number("grid.train_size", value, 2, 10**9) for value in axes["train_size"]]
-        self._template = NetworkTemplate(spec.network, axes, ("train_size",))
-        self.axes, self.network_table, name = distinct(self._template.axes), self._template.fields, table.data.lower()
+        self.code, folder, name = code, code.folder, table.data.lower()
+        self.network_table, axes = table_and_axes(spec.network, spec.grid, _OWN_AXES)
+        self.axes = _with_own_axes_checked(axes, table)
         given = None if table.folder is None else folder / Path(table.folder).expanduser()
         source = name if name in IMAGES else str(folder / Path(table.data).expanduser())
         self.source = Source(
@@ -50,36 +69,56 @@ class InferenceExperiment:
         read_data.cache_clear()  # the file may have changed since an earlier call in this process
         data, self.digest = read_data(self.source, None)
         self.design, self.features = design_for(table, spec.seed, data), data.x_train.shape[1]
-        self._most = self.design.pool_size(data) - self.design.validation_size
+        self._shape = (
+            stored_shape(source, self.features) if table.shape is None else checked_shape(table.shape, self.features)
+        )
+        self._kind, self._dtype, self._pool_size = table.kernel or "nngp", table.dtype, self.design.pool_size(data)
+        self._most = self._pool_size - self.design.validation_size
         self._train_size = table.train_size or self._most
         self.validation_share, self.max_epochs = self.design.validation_share(data), table.max_epochs
         # The named sets keep the paper's settings, which interpolate. On a table, what is left out is fitted.
         self._is_table, self._precision = name not in IMAGES, spec.precision
-        self._noise = 1e-10 if table.noise is None and not self._is_table else table.noise
+        self._noise = 1e-10 if table.noise is None and not (self._is_table or "noise" in axes) else table.noise
         self._targets = len(np.unique(np.r_[data.y_train, data.y_test])) if self.design.classify else 1
         self._target_variance = None if self.design.classify else float(data.y_train.var())
         self.estimates = tuple(score for score in results_of.SCORES if self.design.classify or score.endswith("error"))
         self._settings = {
             "data": "file" if self._is_table else name,
             "contents": self.digest,
-            **vars(self.design),
+            **self.design.identity,
             "noise": self._noise,
             "max_epochs": self.max_epochs,
+        }
+        # Left out at their defaults, as in the stores of releases that had no such keys.
+        self._settings |= {
+            key: value
+            for key, value in (("kernel", self._kind), ("dtype", self._dtype))
+            if value not in ("nngp", "float64")
         }
         self.keeps_groups = True
         self.identity = {"inference": self._settings | {"keeps_groups": True}}
         fixed_size = {} if "train_size" in axes else {"train_size": self._train_size}
-        self.description = {"inference": self._settings | fixed_size}
+        fixed = {key: value for key, value in self._settings.items() if key not in _OWN_AXES or key not in axes}
+        self.description = {"inference": fixed | fixed_size | ({"shape": table.shape} if table.shape else {})}
 
     def continuing(self, old: Layout) -> Self:
         """A store that 0.1.0 or 0.2.0 began has no scores by group, and goes on without them."""
         stored = old.identity.get("inference")
-        if stored is None or "keeps_groups" in stored:
+        if stored is None:
             return self
+        if "keeps_groups" in stored or "layers" in self.axes:
+            return self._with_names_of(old)
         if self._is_table and stored["contents"] == self.digest:
             self._require_fixed_settings(old)
         experiment = copy.copy(self)
         experiment.keeps_groups, experiment.identity = False, {"inference": self._settings}
+        return experiment
+
+    def _with_names_of(self, old: Layout) -> Self:
+        if (table := with_stored_names(self.network_table, self.axes, old.network)) == self.network_table:
+            return self
+        experiment = copy.copy(self)
+        experiment.network_table = table
         return experiment
 
     def _require_fixed_settings(self, old: Layout) -> None:
@@ -105,6 +144,10 @@ class InferenceExperiment:
         given = {entry.key for entry in entries(table) if entry.value is not None}
         return tuple(name for name in VARIANCES if self._is_table and given.isdisjoint([name, "init"]))
 
+    def _fitted(self, table: Mapping[str, Any], network: Network) -> tuple[str, ...]:
+        """Fitting a variance takes many kernels, so only a dense chain's are fitted."""
+        return self._left_out(table) if network.has_infinite_layers and network.chain is not None else ()
+
     @property
     def _setting(self) -> Setting:
         return Setting(
@@ -112,40 +155,47 @@ class InferenceExperiment:
             digest=self.digest,
             design=self.design,
             features=self.features,
+            pool_size=self._pool_size,
             validation_share=self.validation_share,
             max_epochs=self.max_epochs,
             scores=self.estimates,
             keeps_groups=self.keeps_groups,
+            noise_name="noise_used" if "noise" in self.axes else "noise",
             code=self.code,
         )
 
     def cell(self, point: Point) -> InferenceCell:
-        network, size = self._template.at(point), point.get("train_size", self._train_size)
+        table, size = table_at(self.network_table, point), point.get("train_size", self._train_size)
+        network = Network(**fields_at(table, point))
         if not 2 <= size <= self._most:
             raise GmdistError(
                 f"train_size: {size:,} is asked for, "
                 f"but {max(self._most, 0):,} rows are left after validation and testing"
             )
+        shape = input_shape(network, self._shape)
         if not network.has_infinite_layers:  # it is trained, so there is no likelihood to fit anything by
-            architecture = architecture_on(network, self.source.name, self.features, self._targets)
-            return InferenceCell(self._setting, Prior(network, (), 0.0), size, architecture)
-        require_kernel(network)
-        if set(network.widths) != {math.inf}:
-            raise GmdistError("widths: mixes finite and infinite layers; make them all one or the other")
-        prior = Prior(network, self._left_out(self.network_table), self._noise)
+            architecture = architecture_on(network, shape, self._targets)
+            return InferenceCell(self._setting, Prior(network, (), 0.0), size, shape, architecture)
+        kernel = Kernel(network, point.get("kernel", self._kind), dtype=self._dtype)
+        _require_kernel(kernel, shape)
+        prior = Prior(kernel, self._fitted(table, network), point.get("noise", self._noise))
         if self._target_variance is not None:
             check_noise_units(prior, self._target_variance)
-        return InferenceCell(self._setting, prior, size)
+        of_network = {axis: value for axis, value in point.items() if axis not in _OWN_AXES}
+        label = describe(of_network) if of_network else "the network"
+        return InferenceCell(self._setting, prior, size, shape, kernel=kernel, label=label)
 
     def cell_identity(self, point: Point, network_table: Mapping[str, Any] | None = None) -> dict[str, Any]:
         """A variance that is fitted is None, as the noise is in `identity`."""
-        table = network_table or self.network_table
+        table = table_at(network_table or self.network_table, point)
         network = Network(**fields_at(table, point))
-        fitted = self._left_out(table) if network.has_infinite_layers else ()
+        shape, of_kernel = input_shape(network, self._shape), ("noise", "kernel") * network.has_infinite_layers
         # Format 1 has None where every row was used.
         return {
-            "network": canonical_form(network) | dict.fromkeys(fitted),
+            "network": canonical_form(network) | dict.fromkeys(self._fitted(table, network)),
             "train_size": point.get("train_size", self._train_size) or self._most,
+            **{axis: point[axis] for axis in of_kernel if axis in point},
+            **({"shape": shape} if len(shape) > 1 else {}),
         }
 
     def assemble(self, results: Sequence[CellResult], coords: dict[str, Any]) -> xr.Dataset:
@@ -156,10 +206,25 @@ class InferenceExperiment:
             add_note(stats, stats["n_samples"] > 0, note_on_copies(read_data(self.source, self.digest)[0], self.design))
         # Accuracy decides where there is one, and the error breaks its ties.
         merit = (stats.get("validation_accuracy", 0) - 1e-9 * stats["validation_error"]).fillna(-np.inf)
-        selected = (merit == merit.max(tuned_axes(self.network_table, coords))) & np.isfinite(merit)
+        selected = (merit == merit.max(chosen_axes(self.network_table, coords))) & np.isfinite(merit)
         return stats.assign(
-            selected=selected.drop_attrs().assign_attrs(long_name="whether validation chose this depth and variances")
+            selected=selected.drop_attrs().assign_attrs(
+                long_name="whether validation chose this depth, variances and noise"
+            )
         )
+
+
+def _require_kernel(kernel: Kernel, shape: tuple[int, ...]) -> None:
+    """The engine reads no widths, so it would take a finite hidden layer for an infinite one."""
+    network = kernel.network
+    hidden = network.widths if network.chain else [getattr(each, "width", math.inf) for each in network.all_layers[:-1]]
+    if set(hidden) - {math.inf}:
+        field = "widths" if network.chain else "layers"
+        raise GmdistError(f"{field}: mixes finite and infinite layers; make them all one or the other")
+    try:
+        kernel.require(shape)
+    except GmdistError as error:
+        raise GmdistError(f"{error}; or give it a finite width, and it is trained") from None
 
 
 def _note_if_out_of_reach(stats: xr.Dataset, score: str, relative_error: float) -> None:

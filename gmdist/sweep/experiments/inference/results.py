@@ -17,17 +17,18 @@ SCORES = {
     "test_error": "mean squared error on the test data",
 }
 OF_TRAINING = {"learning_rate": "learning rate that validation chose", "epochs": "epoch that validation chose"}
-_BINNED = {
+BINNED = {
     "predicted_variance": "mean posterior variance of a tenth of the test points, sorted by it",
     "binned_error": "mean squared error of that tenth",
 }
-OF_NNGP = {"noise": "noise variance that was used, jitter included", **_BINNED}
+#: The second name is for a grid that has `noise` as an axis.
+_NOISE = dict.fromkeys(["noise", "noise_used"], "noise variance that was used, jitter included")
 _FITTED = {
     "fitted_weight_variance": "weight variance that the marginal likelihood chose",
     "fitted_bias_variance": "bias variance that the marginal likelihood chose",
     "fitted_scale": "factor on the NNGP that the marginal likelihood chose",
 }
-_MEANS = SCORES | OF_TRAINING | OF_NNGP | _FITTED
+_MEANS = SCORES | OF_TRAINING | _NOISE | BINNED | _FITTED
 LONG_NAMES = {
     **_MEANS,
     **{name + SE: f"standard error, over repeats, of {text}" for name, text in _MEANS.items()},
@@ -42,7 +43,7 @@ NO_ROWS = "standard errors: this store keeps no scores of rows, so their noise i
 
 def describe(name: str) -> tuple[tuple[str, ...], str]:
     """A statistic's own dimensions, and its meaning."""
-    return ("variance_bin",) * (name.removesuffix(SE) in _BINNED), LONG_NAMES[name]
+    return ("variance_bin",) * (name.removesuffix(SE) in BINNED), LONG_NAMES[name]
 
 
 def _rows(score: str, design: Design) -> int:
@@ -53,7 +54,7 @@ def array_spec(name: str, design: Design) -> ArraySpec:
     if name.endswith("_by_group"):
         part = name.partition("_")[0]
         return ArraySpec((f"{part}_group",), (scores.group_count(_rows(name, design)),), LONG_NAMES[name])
-    return ArraySpec(describe(name)[0], (VARIANCE_BINS,) * (name in _BINNED), LONG_NAMES[name])
+    return ArraySpec(describe(name)[0], (VARIANCE_BINS,) * (name in BINNED), LONG_NAMES[name])
 
 
 def over_repeats(design: Design, validation_share: float, parts: list[dict[str, np.ndarray]]) -> CellResult:
