@@ -9,9 +9,9 @@ from typing import Any, Self
 
 import numpy as np
 
+from gmdist.inference.factor import factor_bytes, room_needed
 from gmdist.inference.likelihood import MOST_ROWS, Prior
 from gmdist.inference.places import InProcess, Place, on_cluster
-from gmdist.inference.posterior import factor_bytes, room_needed
 from gmdist.inference.trials import trial
 from gmdist.io.own_code.snapshot import Snapshot
 from gmdist.network import Architecture, Network
@@ -96,9 +96,8 @@ class InferenceCell:
     train_size: int
     #: Of one input, as the network takes it.
     shape: tuple[int, ...]
-    #: A network that is trained has the first, and an infinite one the second.
+    #: Of a network that is trained. None for an infinite one.
     architecture: Architecture | None = None
-    kernel: Kernel | None = None
     #: What the grid calls its network.
     label: str = ""
     #: Where a costly kernel is kept, and a check of the user's code. Without them it is computed like any other.
@@ -108,10 +107,15 @@ class InferenceCell:
     def network(self) -> Network:
         return self.prior.network
 
+    @property
+    def kernel(self) -> Kernel:
+        assert isinstance(self.prior.kernel, Kernel)
+        return self.prior.kernel
+
     @cached_property
     def costly_kernel(self) -> CostlyKernel | None:
         kernel, setting, design = self.kernel, self.setting, self.setting.design
-        if kernel is None or self.network.chain is not None:
+        if self.architecture is not None or self.network.chain is not None:
             return None
         seconds = {kind: replace(kernel, kind=kind).seconds_per_pair(self.shape) for kind in KINDS_OF[kernel.kind]}
         if seconds["nngp"] < _COSTLY_SECONDS:
@@ -151,7 +155,6 @@ class InferenceCell:
 
     def _cost_of_posterior(self) -> tuple[float, float | None, float]:
         """Operations on a core, seconds on a GPU, and bytes. A layered kernel is not known to be quicker on a GPU."""
-        assert self.kernel is not None
         design, n, features, chain = self.setting.design, self.train_size, self.setting.features, self.network.chain
         if chain is not None:
             entry = 2 * features + 100 * chain.depth * len(KINDS_OF[self.kernel.kind])
@@ -211,7 +214,6 @@ class InferenceCell:
 
     def _keeper(self, order: int) -> TileKeeper:
         assert self.kept is not None
-        assert self.kernel is not None
         assert self.costly_kernel is not None
         kernels, check_code = self.kept
         return TileKeeper(

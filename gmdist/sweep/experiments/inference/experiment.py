@@ -175,7 +175,7 @@ class InferenceExperiment:
         shape = input_shape(network, self._shape)
         if not network.has_infinite_layers:  # it is trained, so there is no likelihood to fit anything by
             architecture = architecture_on(network, shape, self._targets)
-            return InferenceCell(self._setting, Prior(network, (), 0.0), size, shape, architecture)
+            return InferenceCell(self._setting, Prior(Kernel(network), (), 0.0), size, shape, architecture)
         kernel = Kernel(network, point.get("kernel", self._kind), dtype=self._dtype)
         _require_kernel(kernel, shape)
         prior = Prior(kernel, self._fitted(table, network), point.get("noise", self._noise))
@@ -183,7 +183,7 @@ class InferenceExperiment:
             check_noise_units(prior, self._target_variance)
         of_network = {axis: value for axis, value in point.items() if axis not in _OWN_AXES}
         label = describe(of_network) if of_network else "the network"
-        return InferenceCell(self._setting, prior, size, shape, kernel=kernel, label=label)
+        return InferenceCell(self._setting, prior, size, shape, label=label)
 
     def cell_identity(self, point: Point, network_table: Mapping[str, Any] | None = None) -> dict[str, Any]:
         """A variance that is fitted is None, as the noise is in `identity`."""

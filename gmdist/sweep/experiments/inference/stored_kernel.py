@@ -19,13 +19,14 @@ class StoredKernel:
     def __init__(self, keeper: TileKeeper, size: int, inputs: Iterable[np.ndarray], places: np.ndarray) -> None:
         """`places` has each input's place in the line. Training rows come first, so that a copy of one is that one."""
         self._keeper, self._size = keeper, size
-        self.network, self.kind = keeper.kernel.network, keeper.kernel.kind
+        self.network, self.kind, self.dtype = keeper.kernel.network, keeper.kernel.kind, keeper.kernel.dtype
         self._places: dict[bytes, int] = {}
         for row, place in zip(inputs, places.tolist(), strict=True):
             self._places.setdefault(_fingerprint(row), place)
 
-    def require(self, shape: tuple[int, ...]) -> None:
-        self._keeper.kernel.require(shape)
+    def seconds_per_pair(self, shape: tuple[int, ...]) -> float:
+        """Reading is so cheap that the posterior need keep no tiles of its own."""
+        return 0.0
 
     def points(self, x: np.ndarray, partners: int = 0) -> StoredPoints:
         places = np.array([self._places[_fingerprint(row)] for row in x])
