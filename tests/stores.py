@@ -3,6 +3,7 @@
 import json
 from contextlib import contextmanager, suppress
 from functools import cache
+from itertools import chain
 from unittest.mock import patch
 
 import numpy as np
@@ -28,8 +29,8 @@ class InThisProcess:
     def on_every_worker(self, function, shared):
         return [function(shared)]
 
-    def map(self, function, shared, items, in_order=False):
-        return ((function(shared, item), tag) for item, tag in items)
+    def map(self, function, shared, items, for_gpus=(), in_order=False):
+        return ((function(shared, item), tag) for item, tag in chain(for_gpus, items))
 
 
 def run_here(spec, store):

@@ -8,7 +8,14 @@ from dask.system import CPU_COUNT
 from dask.utils import format_bytes
 from rich import box
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeElapsedColumn, TimeRemainingColumn
+from rich.progress import (
+    BarColumn,
+    Progress,
+    ProgressColumn,
+    TaskProgressColumn,
+    TimeElapsedColumn,
+    TimeRemainingColumn,
+)
 from rich.table import Table
 
 from gmdist.report.table import summary_table
@@ -89,7 +96,7 @@ def announce(plan: Plan, cores: int) -> None:
 
 @contextmanager
 def progress_bar(stage: str, seconds: float, tiles: int = 0) -> Iterator[Advance]:
-    columns = (
+    columns: tuple[str | ProgressColumn, ...] = (
         BarColumn(),
         TaskProgressColumn(),
         *([f"{{task.fields[tiles]:,}} of {tiles:,} tiles,"] if tiles else []),

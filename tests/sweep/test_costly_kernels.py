@@ -271,7 +271,7 @@ def test_named_layers_set_unlike_networks_side_by_side_and_a_later_spec_may_leav
     assert [plot.name for plot in plots_of(stats)] == ["accuracy-train_size", "noise", "calibration"]
     alone = run_here(spec_of(layers=dense), tmp_path / "dense").stats
     assert stats.test_error.sel(layers="dense", train_size=20, noise=1e-3).item() == alone.test_error.item()
-    with pytest.raises(GmdistError, match=r"network.layers\[1\]: the spec has 'tanh'"):
+    with pytest.raises(GmdistError, match=r"network.activation: the spec has 'tanh'"):
         run_here(spec_of(layers=None, grid=grid | {"layers": {"dense": ["dense", "tanh", "dense"]}}), store)
 
 
@@ -295,7 +295,9 @@ def test_a_files_sequences_and_a_tables_images_get_their_shape(tmp_path, compute
         (spec_of(zca_regularization=1), "zca_regularization: has no meaning"),
         (spec_of(reuse_kernels="nowhere.zarr"), "reuse_kernels: there is no gmdist store"),
         (spec_of(layers=[{"layer": "conv", "width": 4}, *POOLED[1:]]), "layers: mixes finite and infinite"),
-        (spec_of(layers=["conv", "relu", "relu", *POOLED[-2:]]), r"layers\[2\].*give it a finite width"),
+        (spec_of(layers=["conv", "relu", "relu", *POOLED[-2:]]), r"layers\[2\].*a finite one is trained"),
+        (spec_of(layers=["conv", "dense"]), r"layers\[1\]: the last dense layer needs a flat shape"),
+        (spec_of(grid={"width": [8]}), "kernel: only an infinite network has one"),
         (spec_of(grid={"layers": {"a": POOLED}}), r"grid.layers: is also set in \[network\]"),
         (spec_of(layers=None, grid={"layers": [POOLED]}), "grid.layers: give each list a name"),
         (spec_of(layers=None, grid={"layers": {"a": ["cnov"]}}), r"did you mean 'conv'.*grid.layers.a"),

@@ -26,7 +26,7 @@ from gmdist.sweep.experiments.inference.data import Source, check_noise_units, d
 from gmdist.sweep.experiments.inference.networks import table_and_axes, table_at, with_stored_names
 from gmdist.sweep.experiments.inference.shapes import architecture_on, checked_shape, input_shape, stored_shape
 from gmdist.sweep.experiments.inference.tile_keeper import KINDS_OF
-from gmdist.sweep.spec.grid import Axes, Point, describe, distinct
+from gmdist.sweep.spec.grid import Axes, Point, describe, distinct, points
 from gmdist.sweep.spec.schema import Inference, Spec
 from gmdist.sweep.store.layout import Layout
 from gmdist.theory.kernels.kernel import Kernel
@@ -61,6 +61,8 @@ class InferenceExperiment:
         self.code, folder, name = code, code.folder, table.data.lower()
         self.network_table, axes = table_and_axes(spec.network, spec.grid, _OWN_AXES)
         self.axes = _with_own_axes_checked(axes, table)
+        if (table.kernel or "kernel" in axes) and not any(self._network(at).has_infinite_layers for at in points(axes)):
+            raise GmdistError("kernel: only an infinite network has one, and these are trained; leave out the width")
         given = None if table.folder is None else folder / Path(table.folder).expanduser()
         source = name if name in IMAGES else str(folder / Path(table.data).expanduser())
         self.source = Source(
@@ -164,9 +166,12 @@ class InferenceExperiment:
             code=self.code,
         )
 
+    def _network(self, point: Point) -> Network:
+        return Network(**fields_at(table_at(self.network_table, point), point))
+
     def cell(self, point: Point) -> InferenceCell:
         table, size = table_at(self.network_table, point), point.get("train_size", self._train_size)
-        network = Network(**fields_at(table, point))
+        network = self._network(point)
         if not 2 <= size <= self._most:
             raise GmdistError(
                 f"train_size: {size:,} is asked for, "
@@ -224,7 +229,7 @@ def _require_kernel(kernel: Kernel, shape: tuple[int, ...]) -> None:
     try:
         kernel.require(shape)
     except GmdistError as error:
-        raise GmdistError(f"{error}; or give it a finite width, and it is trained") from None
+        raise GmdistError(f"{error}. An infinite network needs a kernel; a finite one is trained") from None
 
 
 def _note_if_out_of_reach(stats: xr.Dataset, score: str, relative_error: float) -> None:
