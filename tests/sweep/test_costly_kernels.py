@@ -4,6 +4,7 @@ import math
 import shutil
 import subprocess
 import sys
+from contextlib import contextmanager
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from hypothesis import strategies as st
 
 import gmdist
 from gmdist import GmdistError, Network
+from gmdist.inference.places import on_cluster
 from gmdist.inference.preprocessing import Zca
 from gmdist.inference.trials import Design
 from gmdist.report.page import plots_of
@@ -24,6 +26,7 @@ from gmdist.sweep.shards import run_shard
 from gmdist.sweep.status import status
 from gmdist.sweep.store.tile_grid import TileGrid, pairs_in
 from gmdist.theory.kernels.kernel import Kernel
+from tests.pretend_cuda import pretend_cuda, usage
 from tests.processes import all_ended, python, started, until
 from tests.specs import cli, draws_of, write_spec
 from tests.stores import killed_at, run_here
@@ -307,6 +310,36 @@ def test_a_files_sequences_and_a_tables_images_get_their_shape(tmp_path, compute
 def test_a_bad_spec_is_named(spec, message, tmp_path):
     with pytest.raises(GmdistError, match=message):
         plan_for(make_request(spec, tmp_path / "s"))
+
+
+@pytest.mark.cluster
+def test_a_card_computes_the_tiles_only_if_the_user_insists(tmp_path, computed):
+    request = make_request(spec_of(grid={"train_size": [6], "kernel": ["ntk"]}), tmp_path / "s")
+    assert not plan_for(request).routed("auto").kernels.gpu_seconds
+    with pretend_cuda():
+        assert run_shard(request, (0, 1), "cuda", no_progress) == 0
+        assert usage().transfers >= len(computed) > 0
+        assert run_shard(request, (0, 1), "cuda", no_progress) == 1
+    assert cost_of(spec_of(grid={"train_size": [6], "kernel": ["ntk"]}), tmp_path / "s", computed) == 0
+    assert_scores_are_right(tmp_path / "s")
+
+
+@pytest.mark.cluster
+def test_a_precision_pays_for_the_repeats_that_it_draws_and_no_others(tmp_path, computed):
+    precision = {"statistic": "test_error", "relative_error": 1e-3, "max_samples": 3}
+    stats = run_here(spec_of(2) | {"precision": precision}, tmp_path / "s").stats
+    assert sum(computed) == stats.n_samples.item() * pairs_for(20)
+
+
+@pytest.mark.cluster
+def test_a_factor_that_is_spread_over_the_cluster_reads_the_same_tiles(tmp_path, client, computed, monkeypatch):
+    @contextmanager
+    def whole_cluster(size, threads, code, device):
+        yield on_cluster(client, device, code.call)
+
+    monkeypatch.setattr("gmdist.sweep.experiments.inference.cell._place_for", whole_cluster)
+    run_here(spec_of(grid={"kernel": ["nngp", "ntk"]}), tmp_path / "s")
+    assert_scores_are_right(tmp_path / "s")
 
 
 @pytest.mark.cluster

@@ -104,7 +104,7 @@ def test_regression_on_a_csv_file(tmp_path, client):
         ({"inference": {"data": "mnsit"}}, "did you mean 'mnist'"),
         ({"inference": {"data": "digits", "subset": "last"}}, "inference.subset: must be"),
         ({"grid": {"train_size": [5000]}}, "train_size: 5,000 is asked for"),
-        ({"network": {"depth": 1, "weights": "uniform"}}, "only for normal or orthogonal"),
+        ({"network": {"depth": 1, "weights": "uniform"}}, "only for a Gaussian input.*set weights='normal'"),
         ({"inputs": [[1]]}, "inputs: has no meaning"),
     ],
 )
