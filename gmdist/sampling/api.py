@@ -3,6 +3,7 @@
 import json
 import math
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from gmdist.network.inputs import as_inputs
 from gmdist.runtime.memory import require_memory
 from gmdist.runtime.threads import default_threads
 from gmdist.sampling.draw import draw_with_loss
-from gmdist.sampling.ensemble import MAX_SAMPLES, MAX_SEED, Ensemble
+from gmdist.sampling.ensemble import MAX_SAMPLES, MAX_SEED, Ensemble, checked_keep
 from gmdist.sampling.identity import canonical_form
 from gmdist.sampling.methods.choice import method_for
 from gmdist.sampling.observables import OBSERVABLES, kept_sizes
@@ -30,6 +31,7 @@ def sample(
     inputs: Any = ((1.0,),),
     seed: int = 0,
     by_layer: bool = False,
+    keep: Sequence[str] = (),
     device: object = "cpu",
 ) -> xr.Dataset:
     """Draw networks at random, and evaluate each at some inputs.
@@ -48,6 +50,11 @@ def sample(
         With the network and the inputs, it fixes each draw. More draws add to the same first ones.
     by_layer : bool
         Whether to keep `preactivation`: one unit of each hidden layer.
+    keep : list of {"kernel", "ntk", "jacobian_norm"}
+        What else to keep of each network, exact in law jointly with its outputs. `kernel` is the covariance of an
+        output given the last hidden layer, and with `by_layer` it adds `layer_kernel`. `ntk` is the empirical NTK in
+        the "ntk" parameterization. Both are over (sample, input, input2). `jacobian_norm` is the squared norm of an
+        output's gradient in the input. With several outputs, each is the mean over them.
     device : {"cpu", "cuda", "auto"} or torch.device
 
     Returns
@@ -67,7 +74,8 @@ def sample(
     if not isinstance(network, Network):
         raise GmdistError(f"network: must be a gmdist.Network, not {type(network).__name__}")
     n = whole_number("n", n, 1, MAX_SAMPLES)
-    ensemble = Ensemble(network, as_inputs(inputs), whole_number("seed", seed, 0, MAX_SEED), by_layer)
+    seed = whole_number("seed", seed, 0, MAX_SEED)
+    ensemble = Ensemble(network, as_inputs(inputs), seed, by_layer, checked_keep(keep))
     method_for(ensemble)  # which refuses a network that cannot be drawn
     sizes = kept_sizes(ensemble)
     size = 8 * n * sum(math.prod(each.values()) for each in sizes.values())
@@ -86,6 +94,8 @@ def sample(
     coords: dict[str, Any] = {"input": np.arange(ensemble.inputs.count)}
     if (rows := ensemble.inputs.rows) is not None:
         coords["x"] = (("input", *_INPUT_DIMS[rows.ndim - 1]), rows, {"long_name": "the inputs"})
+    if any("input2" in each for each in sizes.values()):
+        coords["input2"] = coords["input"]
     if "unit" in sizes["output"]:
         coords["unit"] = np.arange(sizes["output"]["unit"])
     if by_layer:

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from gmdist.errors import GmdistError
+from gmdist.errors import GmdistError, suggest
 from gmdist.network import Architecture, Network
 from gmdist.network.inputs import Inputs
 from gmdist.network.network import MAX_OUTPUTS
@@ -14,6 +14,19 @@ from gmdist.sampling.identity import stream_key
 MIN_SAMPLES = 8  # for statistics
 MAX_SAMPLES = 4 * 10**9  # a draw's index is one 32-bit word of its counter
 MAX_SEED = 2**128
+#: What `keep` may name.
+KEEPABLE = ("kernel", "ntk", "jacobian_norm")
+
+
+def checked_keep(value: object) -> tuple[str, ...]:
+    """One name or several, in their one order."""
+    names = [value] if isinstance(value, str) else value
+    if not isinstance(names, list | tuple | set | frozenset) or not all(isinstance(name, str) for name in names):
+        raise GmdistError(f"keep: must be a list of names among {', '.join(KEEPABLE)}, not {value!r:.60}")
+    for name in names:
+        if name not in KEEPABLE:
+            raise GmdistError(f"keep: {name!r:.60} cannot be kept; {suggest(name, KEEPABLE)}")
+    return tuple(name for name in KEEPABLE if name in names)
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,6 +36,8 @@ class Ensemble:
     seed: int
     #: Whether to keep one pre-activation of each hidden layer. It changes no draw.
     by_layer: bool = False
+    #: What else to keep of each network, as `checked_keep` gives it.
+    keep: tuple[str, ...] = ()
 
     @cached_property
     def architecture(self) -> Architecture:
@@ -35,6 +50,15 @@ class Ensemble:
         if self.by_layer and not architecture.hidden:
             raise GmdistError("by_layer: this network has no hidden layer with weights; leave it out")
         return architecture
+
+    @cached_property
+    def kernel_steps(self) -> frozenset[int]:
+        """The steps whose kernels are kept: the last, the last hidden one of an ending, and with `by_layer` all."""
+        if "kernel" not in self.keep:
+            return frozenset()
+        architecture, last = self.architecture, len(self.architecture.steps) - 1
+        hidden = architecture.hidden if self.by_layer else [last - 2] if architecture.ending else []
+        return frozenset([*hidden, last])
 
     @cached_property
     def key(self) -> int:

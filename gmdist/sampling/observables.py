@@ -68,6 +68,37 @@ OBSERVABLES = {
             lambda ensemble: ensemble.by_layer,
             degree=1,
         ),
+        Observable(
+            "kernel",
+            ("input", "input2"),
+            "covariance of an output, given the last hidden layer",
+            lambda ensemble: "kernel" in ensemble.keep,
+        ),
+        Observable(
+            "preactivation_kernel",
+            ("input", "input2"),
+            "covariance of a last-hidden-layer pre-activation, given the layers before it",
+            lambda ensemble: "kernel" in ensemble.keep and ensemble.architecture.ending is not None,
+        ),
+        Observable(
+            "layer_kernel",
+            ("input", "input2", "layer"),
+            "covariance of a pre-activation of each hidden layer, given the layers before it",
+            lambda ensemble: "kernel" in ensemble.keep and ensemble.by_layer,
+        ),
+        Observable(
+            "ntk",
+            ("input", "input2"),
+            "empirical neural tangent kernel, in the ntk parameterization",
+            lambda ensemble: "ntk" in ensemble.keep,
+        ),
+        Observable(
+            "jacobian_norm",
+            ("input",),
+            "squared norm of an output's gradient in the input",
+            lambda ensemble: "jacobian_norm" in ensemble.keep,
+            degree=0,
+        ),
     )
 }
 
@@ -75,7 +106,7 @@ OBSERVABLES = {
 def kept_sizes(ensemble: Ensemble) -> dict[str, dict[str, int]]:
     """For each observable that these draws keep, the length of each of its dimensions after `sample`."""
     architecture = ensemble.architecture
-    sizes = {"input": ensemble.inputs.count, "layer": len(architecture.hidden)}
+    sizes = {"input": ensemble.inputs.count, "input2": ensemble.inputs.count, "layer": len(architecture.hidden)}
     if architecture.outputs > 1:
         sizes["unit"] = architecture.outputs
     kept = (each for each in OBSERVABLES.values() if each.is_kept(ensemble))

@@ -51,6 +51,8 @@ class Trace:
         #: Over (unit, input, network).
         self.output: np.ndarray
         self.preactivations: list[np.ndarray] = []
+        #: For each of the ensemble's `kernel_steps`, over (input, input2, network).
+        self.kernels: dict[int, Any] = {}
         self.before_last: Sums | None = None
         self.before_readout: Sums | None = None
         self.probe: Probe | None = None
@@ -73,7 +75,18 @@ class Trace:
                 values["mixing_variance"] = values["readout_variance"]
         if self.preactivations:
             values["preactivation"] = np.stack(self.preactivations)
+        if self.kernels:
+            values |= self._of_the_kernels()
         return {name: array.T for name, array in values.items()}
+
+    def _of_the_kernels(self) -> dict[str, np.ndarray]:
+        architecture, last = self.ensemble.architecture, max(self.kernels)
+        values = {"kernel": self.kernels[last]}
+        if architecture.ending:
+            values["preactivation_kernel"] = self.kernels[last - 2]
+        if self.ensemble.by_layer:
+            values["layer_kernel"] = np.stack([self.kernels[step] for step in architecture.hidden])
+        return values
 
     def _of_the_mixture(self, ending: Ending, sums: Sums) -> dict[str, np.ndarray]:
         last, gain = ending.last, ending.readout.laws.weight_variance

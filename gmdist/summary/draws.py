@@ -13,8 +13,8 @@ from gmdist.network import Network
 from gmdist.network.inputs import REDRAWN, as_inputs
 from gmdist.network.layers.base import Mismatch
 from gmdist.network.template import fields_at, with_own_activations
-from gmdist.sampling.ensemble import MIN_SAMPLES, Ensemble
-from gmdist.sampling.observables import kept_sizes
+from gmdist.sampling.ensemble import KEEPABLE, MIN_SAMPLES, Ensemble
+from gmdist.sampling.observables import OBSERVABLES, kept_sizes
 from gmdist.summary.changed import were_changed
 
 
@@ -49,6 +49,7 @@ def unpack(draws: xr.Dataset | xr.DataTree) -> Unpacked:
         raise GmdistError(f"draws: has {draws.sizes['sample']} samples; statistics need at least {MIN_SAMPLES}")
     if "input" not in draws.dims:
         draws = draws.expand_dims("input")
+    draws = _with_square_kernels(draws)
     ensemble, why_unknown = None, ""
     if "network" in draws.attrs:
         rows = _inputs_of(draws["x"]) if "x" in draws.coords else REDRAWN
@@ -58,7 +59,8 @@ def unpack(draws: xr.Dataset | xr.DataTree) -> Unpacked:
             ensemble = _of_a_cell(spec, draws)
         except UnknownNetwork as error:
             why_unknown = str(error).removeprefix("draws: ")
-    draws = draws[list(kept_sizes(ensemble) if ensemble else ["output"])].transpose("sample", "input", ...)
+    draws = draws[list(kept_sizes(ensemble) if ensemble else ["output"])]
+    draws = draws.transpose("sample", "input", *(["input2"] if "input2" in draws.dims else []), ...)
     if ensemble and "gmdist_format" in draws.attrs:
         draws = _without_spare_units(draws, ensemble.architecture.outputs)
     if ensemble and ensemble.by_layer:  # a store has room for its deepest cell
@@ -69,6 +71,25 @@ def unpack(draws: xr.Dataset | xr.DataTree) -> Unpacked:
         why = "`output` does not follow the network's law, so it has been changed, or selected by its values"
         return Unpacked(None, draws[["output"]], why)
     return Unpacked(ensemble, draws, why_unknown)
+
+
+def _with_square_kernels(draws: xr.Dataset) -> xr.Dataset:
+    """A selection of inputs leaves `input2` whole. Without the columns of its own inputs, a kernel is of no use."""
+    if "input2" not in draws.dims:
+        if "input2" not in draws.coords:
+            return draws
+        matrices = [name for name, each in OBSERVABLES.items() if "input2" in each.dims and name in draws]
+        draws = draws.assign(draws[matrices].expand_dims("input2")) if matrices else draws.drop_vars("input2")
+    if "input2" not in draws.dims:
+        return draws
+    if "input" not in draws.coords or "input2" not in draws.coords:
+        return draws if draws.sizes["input"] == draws.sizes["input2"] else draws.drop_dims("input2")
+    rows, columns = draws["input"].values.tolist(), draws["input2"].values.tolist()
+    if rows == columns:
+        return draws
+    if not set(rows) <= set(columns):
+        return draws.drop_dims("input2")
+    return draws.isel(input2=[columns.index(label) for label in rows])
 
 
 def _inputs_of(x: xr.DataArray) -> np.ndarray:
@@ -125,7 +146,8 @@ def _chosen(axis: str, values: list[Any], draws: xr.Dataset) -> Any:
 def _ensemble(fields: dict[str, Any], rows: Any, draws: xr.Dataset) -> Ensemble:
     witnesses = table_in(draws.attrs, "witnesses")
     fields = with_own_activations(fields, lambda name: _own_function(name, witnesses))
-    ensemble = Ensemble(Network(**fields), as_inputs(rows), 0, "preactivation" in draws)
+    keep = tuple(name for name in KEEPABLE if name in draws)
+    ensemble = Ensemble(Network(**fields), as_inputs(rows), 0, "preactivation" in draws, keep)
     try:
         kept = kept_sizes(ensemble)
     except Mismatch:

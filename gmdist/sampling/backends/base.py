@@ -181,6 +181,11 @@ class Backend:
         norm = h.double().square().sum(0)
         return torch.maximum(norm, h.abs().amax(0).clamp(max=LEAST_NORM)) if h.dtype == torch.float64 else norm
 
+    def gram(self, h: Tensor) -> Tensor:
+        """Σ h hᵀ over units, in float64, over (input, input2, network)."""
+        columns = h.double().permute(2, 0, 1)
+        return (columns.mT @ columns).permute(1, 2, 0)
+
     def root_fourths(self, h: Tensor, norms: Tensor) -> Tensor:
         """√Σh⁴ over units, given Σh²."""
         return (h.double().square() / norms.clamp(min=LEAST_NORM)).square().sum(0).sqrt() * norms

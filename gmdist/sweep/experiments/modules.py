@@ -97,7 +97,7 @@ class ModuleExperiment:
     estimates = OF_OUTPUTS
 
     def __init__(self, spec: Spec, folder: Path) -> None:
-        spec.refuse("a sweep of a `model`", "network", "by_layer", "joint")
+        spec.refuse("a sweep of a `model`", "network", "by_layer", "keep", "joint")
         whole_number("samples", spec.samples, MIN_SAMPLES, MAX_SAMPLES)
         if not (isinstance(spec.model, str) or callable(spec.model)):
             raise GmdistError(f"model: must be 'module:factory', not {spec.model!r}")

@@ -107,7 +107,7 @@ class PhaseExperiment:
 
     def __init__(self, spec: Spec, table: MeanField) -> None:
         kind = "a phase diagram"
-        spec.refuse(kind, "seed", "inputs", "by_layer", "precision", "joint", "inference")
+        spec.refuse(kind, "seed", "inputs", "by_layer", "keep", "precision", "joint", "inference")
         spec.refuse(kind, "model", "model_arguments", "record")
         if spec.samples != 1:
             spec.refuse(kind, "samples")

@@ -89,6 +89,9 @@ class PriorExperiment:
         self._joint = JointSettings(spec.joint.bandwidth, spec.joint.noise)
         self.axes, self.network_table = distinct(self._template.axes), self._template.fields
         self.identity = {"seed": spec.seed, "inputs": self._inputs.plain(), "by_layer": spec.by_layer}
+        self._keep = spec.keep
+        if spec.keep:  # a store that keeps nothing does not say so
+            self.identity["keep"] = list(spec.keep)
         self.description = self.identity | {"joint": spec.joint.model_dump(exclude_none=True)}
 
     @cached_property
@@ -100,7 +103,8 @@ class PriorExperiment:
         return self
 
     def cell(self, point: Point) -> PriorCell:
-        return PriorCell(Ensemble(self._template.at(point), self._inputs, self._seed, self._by_layer), self._joint)
+        ensemble = Ensemble(self._template.at(point), self._inputs, self._seed, self._by_layer, self._keep)
+        return PriorCell(ensemble, self._joint)
 
     def cell_identity(self, point: Point, network_table: Mapping[str, Any] | None = None) -> dict[str, Any]:
         return {"network": canonical_form(Network(**fields_at(network_table or self.network_table, point)))}

@@ -11,7 +11,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictBool, 
 from gmdist.errors import GmdistError, finite_number, suggest, whole_number
 from gmdist.io.files import read_text
 from gmdist.presets import presets
-from gmdist.sampling.ensemble import MAX_SAMPLES, MAX_SEED
+from gmdist.sampling.ensemble import MAX_SAMPLES, MAX_SEED, checked_keep
 
 
 def _count(field: str, least: int = 1, most: int = MAX_SAMPLES) -> BeforeValidator:
@@ -74,6 +74,7 @@ class Spec(_Table):
     seed: Annotated[int, _count("seed", 0, MAX_SEED)] = 0
     inputs: Any = [[1.0]]
     by_layer: StrictBool = False
+    keep: Annotated[tuple[str, ...], BeforeValidator(checked_keep)] = ()
     network: dict[str, Any] = Field(default_factory=dict)
     grid: dict[str, Any] = Field(default_factory=dict)
     precision: Precision | None = None

@@ -79,6 +79,11 @@ class FusedCpu(Backend):
         sums.squared_norms(_array(h), out.numpy())
         return out
 
+    def gram(self, h: Tensor) -> Tensor:
+        out = self.empty((h.shape[1], *h.shape[1:]), torch.float64).zero_()
+        sums.add_gram(_array(h), out.numpy())
+        return out
+
     def root_fourths(self, h: Tensor, norms: Tensor) -> Tensor:
         out = torch.empty_like(norms)
         sums.root_fourths(_array(h), norms.numpy(), out.numpy())

@@ -89,6 +89,12 @@ class FusedCuda(Backend):
         self._over_columns(sums.norms_kernel, h, h, h, norms, len(h), len(h), ACTIVATION=None)
         return norms
 
+    def gram(self, h: Tensor) -> Tensor:
+        if h.shape[1] == 1:
+            return self.squared_norms(h)[None]
+        factor = self.triangular_factor(h)  # whose sums, unlike those of cuBLAS, have a fixed order
+        return self.product(factor.transpose(0, 1), factor)
+
     def root_fourths(self, h: Tensor, norms: Tensor) -> Tensor:
         out = torch.empty_like(norms)
         self._over_columns(sums.fourths_kernel, h, h.contiguous(), norms, out, len(h))

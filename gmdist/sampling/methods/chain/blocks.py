@@ -28,6 +28,7 @@ def card_block_size(plan: ChainPlan) -> int:
     kept = len(kept_sizes(plan.ensemble)) + plan.chain.outputs - 1
     if plan.ensemble.by_layer:
         kept += plan.chain.depth
+    kept += inputs * len(plan.ensemble.kernel_steps)
     return max(1, min(_CARD_NETWORKS, _CARD_VALUES // (inputs * max(units, kept))))
 
 

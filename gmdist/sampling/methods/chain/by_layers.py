@@ -76,13 +76,21 @@ class _Incoming:
     """A layer's tiles, which are summed as they pass."""
 
     def __init__(
-        self, tiles: Iterable[_Tile], backend: Backend, separations: Separations | None, *, fourth_powers: bool
+        self,
+        tiles: Iterable[_Tile],
+        backend: Backend,
+        separations: Separations | None,
+        *,
+        fourth_powers: bool,
+        products: bool,
     ) -> None:
         self._rest, self._backend, self._fourth_powers = iter(tiles), backend, fourth_powers
-        self._separations = separations
+        self._separations, self._products = separations, products
         #: `norm` is Σh² of the tiles so far, which is the first one until the rest are read.
         self.first, self.norm = next(self._rest)
         self.fourth: Tensor | None = None
+        #: Σ h hᵀ between the inputs, with `products`.
+        self.gram: Tensor | None = None
 
     def __iter__(self) -> Iterator[Tensor]:
         for number, (h, norm) in enumerate(chain([(self.first, self.norm)], self._rest)):
@@ -93,6 +101,9 @@ class _Incoming:
             if self._fourth_powers:
                 root = self._backend.root_fourths(h, norm)
                 self.fourth = root if self.fourth is None else torch.hypot(self.fourth, root)
+            if self._products:
+                gram = self._backend.gram(h)
+                self.gram = gram if self.gram is None else self.gram + gram
             yield h
 
 
@@ -108,7 +119,8 @@ def _forward(
         for_mixing = index == last and needs_fourth_powers(plan.ending)
         for_orthogonal_readout = index > last and not chain.weight_law.independent
         hidden = separations if index else None  # the inputs themselves were compared beforehand
-        incoming = _Incoming(tiles, backend, hidden, fourth_powers=for_mixing or for_orthogonal_readout)
+        fourth_powers, products = for_mixing or for_orthogonal_readout, trace.keeps_kernel(index)
+        incoming = _Incoming(tiles, backend, hidden, fourth_powers=fourth_powers, products=products)
         # Going on from here, and not starting again, keeps the choice from depending on what is yet to be drawn.
         if hidden and hidden.measure(layer, incoming.first, incoming.norm):
             dtype = torch.float64
@@ -124,6 +136,8 @@ def _forward(
         if index >= last or not in_range:
             fourth = None if incoming.fourth is None else _kept(incoming.fourth, backend)
             trace.enter(index, _kept(incoming.norm, backend), fourth, checked=in_range)
+        if incoming.gram is not None:
+            trace.keep_kernel(index, _kept(incoming.gram, backend))
         probed = index == last and not has_exact_mixing(plan.ending)
         q = layer.weight_variance * incoming.norm + layer.bias_variance if probed or ties else None
         if q is not None and ties:

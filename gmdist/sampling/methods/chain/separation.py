@@ -87,10 +87,14 @@ def copy_related_inputs(plan: ChainPlan, variables: dict[str, np.ndarray]) -> No
         scales_through = phi.homogeneous and (factor > 0 or phi.odd)
         if factor == 1 or (factor == -1 and phi.odd) or (factor and scales_through):
             for name, values in variables.items():
-                copied = values[:, int(twins.partners[j])]
-                for _ in range(OBSERVABLES[name].degree):  # the factor's square could overflow
-                    copied = copied * factor
-                values[:, j] = np.where(np.isnan(values[:, j]), np.nan, copied)  # a spoilt output stays marked
+                observable = OBSERVABLES[name]
+                # A matrix between the inputs takes half of its degree from each of them.
+                views = [values, values.swapaxes(1, 2)] if "input2" in observable.dims else [values]
+                for view in views:
+                    copied = view[:, int(twins.partners[j])]
+                    for _ in range(observable.degree // len(views)):  # the factor's square could overflow
+                        copied = copied * factor
+                    view[:, j] = np.where(np.isnan(view[:, j]), np.nan, copied)  # a spoilt output stays marked
 
 
 class Separations:

@@ -16,6 +16,8 @@ class ChainTrace(Trace):
             self.before_last = Sums(norm, root_fourth)
         elif index == len(layers) - 1:
             self.before_readout = Sums(norm, root_fourth)
+        if self.ensemble.inputs.count == 1 and self.keeps_kernel(index):
+            self.keep_kernel(index, norm[None])
         if checked:
             return
         layer, (low, high) = layers[index], FLOAT64_NORMS
@@ -25,3 +27,12 @@ class ChainTrace(Trace):
             lost |= (norm > 0) & (norm < low / min(gain * layer.fan_in, 1))
         if not isinstance(lost, np.ndarray) or lost.any():  # asking a card would mean waiting for it
             self.out_of_range = lost if self.out_of_range is None else self.out_of_range | lost
+
+    def keeps_kernel(self, index: int) -> bool:
+        """Of an affine map. Every second step of a chain is one."""
+        return 2 * index in self.ensemble.kernel_steps
+
+    def keep_kernel(self, index: int, gram: Any) -> None:
+        """From Σ h hᵀ of what enters the map. With one input that is the norm, which `enter` is given."""
+        layer = self.ensemble.architecture.affines[index]
+        self.kernels[2 * index] = layer.weight_variance * gram + layer.bias_variance

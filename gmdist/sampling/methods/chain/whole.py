@@ -216,7 +216,7 @@ class FusedNetworks:
             pairs = zip((norms, firsts, for_mixing), self._run(networks, np.float64), strict=True)
             norms, firsts, for_mixing = (np.where(kept, single, double) for single, double in pairs)
         trace = ChainTrace(plan.ensemble)
-        for index in range(last if in_range else 0, last + 2):
+        for index in range(last if in_range and not trace.keeps_kernel(0) else 0, last + 2):
             fourth = for_mixing[_ROOT_FOURTH] if self._fourth_powers and index == last else None
             trace.enter(index, norms[index], fourth, checked=in_range)
         if self._probed:

@@ -13,6 +13,7 @@ from gmdist.network.layers.sequence import Step, steps_through
 from gmdist.sampling.backends.base import Backend
 from gmdist.sampling.ensemble import Ensemble
 from gmdist.sampling.gaps import NeedsFloat64
+from gmdist.sampling.methods.general.kernels import StepKernels
 from gmdist.sampling.methods.general.layout import as_units
 from gmdist.sampling.methods.general.precision import Precision
 from gmdist.sampling.methods.general.run import SampledRun
@@ -34,8 +35,9 @@ def _forward(ensemble: Ensemble, backend: Backend, networks: range, dtype: torch
     architecture, precision, trace = ensemble.architecture, Precision(ensemble, backend), Trace(ensemble)
     run, steps, ending = SampledRun(ensemble, backend, networks, precision), architecture.steps, architecture.ending
     recorded = set(architecture.hidden if ensemble.by_layer else ())
-    h = run.inputs(dtype)
+    h, kernels = run.inputs(dtype), StepKernels(ensemble, backend)
     for index, step in enumerate(steps):
+        kernels.enter(index, h)
         if ending and index == len(steps) - 3:
             trace.before_last = _sums(backend, h, fourth_powers=needs_fourth_powers(ending))
         if architecture.readout and index == len(steps) - 1:
@@ -44,11 +46,13 @@ def _forward(ensemble: Ensemble, backend: Backend, networks: range, dtype: torch
             h, trace.probe = _probed(run, step, h, ending, probe_units(architecture))
         else:
             h = run.step(step, h)
+        kernels.leave(index, h)
         if index in recorded:
             trace.preactivations.append(_on_host(run.one_unit(h, step.output_shape)))
     if run.maps_drawn != len(architecture.affines):
         raise TypeError(f"the layers applied {run.maps_drawn} affine maps, but declared {len(architecture.affines)}")
     trace.output = _on_host(as_units(h))
+    trace.kernels = {index: _on_host(kernel) for index, kernel in kernels.found.items()}
     trace.out_of_range, trace.loss = precision.out_of_range(h), precision.lost_gaps.loss()
     return trace
 
