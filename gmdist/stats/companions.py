@@ -5,6 +5,7 @@ RESOLVED = "_resolved"
 RELIABLE = "_reliable"
 EXACT = "_exact"
 FIRST_ORDER = "_first_order"
+INFINITE_WIDTH = "_infinite_width"
 FLOOR = "_floor"
 SAMPLES_NEEDED = "_samples_needed"
 BANDWIDTH = "_bandwidth"
@@ -16,6 +17,7 @@ COMPANIONS = {
     RELIABLE: "whether the error bar can be trusted:",
     EXACT: "exact value of",
     FIRST_ORDER: "prediction, to first order in 1/width, of",
+    INFINITE_WIDTH: "limit, as every hidden layer grows, of",
     FLOOR: "level that Gaussian samples exceed at most 0.3% of the time, of",
     SAMPLES_NEEDED: "about how many networks would resolve",
     BANDWIDTH: "bandwidth of",

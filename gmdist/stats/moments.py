@@ -128,6 +128,10 @@ class Moments:
         spread = self.extent.std / self.extent.mean if self.extent.mean else 0.0
         return bool(self.counts[0] >= MIN_EFFECTIVE_SAMPLES * (1 + spread**2))
 
+    def mean_estimate(self) -> Estimate:
+        se = plug_in(self.mean, self.counts).se * self.extent.unit
+        return Estimate(self.extent.mean, se, self.is_reliable(2))
+
     def variance_estimate(self) -> Estimate:
         value, se, reliable = plug_in(self.unbiased_variance, self.counts, self.is_reliable(2))
         se = max(se, least_error_of_a_variance(value, self.counts[0]))

@@ -82,6 +82,7 @@ class Estimated(Declaration):
     #: What theory says. These give None for a network of which it says nothing.
     exact: Callable[[Site], float | None] | None = None
     first_order: Callable[[Site], float | None] | None = None
+    infinite_width: Callable[[Site], float | None] | None = None
     #: A negative estimate of a square is noise, and is never resolved.
     is_a_square: bool = False
     #: For an estimate that noise inflates: it is resolved above this level, whatever its error.

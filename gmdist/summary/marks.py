@@ -4,7 +4,17 @@ import math
 
 import numpy as np
 
-from gmdist.stats.companions import EXACT, FIRST_ORDER, FLOOR, RELIABLE, RESOLVED, RESOLVED_AT, SAMPLES_NEEDED, SE
+from gmdist.stats.companions import (
+    EXACT,
+    FIRST_ORDER,
+    FLOOR,
+    INFINITE_WIDTH,
+    RELIABLE,
+    RESOLVED,
+    RESOLVED_AT,
+    SAMPLES_NEEDED,
+    SE,
+)
 from gmdist.stats.jackknife import Estimate
 from gmdist.summary.declaration import Estimated, Missing
 from gmdist.summary.site import Site
@@ -31,7 +41,12 @@ def with_companions(declaration: Estimated, at: Site, estimate: Estimate | Missi
     """The estimate's variables, by their suffixes."""
     value, se, reliable = (math.nan, math.nan, False) if isinstance(estimate, Missing) else estimate
     variables = {"": value, SE: se, RELIABLE: reliable}
-    optional = {EXACT: declaration.exact, FIRST_ORDER: declaration.first_order, FLOOR: declaration.floor}
+    optional = {
+        EXACT: declaration.exact,
+        FIRST_ORDER: declaration.first_order,
+        INFINITE_WIDTH: declaration.infinite_width,
+        FLOOR: declaration.floor,
+    }
     for suffix, function in optional.items():
         if function and (known := function(at)) is not None:
             variables[suffix] = known

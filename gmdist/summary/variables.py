@@ -32,7 +32,9 @@ _VARIABLES = {
     for each in DECLARED.values()
     for suffix, words in {"": "", **COMPANIONS}.items()
 }
-ALL_NAMES = {*_VARIABLES, *_OF_A_CELL}
+#: A module may well have an argument called `mean`. An axis of that name takes the statistic's place.
+_MEAN = "mean"
+ALL_NAMES = {*_VARIABLES, *_OF_A_CELL} - {_MEAN}
 
 
 def _is_one_estimate(declaration: Declaration) -> bool:
@@ -78,6 +80,9 @@ def assemble(results: Sequence[CellResult], grid: Mapping[str, Any]) -> xr.Datas
     import xarray as xr
 
     data = gather(results, grid, _VARIABLES.__getitem__)
+    if _MEAN in grid:
+        for suffix in ("", *COMPANIONS):
+            data.pop(_MEAN + suffix, None)
     for name, (dims, values, attributes) in data.items():
         single = tuple(axis for axis, dim in enumerate(dims) if dim in ("input", "unit") and values.shape[axis] == 1)
         kept = tuple(dim for axis, dim in enumerate(dims) if axis not in single)

@@ -98,7 +98,8 @@ def _check_axis_names(experiment: Experiment) -> None:
 def _check_precision(spec: Spec, experiment: Experiment) -> None:
     if (precision := spec.precision) is None:
         return
-    if (name := precision.statistic) not in (known := experiment.estimates):
+    known = [each for each in experiment.estimates if each not in experiment.axes]
+    if (name := precision.statistic) not in known:
         if name in experiment.reserved:  # such as the mixture's, for networks that have none
             raise GmdistError(f"precision.statistic: no cell has an estimate {name!r}; use one of {', '.join(known)}")
         raise GmdistError(f"precision.statistic: {name!r} is unknown; {suggest(name, known)}")

@@ -1,6 +1,7 @@
 """The output's excess kurtosis to first order in 1/width, for any activation.
 
-This is the four-point recursion of arXiv:1910.00019, with the fourth cumulants of the weights and biases.
+This is the four-point recursion of arXiv:1910.00019, with the fourth cumulants of the weights and biases,
+and with the one norm that the rows of an orthogonal matrix share.
 """
 
 import math
@@ -11,6 +12,7 @@ import numpy as np
 from gmdist.network import Activation, Affine, Chain, Law
 from gmdist.network.inputs import Inputs
 from gmdist.network.quadrature import characteristic_function, law_rule, unit_mean
+from gmdist.theory.moments import has_exact_moments
 
 #: The points at which a first-layer density is found, and how many standard deviations they span.
 _GRID, _GRID_SPAN = 2048, 48
@@ -23,7 +25,7 @@ _LAST_KNOT = 3200
 
 
 def has_first_order_kurtosis(chain: Chain) -> bool:
-    return chain.weight_law.independent and not chain.nonlinearity.homogeneous
+    return not has_exact_moments(chain)
 
 
 def first_order_kurtosis(chain: Chain, inputs: Inputs) -> np.ndarray:
@@ -71,18 +73,29 @@ def _at_one_input(chain: Chain, row: np.ndarray) -> float:
     """In ratios, since a deep network's powers leave float64's range."""
     first, *middle, readout = chain.affines(len(row))
     if chain.weight_law.rotation_invariant:
-        second, flatness, _ = _powers(chain, first, first.weight_variance * row @ row)
+        second, flatness, slope = _powers(chain, first, first.weight_variance * row @ row)
     else:
-        second, flatness = _first_layer_powers(chain, first, row)
+        (second, flatness), slope = _first_layer_powers(chain, first, row), 0.0
     # The relative variance of the mean of φ² over a layer's units.
-    fluctuation = (flatness - 1) / first.width
+    fluctuation = (flatness - 1) / first.width - slope**2 * _held_by_orthogonality(first)
     for layer in middle:
         second, flatness, slope = _powers(chain, layer, chain.weight_variance * second)
-        fluctuation = (flatness - 1) / layer.width + (slope**2 * fluctuation if slope else 0)
+        inherited = slope**2 * (fluctuation - _held_by_orthogonality(layer)) if slope else 0
+        fluctuation = (flatness - 1) / layer.width + inherited
     # The weights' share of the output's variance. Fourth cumulants add, each in proportion to its share squared.
     share = chain.weight_variance * second / (chain.weight_variance * second + readout.bias_variance)
+    fluctuation -= _held_by_orthogonality(readout)
     from_weights = 3 * fluctuation + chain.weight_law.cumulant * flatness / readout.fan_in
     return float(share**2 * from_weights + chain.bias_law.cumulant * (1 - share) ** 2)
+
+
+def _held_by_orthogonality(layer: Affine) -> float:
+    """The relative variance that orthogonal weights take from the scale of a layer's units.
+
+    W h is then the first units of N = max(fan_in, width) normals that are divided by their root mean square. That mean
+    square has the variance 2/N, and what is left after dividing is independent of it.
+    """
+    return 0.0 if layer.laws.weight_law.independent else 2 / max(layer.fan_in, layer.width)
 
 
 def _first_layer_powers(chain: Chain, layer: Affine, row: np.ndarray) -> tuple[float, float]:

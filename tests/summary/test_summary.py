@@ -13,6 +13,7 @@ from gmdist.theory.moments import exact_moments
 from tests import reference
 from tests.literal import ACTIVATIONS, literal
 from tests.stats.test_mmd import double_sum
+from tests.stores import run_here
 
 MOMENTS = ["variance", "excess_kurtosis", "cov_z2", "cov_y2", "mixing_cv2"]
 
@@ -188,6 +189,42 @@ def test_the_first_order_recursion_agrees_with_exact_theory(weights, features):
     assert first_order_kurtosis(network.chain, inputs) == pytest.approx(
         exact_moments(network.chain, inputs)["excess_kurtosis"], rel=0.01
     )
+
+
+@pytest.mark.parametrize("widths", [(2000, 2000), (4000, 1000, 3000)])
+@pytest.mark.parametrize(("features", "outputs"), [(1, 1), (5000, 4000)])
+def test_the_first_order_kurtosis_of_a_linear_orthogonal_network(widths, features, outputs):
+    """Each map keeps n of the N coordinates of a point on a sphere, so it multiplies the squared norm by a beta."""
+    network = Network(widths, activation="linear", weights="orthogonal", outputs=outputs)
+    kept, spheres = np.array([*widths, 1]), np.maximum([features, *widths], [*widths, outputs])
+    exact = np.prod((1 + 2 / kept) / (1 + 2 / spheres)) - 3
+    assert first_order_kurtosis(network.chain, as_inputs(np.ones((1, features)))) == pytest.approx(exact, rel=0.01)
+
+
+@pytest.mark.parametrize(("activation", "bias_variance"), [("relu", 0.0), ("tanh", 0.0), ("gelu", 0.2)])
+def test_the_first_order_kurtosis_of_orthogonal_weights(activation, bias_variance):
+    fields = {"widths": (40, 80, 40), "activation": activation, "weight_variance": 1.5, "bias_variance": bias_variance}
+    result = summary(Network(**fields, weights="orthogonal"), 400_000)
+    predicted = result.excess_kurtosis_first_order
+    tolerance = 4 * result.excess_kurtosis_se + 0.1 * abs(predicted)
+    assert abs(result.excess_kurtosis - predicted) < tolerance
+    assert first_order_kurtosis(Network(**fields).chain, as_inputs(1.0))[0] - predicted > 2 * tolerance
+
+
+def test_the_mean():
+    result = summary(Network(layers=[{"layer": "dense", "width": 1}, "relu"]), 20_000)
+    assert abs(result["mean"] - np.pi**-0.5) < 4 * result.mean_se
+    assert result.mean_se == pytest.approx(((1 - 1 / np.pi) / 20_000) ** 0.5, rel=0.25)
+    assert result.mean_resolved & result.mean_reliable
+    assert "mean_exact" not in result
+    centred = summary(Network((3, 3)), 20_000)
+    assert (centred.mean_exact, centred.mean_resolved) == (0, False)
+
+
+def test_an_axis_called_mean_takes_the_statistics_place(tmp_path):
+    stats = run_here({"samples": 50, "network": {"widths": ["mean"]}, "grid": {"mean": [2, 3]}}, tmp_path / "s").stats
+    assert stats["mean"].values.tolist() == [2, 3]
+    assert "mean_se" not in stats
 
 
 def test_layer_by_layer():

@@ -1,4 +1,4 @@
-"""The variance, the kurtosis and the share of zeros: of the output, and of a unit in each hidden layer."""
+"""The mean, the variance, the kurtosis and the share of zeros: of the output, and of a unit in each hidden layer."""
 
 from __future__ import annotations
 
@@ -48,6 +48,22 @@ def _zero_fraction(at: Site) -> Estimate:
     return _fraction(histogram.zero, at)
 
 
+def _exact_mean(at: Site) -> float | None:
+    """Flipping the signs of a dense readout's weights and bias changes no law."""
+    return None if at.subject.ensemble is None or at.subject.architecture.readout is None else 0.0
+
+
+declare(
+    Estimated(
+        name="mean",
+        description="mean of the output",
+        dims=PER_UNIT,
+        finish=lambda at: at.moments("output").mean_estimate(),
+        moments=OUTPUT.moments_up_to(1),
+        verdict=OUTPUT.mean_is_seen,
+        exact=_exact_mean,
+    )
+)
 declare(
     Estimated(
         name="variance",

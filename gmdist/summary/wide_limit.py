@@ -1,0 +1,33 @@
+"""A network's NNGP and NTK at the inputs of its draws: the values that stand beside the estimates."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from gmdist.errors import GmdistError
+from gmdist.runtime.progress import no_progress
+from gmdist.sampling.ensemble import Ensemble
+from gmdist.summary.declaration import Missing
+
+#: A costlier kernel is left out, since each task of a sweep may have to make it again.
+_MOST_SECONDS = 30.0
+
+
+def wide_kernel(ensemble: Ensemble, kind: str, *, diagonal: bool, by_layer: bool = False) -> np.ndarray | Missing:
+    """Over (input[, input2], layer). The last layer is the output's, and without `by_layer` it is the only one."""
+    from gmdist.theory.kernels.kernel import Kernel
+
+    if (rows := ensemble.inputs.rows) is None:
+        return Missing(f"the {kind.upper()} needs fixed inputs")
+    kernel, count = Kernel(ensemble.network, kind), len(rows)
+    try:
+        points = kernel.points(rows, by_layer=by_layer)
+        if diagonal:
+            return points.diagonals("cpu", 1, no_progress)[:, -1].T
+        if (seconds := kernel.seconds_per_pair(rows.shape[1:]) * count**2 / 2) > _MOST_SECONDS:
+            return Missing(f"the {kind.upper()} of these inputs would take about {seconds:,.0f} s; use fewer of them")
+        values = np.empty((1 + by_layer * len(ensemble.architecture.hidden), 1, count, count))
+        points.fill(values, None, "cpu", 1, no_progress)
+    except GmdistError as error:
+        return Missing(f"the {kind.upper()} is not known: {error}")
+    return np.moveaxis(values[:, 0], 0, -1)
