@@ -19,11 +19,11 @@ from gmdist.errors import GmdistError
 from gmdist.inference import output_noise
 from gmdist.inference import tile_algebra as algebra
 from gmdist.inference.gram import AnyKernel, rounding
-from gmdist.network import Network
+from gmdist.network import Chain, Network
 from gmdist.sampling.identity import canonical_form
 from gmdist.theory.kernels import cpu_loops, hermite
+from gmdist.theory.kernels.dense_chain import Points, prepare
 from gmdist.theory.kernels.kernel import Kernel
-from gmdist.theory.kernels.nngp import Points, prepare, require_kernel
 
 VARIANCES = ("weight_variance", "bias_variance")
 #: The likelihood costs n³, so it is that of at most this many rows.
@@ -95,7 +95,7 @@ class _Likelihood:
         if self._is_rough:
             # What is given may be past the limit by itself.
             least = self._network([math.log(0.1)] * len(prior.fitted_variances))
-            self._most_variance = max(_MOST_SERIES_VARIANCE, 2 * _typical_variance(prepare(require_kernel(least), x)))
+            self._most_variance = max(_MOST_SERIES_VARIANCE, 2 * _typical_variance(prepare(_chain(least), x)))
 
     def _network(self, logs: Sequence[float]) -> Network:
         if not self._prior.fitted_variances:
@@ -115,7 +115,7 @@ class _Likelihood:
 
     def _new_kernel(self, network: Network) -> np.ndarray | None:
         if self._is_rough:
-            points = prepare(require_kernel(network), self._x)
+            points = prepare(_chain(network), self._x)
             if _typical_variance(points) > self._most_variance:
                 return None
             if self._prior.kernel.kind == "nngp":
@@ -167,6 +167,11 @@ class _Likelihood:
         varies = square_scale > 0
         losses = fits[varies] / square_scale[varies] + len(y) * np.log(square_scale[varies]) + log_determinant
         return Candidate(float(losses.sum()) / 2, network, noise * ones, np.sqrt(square_scale))
+
+
+def _chain(network: Network) -> Chain:
+    assert network.chain is not None, "only a chain has its variances fitted"
+    return network.chain
 
 
 def _has_no_closed_form(network: Network) -> bool:
@@ -241,6 +246,6 @@ def _starting_variances(prior: Prior, x: np.ndarray) -> list[list[float]]:
     if (power := float(np.mean(x**2))) and not 0.1 < power < 10:  # inputs that were not standardised
         grids["weight_variance"].append(1 / power)
         grids["bias_variance"].append(power)
-    if not require_kernel(prior.network).nonlinearity.homogeneous:  # the others may saturate, or overflow with depth
+    if not _chain(prior.network).nonlinearity.homogeneous:  # the others may saturate, or overflow with depth
         grids["weight_variance"].append(0.1)
     return [np.log(each).tolist() for each in itertools.product(*(grids[name] for name in prior.fitted_variances))]

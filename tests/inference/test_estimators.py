@@ -19,7 +19,7 @@ from gmdist import GmdistError, Network, NNGPClassifier, NNGPRegressor, nngp_ker
 from gmdist.inference import tile_algebra
 from gmdist.inference.finite_network import FiniteNetwork, architecture_for
 from gmdist.inference.preprocessing import standardise_rows
-from gmdist.theory.kernels import nngp
+from gmdist.theory.kernels import dense_chain
 from tests.literal import agreement, literal_outputs
 
 SETTINGS = {"depth": 2, "activation": "erf", "weight_variance": 1.5, "bias_variance": 0.2}
@@ -61,10 +61,10 @@ def test_the_same_steps_run_on_dask(client, monkeypatch):
 
 
 def test_the_steps_for_other_devices_agree(monkeypatch):
-    kernel_tile = nngp.kernel_tile
+    kernel_tile = dense_chain.kernel_tile
     x, y, test = problem(50)
     expected = NNGPRegressor(**SETTINGS, noise=0.01).fit(x, y).predict(test, return_std=True)
-    monkeypatch.setattr(nngp, "kernel_tile", lambda *arguments: torch.from_numpy(kernel_tile(*arguments)))
+    monkeypatch.setattr(dense_chain, "kernel_tile", lambda *arguments: torch.from_numpy(kernel_tile(*arguments)))
     monkeypatch.setattr(tile_algebra, "to_device", lambda values, _: torch.tensor(values))
     np.testing.assert_allclose(
         NNGPRegressor(**SETTINGS, noise=0.01, tile_size=16).fit(x, y).predict(test, return_std=True),

@@ -22,7 +22,7 @@ from gmdist.inference.card_tile import CardTile
 from gmdist.inference.factor import room_needed
 from gmdist.runtime.memory import free_card_memory
 from gmdist.runtime.tf32 import without_tf32
-from gmdist.theory.kernels import nngp
+from gmdist.theory.kernels import dense_chain
 from tests.literal import ACTIVATIONS
 from tests.pretend_cuda import environment, pretend_cuda, reset
 
@@ -46,21 +46,21 @@ def assert_same_kernel(ours, expected, tolerance=1e-11):
 
 
 def cost_of_a_tile(points, tolerance=1e-11):
-    expected = nngp.kernel_tile(points[:20], points[20:], "cpu")
+    expected = dense_chain.kernel_tile(points[:20], points[20:], "cpu")
     with pretend_cuda() as used:
-        assert_same_kernel(nngp.kernel_tile(points[:20], points[20:], "cuda").cpu().numpy(), expected, tolerance)
+        assert_same_kernel(dense_chain.kernel_tile(points[:20], points[20:], "cuda").cpu().numpy(), expected, tolerance)
     return used
 
 
 @pytest.mark.parametrize("activation", ["relu", "sign", "square", "gelu", "tanh"])
 def test_inputs_of_one_norm_take_the_table_at_any_depth(activation):
-    used = cost_of_a_tile(nngp.prepare(deep(activation).chain, inputs(50, one_norm=True), 10**6))
+    used = cost_of_a_tile(dense_chain.prepare(deep(activation).chain, inputs(50, one_norm=True), 10**6))
     assert used.launches <= 22 and used.uploads <= 4 and used.synchronisations <= (activation == "sign")
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_the_budget_of_a_tile_of_unequal_norms(activation):
-    used = cost_of_a_tile(nngp.prepare(deep(activation).chain, inputs(50)))
+    used = cost_of_a_tile(dense_chain.prepare(deep(activation).chain, inputs(50)))
     assert used.launches <= 20 * LAUNCHES_A_LAYER.get(activation.partition("(")[0], 55)
     assert used.uploads <= 14 and used.downloads == 1
     assert used.synchronisations <= (20 if activation == "elu" else 0)  # its series never converges everywhere
@@ -70,7 +70,7 @@ def test_the_budget_of_a_tile_of_unequal_norms(activation):
 def test_what_the_table_or_the_series_misses_is_made_on_the_card(activation):
     x = inputs(30, one_norm=True)
     x[25], x[26], x[27] = x[4], -x[4], stats.zscore(x[4] + 1e-3 * x[0])
-    points = nngp.prepare(Network(depth=3, activation=activation, weight_variance=30).chain, x, 10**6)
+    points = dense_chain.prepare(Network(depth=3, activation=activation, weight_variance=30).chain, x, 10**6)
     assert np.isnan(points.table).any()
     used = cost_of_a_tile(points, 1e-9)  # these kernels are steep where inputs nearly agree
     assert used.downloads == 1 and used.synchronisations <= 1 + 2 * 3
@@ -82,7 +82,7 @@ def test_any_tiling_gives_the_cpus_kernel(rows, columns, tile, activation):
     network, x1, x2 = Network(depth=2, activation=activation), inputs(rows), inputs(columns)[::-1] * 0.1
     x1[0] = 0
     with pytest.MonkeyPatch.context() as patch, pretend_cuda() as used:
-        patch.setattr(nngp, "_CARD_TILE", tile)
+        patch.setattr(dense_chain, "_CARD_TILE", tile)
         square = nngp_kernel(network, x1, device="cuda")
         side = math.ceil(rows / tile)
         assert used.downloads == side * (side + 1) // 2

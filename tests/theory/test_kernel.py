@@ -9,7 +9,7 @@ from scipy import stats
 
 import gmdist
 from gmdist import GmdistError, Network, nngp_kernel
-from gmdist.theory.kernels import nngp
+from gmdist.theory.kernels import dense_chain
 from tests import reference
 from tests.literal import ACTIVATIONS
 from tests.literal_kernels import X, gaussian_product
@@ -50,8 +50,8 @@ def test_every_path_gives_the_same_kernel(activation, monkeypatch):
     np.testing.assert_allclose(nngp_kernel(network, x[:9], x), direct[:9], **tolerance)
     with pretend_cuda():
         np.testing.assert_allclose(nngp_kernel(network, x[:40], device="cuda"), direct[:40, :40], **tolerance)
-    monkeypatch.setattr(nngp, "_TABLE_FROM", 1)
-    assert nngp.prepare(network.chain, x, 1).table is not None
+    monkeypatch.setattr(dense_chain, "_TABLE_FROM", 1)
+    assert dense_chain.prepare(network.chain, x, 1).table is not None
     np.testing.assert_allclose(nngp_kernel(network, x), direct, **tolerance)
     with pretend_cuda():
         np.testing.assert_allclose(nngp_kernel(network, x[:40], device="cuda"), direct[:40, :40], **tolerance)

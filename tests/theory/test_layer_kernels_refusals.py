@@ -117,3 +117,18 @@ def test_near_relations_are_allowed(layers):
 def test_bad_arguments_are_named(inputs, options, field):
     network = Network(layers=["conv", "relu", *POOLED])
     assert refusal(ntk_kernel, network, *inputs, **options).startswith(f"{field}:")
+
+
+def test_float32_refuses_one_input_that_it_would_lose_but_not_a_zero():
+    net, x = Network(layers=["conv", "relu", *POOLED]), X.copy()
+    x[0] *= 1e-25
+    for others in ({}, {"x2": x}, {"diagonal": True}, {"by_layer": True}):
+        assert "float32's range" in refusal(nngp_kernel, net, x, dtype="float32", **others)
+    assert np.allclose(nngp_kernel(net, x, X, dtype="float32"), nngp_kernel(net, x, X), rtol=1e-4, atol=0)
+    x[0] = 0
+    assert np.allclose(nngp_kernel(net, x, dtype="float32"), nngp_kernel(net, x), rtol=1e-4, atol=0)
+
+
+def test_a_reversed_view_is_an_input_like_any_other():
+    net = Network(layers=["conv", "relu", *POOLED])
+    assert ntk_kernel(net, X[:1][::-1]) == ntk_kernel(net, X[:1])

@@ -12,7 +12,7 @@ from gmdist.network import Network
 from gmdist.network.layers.base import Shape
 from gmdist.network.names import parse_name
 from gmdist.runtime.progress import Advance
-from gmdist.theory.kernels import nngp
+from gmdist.theory.kernels import dense_chain
 from gmdist.theory.kernels.layered import cost
 from gmdist.theory.kernels.layered.demand import frames_within_an_input
 from gmdist.theory.kernels.layered.points import LayeredPoints
@@ -78,7 +78,7 @@ class Kernel:
     def _is_plain_chain(self, shape: tuple[int, ...]) -> bool:
         """Whether it is the NNGP of dense layers that are all alike, which has a quicker path of its own."""
         chain = self.network.chain
-        return self.kind == "nngp" and len(shape) == 1 and chain is not None and not nngp.why_no_kernel(chain)
+        return self.kind == "nngp" and len(shape) == 1 and chain is not None and dense_chain.is_gaussian(chain)
 
     def require(self, shape: tuple[int, ...]) -> None:
         """Raises GmdistError, naming the layer, if the rules do not hold for inputs of this shape."""
@@ -93,7 +93,7 @@ class Kernel:
         """`partners` is how many other inputs each will be paired with."""
         self.require(x.shape[1:])
         if self.network.chain and self._is_plain_chain(x.shape[1:]) and not by_layer:
-            return nngp.prepare(self.network.chain, x, partners)
+            return dense_chain.prepare(self.network.chain, x, partners)
         return LayeredPoints(self._request(x.shape[1:], by_layer), self.dtype, x)
 
 

@@ -41,7 +41,8 @@ def measure(program: Program, x: np.ndarray, names: np.ndarray, device: str, com
     units = torch.empty(len(program.outputs), len(x), dtype=torch.float64, device=device)
     for start in range(0, len(x), at_once):
         inputs = slice(start, start + at_once)
-        part, units[:, inputs] = _measure_batch(program, torch.tensor(x[inputs], device=device), compiled)
+        batch = torch.from_numpy(x[inputs].copy()).to(device)  # torch takes no view with a negative stride
+        part, units[:, inputs] = _measure_batch(program, batch, compiled)
         if len(x) <= at_once:
             whole = part
             break

@@ -52,11 +52,11 @@ class Engine:
 
     def _results(self, row_units: np.ndarray, column_units: np.ndarray) -> machine.Results:
         outputs, shape = len(self._code.outputs), (row_units.shape[1], column_units.shape[1])
-        units = (
+        down, across = (
             np.array(np.broadcast_to(each, (outputs, each.shape[1])), order="C") for each in (row_units, column_units)
         )
         bounds = np.zeros(shape if self._packing.layouts["is_cut"].any() else (0, 0))
-        return machine.Results(np.zeros((outputs, self._kinds, *shape)), *units, bounds)
+        return machine.Results(np.zeros((outputs, self._kinds, *shape)), down, across, bounds)
 
     def block(self, rows: Scales, columns: Scales | None, advance: Advance) -> tuple[np.ndarray, np.ndarray]:
         """Over (output, kind, row, column). With no `columns`, the rows' own block, of which the lower half is sure."""
@@ -77,7 +77,7 @@ class Engine:
                 products = own.features[down].reshape(-1 if features.size else 0, len(features)) @ features
                 job = machine.Job(own.numbers[down], True, lanes, products, start, across.start)
                 self._run(self._block_code, job, results)
-                advance(np.count_nonzero(is_left[down, across]))
+                advance(int(is_left[down, across].sum()))
             is_left[top:bottom, across] = False
 
         def gathered(i: np.ndarray, j: np.ndarray) -> None:

@@ -1,4 +1,7 @@
-"""The NNGP kernel of arXiv:1711.00165: K⁰ = σb² + σw² x·x′/d, and Kˡ = σb² + σw² E[φ(u)φ(v)] under Kˡ⁻¹."""
+"""The quick path for a chain's NNGP (arXiv:1711.00165).
+
+K⁰ = σb² + σw² x·x′/d, and Kˡ = σb² + σw² E[φ(u)φ(v)] under Kˡ⁻¹.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +12,7 @@ import numpy as np
 import torch
 
 from gmdist.errors import GmdistError
-from gmdist.network import Chain, Network
+from gmdist.network import Chain
 from gmdist.runtime.progress import Advance, no_progress
 from gmdist.runtime.threads import in_threads
 from gmdist.theory.kernels import cpu_loops, torch_loops
@@ -22,25 +25,11 @@ _CARD_TILE = 2048
 _TABLE_FROM = 200_000
 _TABLE_ERROR = 1e-11
 _COSINES_AT_ONCE = 4096
-ONLY_FOR_CHAINS = "the NNGP kernel is known only for dense layers that share their laws and their activation"
 
 
-def why_no_kernel(chain: Chain) -> str | None:
+def is_gaussian(chain: Chain) -> bool:
     """The formula takes every pre-activation to be Gaussian. No width makes the first layer's so, nor a bias."""
-    if chain.weight_law.rotation_invariant and chain.bias_law.rotation_invariant:
-        return None
-    return "the NNGP kernel is the wide limit only for normal or orthogonal weights and normal biases"
-
-
-def require_kernel(network: Network) -> Chain:
-    """The network as a chain, once it is known to have a kernel."""
-    if not isinstance(network, Network):
-        raise GmdistError(f"network: must be a gmdist.Network, not {type(network).__name__}")
-    if network.chain is None:
-        raise GmdistError(f"layers: {ONLY_FOR_CHAINS}; other networks can be sampled and trained at finite width")
-    if reason := why_no_kernel(network.chain):
-        raise GmdistError(f"weights: {reason}; set weights='normal' and biases='normal' for that of the same variances")
-    return network.chain
+    return chain.weight_law.rotation_invariant and chain.bias_law.rotation_invariant
 
 
 @dataclass(frozen=True)
