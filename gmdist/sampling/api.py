@@ -91,6 +91,11 @@ def sample(
         )
     if loss is not None:
         warnings.warn(str(loss), stacklevel=2)
+    for name in ensemble.keep:
+        if name != "kernel" and (lost := np.isnan(values[name]).reshape(n, -1).any(axis=1).sum()):
+            warnings.warn(
+                f"keep: {name} leaves float64's range in {lost:,} of {n:,} draws, and is NaN there", stacklevel=2
+            )
     coords: dict[str, Any] = {"input": np.arange(ensemble.inputs.count)}
     if (rows := ensemble.inputs.rows) is not None:
         coords["x"] = (("input", *_INPUT_DIMS[rows.ndim - 1]), rows, {"long_name": "the inputs"})

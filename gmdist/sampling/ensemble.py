@@ -51,6 +51,10 @@ class Ensemble:
             raise GmdistError("by_layer: this network has no hidden layer with weights; leave it out")
         return architecture
 
+    @property
+    def keeps_gradients(self) -> bool:
+        return "ntk" in self.keep or "jacobian_norm" in self.keep
+
     @cached_property
     def kernel_steps(self) -> frozenset[int]:
         """The steps whose kernels are kept: the last, the last hidden one of an ending, and with `by_layer` all."""

@@ -53,6 +53,8 @@ class Trace:
         self.preactivations: list[np.ndarray] = []
         #: For each of the ensemble's `kernel_steps`, over (input, input2, network).
         self.kernels: dict[int, Any] = {}
+        #: `ntk` and `jacobian_norm`, if they are kept.
+        self.gradients: dict[str, np.ndarray] = {}
         self.before_last: Sums | None = None
         self.before_readout: Sums | None = None
         self.probe: Probe | None = None
@@ -77,7 +79,7 @@ class Trace:
             values["preactivation"] = np.stack(self.preactivations)
         if self.kernels:
             values |= self._of_the_kernels()
-        return {name: array.T for name, array in values.items()}
+        return {name: array.T for name, array in (values | self.gradients).items()}
 
     def _of_the_kernels(self) -> dict[str, np.ndarray]:
         architecture, last = self.ensemble.architecture, max(self.kernels)

@@ -47,8 +47,11 @@ def checked_against(old: Layout, found: Inventory, request: Request, objects: Ob
 def _checked_against(old: Layout, found: Inventory, request: Request, objects: Objects) -> Layout:
     experiment = request.experiment
     _check_axes(old.geometry.axes, experiment.axes)
-    for key in old.identity.keys() ^ experiment.identity.keys():  # another kind of sweep
+    for key in (old.identity.keys() ^ experiment.identity.keys()) - {"keep"}:  # another kind of sweep
         _refuse(key, old.identity.get(key), experiment.identity.get(key))
+    # The draws that a store already has could not be given what they did not keep.
+    for difference in differences("keep", old.identity.get("keep", []), experiment.identity.get("keep", [])):
+        _refuse(*difference)
     _check_activations_are_named(old, request)
     if old.format == 1:
         old = with_proven_inputs(objects, with_cell_digests(old, experiment), found, experiment)

@@ -53,8 +53,8 @@ class RandomMap:
         if h.shape[1] == 1 and taps is None:
             return self._units([h], 0)
         z = self._empty(self.layer.width, h.shape[1] if taps is None else len(taps))
-        scale, address = math.sqrt(self.layer.weight_variance), self._address(Purpose.WEIGHTS, 0, 0)
-        self.backend.convolve(self.weight_law, h.to(self.dtype), taps, scale, z, address)
+        scale = math.sqrt(self.layer.weight_variance)
+        self.backend.convolve(self.weight_law, h.to(self.dtype), taps, scale, z, self.weights_address)
         return self._with_one_bias(z)
 
     def rotated(self, h: Tensor) -> Tensor:
@@ -93,10 +93,19 @@ class RandomMap:
         return (self._add_biases(z[first : first + self.tile], first) for first in range(0, width, self.tile))
 
     def _held_rotation(self, factor: Tensor) -> Tensor:
-        width, span = self.layer.width, max(self.layer.fan_in, self.layer.width)
-        columns = min(width, len(factor))
+        g, scale = self.mirrors(len(factor))
+        return self.backend.rotate(g, factor.to(self.dtype), scale, self.layer.width)
+
+    def mirrors(self, rows: int) -> tuple[Tensor, float]:
+        """What `Backend.rotate` takes for an input of this many rows: its Gaussian vectors and its scale."""
+        span, columns = max(self.layer.fan_in, self.layer.width), min(self.layer.width, rows)
         g = self.normals(span * columns, Purpose.WEIGHTS).view(span, columns, -1)
-        return self.backend.rotate(g, factor.to(self.dtype), math.sqrt(self.layer.weight_variance * span), width)
+        return g, math.sqrt(self.layer.weight_variance * span)
+
+    @property
+    def weights_address(self) -> Address:
+        """Of the weights that `in_one_tile` makes."""
+        return self._address(Purpose.WEIGHTS, 0, 0)
 
     def normals(self, count: int, purpose: Purpose, tile: int = 0) -> Tensor:
         out = self._empty(count, 1)

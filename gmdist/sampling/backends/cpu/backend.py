@@ -1,6 +1,7 @@
 """The CPU's kernels, as a Backend."""
 
 import math
+import sys
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,7 +11,7 @@ from torch import Tensor
 from gmdist.network import Activation, Law
 from gmdist.runtime.lanes import LANES
 from gmdist.sampling.backends.base import FAR, Address, Backend, Nearest
-from gmdist.sampling.backends.cpu import attention, pairs, products, reflections, sums, windows
+from gmdist.sampling.backends.cpu import attention, pairs, products, reflections, sums, transposes, windows
 from gmdist.sampling.backends.cpu.activations import compiled_activation, compiled_probe, run
 from gmdist.sampling.backends.cpu.generator import compiled_law
 from gmdist.sampling.probe import Probe
@@ -47,12 +48,36 @@ class FusedCpu(Backend):
 
     def rotate(self, g: Tensor, h: Tensor, scale: float, width: int) -> Tensor:
         out = h.new_empty(width, *h.shape[1:])
-        reflections.rotate(_array(g), _array(h), scale, out.numpy())
+        reflections.rotate(_array(g), _array(h), scale, out.numpy(), len(h) <= width)
         return out
 
     def triangular_factor(self, h: Tensor) -> Tensor:
-        out = torch.zeros(min(h.shape[:2]), *h.shape[1:], dtype=torch.float64)
-        reflections.triangular_factor(_array(h), out.numpy())
+        return _factor(h, h.new_empty(len(h), 0, h.shape[2]))
+
+    # Only the CPU has these three, which a backward pass needs.
+
+    def from_own_basis(self, h: Tensor, y: Tensor) -> Tensor:
+        """Q y, where Q is square and H = Q R for the R of `triangular_factor`. It may overwrite `y`."""
+        if h.dtype == y.dtype:
+            _factor(h, y := y.contiguous())
+            return y
+        peaks = y.abs().amax(0).clamp_(min=sys.float_info.min)  # so that `y` fits the type of `h`
+        return self.from_own_basis(h, (y / peaks).to(h.dtype)) * peaks
+
+    def transposed(
+        self, law: Law, delta: Tensor, scale: float, out: Tensor, address: Address, *, of_convolve: bool
+    ) -> None:
+        """Set `out` to scale · Wᵀ Δ, for the W of `convolve`, or of `multiply` at one input."""
+        arguments = compiled_law(law), _array(delta), scale, out.numpy(), tuple(address)
+        if delta.shape[1] == 1 and not of_convolve:
+            transposes.one_column(*arguments)
+        else:
+            transposes.many_columns(*arguments, (windows.TILE_UNITS if of_convolve else 2, len(out)))
+
+    def rotate_back(self, g: Tensor, delta: Tensor, scale: float, rows: int) -> Tensor:
+        """The transpose of `rotate` on that many rows. Further rows hold the rest of Δ, turned but not scaled."""
+        out = delta.new_empty(len(g), *delta.shape[1:])
+        reflections.rotate(_array(g), _array(delta), scale, out.numpy(), rows > len(delta))
         return out
 
     def activate(self, activation: Activation, z: Tensor) -> Tensor:
@@ -101,6 +126,12 @@ class FusedCpu(Backend):
 
     def any_outside(self, values: Tensor, low: float, high: float) -> bool:
         return bool(sums.any_outside(values.numpy(), low, high))
+
+
+def _factor(h: Tensor, turned: Tensor) -> Tensor:
+    out = torch.zeros(min(h.shape[:2]), *h.shape[1:], dtype=torch.float64)
+    reflections.triangular_factor(_array(h), out.numpy(), turned.numpy())
+    return out
 
 
 def _array(values: Tensor) -> np.ndarray:

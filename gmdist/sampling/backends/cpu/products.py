@@ -75,7 +75,7 @@ def one_input(law: Any, h: np.ndarray, scale: float, out: np.ndarray, address: A
 
 
 @inline
-def _two_by_three(weights: np.ndarray, w: int, packed: np.ndarray, p: int, rows: int) -> Any:
+def two_by_three(weights: np.ndarray, w: int, packed: np.ndarray, p: int, rows: int) -> Any:
     """Two units at three inputs: as many float32 sums as fit in the registers. Float64 takes a unit at a time."""
     a0 = a1 = a2 = b0 = b1 = b2 = full(0.0, packed.dtype)
     if packed.itemsize == 8:
@@ -129,7 +129,7 @@ def many_inputs(law: Any, h: np.ndarray, scale: float, out: np.ndarray, address:
                     store(weights, (2 * pair + 1) * LANES, second)
                 for i in range(0, inputs, 3):
                     for unit in range(0, units, 2):
-                        even, odd = _two_by_three(
+                        even, odd = two_by_three(
                             weights, unit * rows * LANES, packed, (i * fan_in + 3 * top) * LANES, rows
                         )
                         offset = ((group + unit) * inputs + i) * networks + network

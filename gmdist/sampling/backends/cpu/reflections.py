@@ -39,8 +39,12 @@ def _reflect(mirrors: np.ndarray, v: int, x: np.ndarray, at: int, rows: int, wan
 
 
 @kernel
-def triangular_factor(h: np.ndarray, out: np.ndarray) -> None:
-    """The R of H = QR, in float64, with no negative diagonal. `out` holds zeros."""
+def triangular_factor(h: np.ndarray, out: np.ndarray, turned: np.ndarray) -> None:
+    """The R of H = QR, in float64, with no negative diagonal. `out` holds zeros.
+
+    Any columns of `turned` are multiplied by the square Q. If H is singular then rounding chooses Q, so only the same
+    machine code finds the Q that belongs to R.
+    """
     (rows, inputs, networks), rank = h.shape, len(out)
     columns, signs = aligned((rank + 1) * rows * LANES, float64), aligned(rank * LANES, float64)
     for network in range(0, networks, LANES):
@@ -55,17 +59,25 @@ def triangular_factor(h: np.ndarray, out: np.ndarray) -> None:
                 image = _make_mirror(columns, at + i * LANES, rows - i)
                 store(signs, i * LANES, copy_sign(full(1.0, float64), image))
                 store(out, (i * inputs + i) * networks + network, absolute(image))
+        at, stride = rank * rows * LANES, turned.shape[1] * networks
+        for i in range(turned.shape[1]):
+            copy_lanes(turned, i * networks + network, stride, columns, at, LANES, rows)
+            for j in range(rank - 1, -1, -1):
+                store(columns, at + j * LANES, load(columns, at + j * LANES) * load(signs, j * LANES))
+                _reflect(columns, (j * rows + j) * LANES, columns, at + j * LANES, rows - j, rows - j)
+            copy_lanes(columns, at, LANES, turned, i * networks + network, stride, rows)
 
 
 @kernel
-def rotate(g: np.ndarray, h: np.ndarray, scale: float, out: np.ndarray) -> None:
+def rotate(g: np.ndarray, h: np.ndarray, scale: float, out: np.ndarray, widens: bool) -> None:
     """scale · W h, where W is a corner of a uniform orthogonal matrix. `g` is Gaussian, over (span, mirror, network).
 
     The mirrors that QR would find in a Gaussian matrix are themselves made of independent Gaussian vectors.
+    With `widens` they are applied last to first, and otherwise first to last, which is the transpose.
     """
     (span, count, networks), (rows, inputs, _), width = g.shape, h.shape, len(out)
     mirrors, signs = aligned(count * span * LANES, out.dtype), aligned(count * LANES, out.dtype)
-    x, widens = aligned(span * LANES, out.dtype), rows <= width
+    x = aligned(span * LANES, out.dtype)
     for network in range(0, networks, LANES):
         for j in range(count):
             copy_lanes(g, j * networks + network, count * networks, mirrors, j * span * LANES, LANES, span - j)

@@ -14,7 +14,7 @@ from gmdist.sampling.backends.cpu.generator import next_pair
 from gmdist.sampling.backends.cpu.products import UNITS_PER_STREAM, aligned, copy_lanes, start_stream
 
 #: The sums of this many units at this many columns stay in registers.
-_UNITS, _COLUMNS = 4, 3
+TILE_UNITS, _COLUMNS = 4, 3
 #: The weights of several such tiles are made together, up to this many, so that the input is read fewer times.
 _MOST_WEIGHTS = 5000
 
@@ -40,7 +40,7 @@ def _sums_at(weights: np.ndarray, at: int, packed: np.ndarray, channels: int, ta
             b = _with_product(b, weights, at + LANES, x, y, z)
             c = _with_product(c, weights, at + 2 * LANES, x, y, z)
             d = _with_product(d, weights, at + 3 * LANES, x, y, z)
-            at += _UNITS * LANES
+            at += TILE_UNITS * LANES
     return a, b, c, d
 
 
@@ -65,10 +65,10 @@ def convolve(
     `packed` is room for 16 networks' input and that zero, over (column, channel, lane).
     """
     (channels, sources, networks), (width, columns, _) = h.shape, out.shape
-    per_tile = _UNITS * channels * taps.shape[1]
-    at_once = _UNITS * max(1, _MOST_WEIGHTS // per_tile)
+    per_tile = TILE_UNITS * channels * taps.shape[1]
+    at_once = TILE_UNITS * max(1, _MOST_WEIGHTS // per_tile)
     packed[sources] = 0
-    weights = aligned(at_once // _UNITS * per_tile * LANES, float32)
+    weights = aligned(at_once // TILE_UNITS * per_tile * LANES, float32)
     scale *= law.unit
     for network in range(0, networks, LANES):
         for source in range(sources):
@@ -77,7 +77,7 @@ def convolve(
         for group in range(0, width, UNITS_PER_STREAM):
             state, end = start_stream(address, network, group), min(group + UNITS_PER_STREAM, width)
             for top in range(group, end, at_once):
-                tiles = (min(at_once, end - top) + _UNITS - 1) // _UNITS
+                tiles = (min(at_once, end - top) + TILE_UNITS - 1) // TILE_UNITS
                 for at in range(0, tiles * per_tile * LANES, 2 * LANES):
                     state, first, second = next_pair(law, state)
                     store(weights, at, first)
@@ -85,7 +85,7 @@ def convolve(
                 for column in range(0, columns, _COLUMNS):
                     for tile in range(tiles):
                         a, b, c, d = _sums_at(weights, tile * per_tile * LANES, packed, channels, taps, column)
-                        unit = top + tile * _UNITS
+                        unit = top + tile * TILE_UNITS
                         _put(out, unit, column, network, _scaled(a, scale))
                         _put(out, unit + 1, column, network, _scaled(b, scale))
                         _put(out, unit + 2, column, network, _scaled(c, scale))

@@ -3,6 +3,7 @@
 import math
 from contextlib import suppress
 from dataclasses import replace
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -21,19 +22,28 @@ from gmdist.sampling.probe import Probe, probe_units, slopes_for
 from gmdist.sampling.trace import Sums, Trace
 from gmdist.theory.mixing import has_exact_mixing, needs_fourth_powers
 
+_Run = TypeVar("_Run", bound=SampledRun)
+
 
 @torch.inference_mode()
 def forward(ensemble: Ensemble, backend: Backend, networks: range) -> Trace:
+    return forward_with(SampledRun, ensemble, backend, networks)[0]
+
+
+def forward_with(kind: type[_Run], ensemble: Ensemble, backend: Backend, networks: range) -> tuple[Trace, _Run]:
+    """By any kind of run, which is returned too."""
     needs_float64 = backend.by_index or ensemble.network.has_infinite_layers or ensemble.architecture.can_tie
     if ensemble.is_moderate and not needs_float64:
         with suppress(NeedsFloat64):
-            return _forward(ensemble, backend, networks, torch.float32)
-    return _forward(ensemble, backend, networks, torch.float64)
+            return _forward(kind, ensemble, backend, networks, torch.float32)
+    return _forward(kind, ensemble, backend, networks, torch.float64)
 
 
-def _forward(ensemble: Ensemble, backend: Backend, networks: range, dtype: torch.dtype) -> Trace:
+def _forward(
+    kind: type[_Run], ensemble: Ensemble, backend: Backend, networks: range, dtype: torch.dtype
+) -> tuple[Trace, _Run]:
     architecture, precision, trace = ensemble.architecture, Precision(ensemble, backend), Trace(ensemble)
-    run, steps, ending = SampledRun(ensemble, backend, networks, precision), architecture.steps, architecture.ending
+    run, steps, ending = kind(ensemble, backend, networks, precision), architecture.steps, architecture.ending
     recorded = set(architecture.hidden if ensemble.by_layer else ())
     h, kernels = run.inputs(dtype), StepKernels(ensemble, backend)
     for index, step in enumerate(steps):
@@ -54,7 +64,7 @@ def _forward(ensemble: Ensemble, backend: Backend, networks: range, dtype: torch
     trace.output = _on_host(as_units(h))
     trace.kernels = {index: _on_host(kernel) for index, kernel in kernels.found.items()}
     trace.out_of_range, trace.loss = precision.out_of_range(h), precision.lost_gaps.loss()
-    return trace
+    return trace, run
 
 
 def _sums(backend: Backend, h: Tensor, *, fourth_powers: bool) -> Sums:

@@ -1,0 +1,96 @@
+"""Wᵀ Δ on the CPU, with the weights of `products` or of `windows` made again from the same streams.
+
+Arrays are (unit, column, network). The kernels there draw a stream's weights for a few units side by side, row after
+row. An `order` says for how many units, and for how many rows before the next units have their turn.
+"""
+
+from typing import Any
+
+import numpy as np
+from numpy import float32
+
+from gmdist.runtime.jit import inline, kernel
+from gmdist.runtime.lanes import LANES, convert, full, load, store
+from gmdist.sampling.backends.cpu.generator import next_pair
+from gmdist.sampling.backends.cpu.products import UNITS_PER_STREAM, aligned, copy_lanes, start_stream, two_by_three
+
+#: About this many weights of each network are kept while every column uses them.
+_WEIGHTS_AT_ONCE = 4096
+
+
+@kernel
+def one_column(law: Any, delta: np.ndarray, scale: float, out: np.ndarray, address: Any) -> None:
+    """In the order of `products.one_input`."""
+    width, rows, networks = len(delta), len(out), delta.shape[2]
+    sums = aligned(rows * LANES, out.dtype)
+    scale *= law.unit
+    for network in range(0, networks, LANES):
+        sums[:] = 0
+        for group in range(0, width, UNITS_PER_STREAM):
+            state = start_stream(address, network, group)
+            for unit in range(group, min(group + UNITS_PER_STREAM, width), 2):
+                even, odd = load(delta, unit * networks + network) * scale, full(0.0, out.dtype)
+                if unit + 1 < width:
+                    odd = load(delta, (unit + 1) * networks + network) * scale
+                for at in range(0, rows * LANES, LANES):
+                    state, first, second = next_pair(law, state)
+                    store(
+                        sums, at, load(sums, at) + convert(first, out.dtype) * even + convert(second, out.dtype) * odd
+                    )
+        copy_lanes(sums, 0, LANES, out, network, networks, rows)
+
+
+@inline
+def _make_patch(law: Any, state: Any, weights: np.ndarray, units: int, rows: int, side_by_side: int) -> Any:
+    """The next weights of a stream, over (pair of rows, unit, row of the pair), as `two_by_three` reads them."""
+    for unit in range(0, units, side_by_side):
+        for row in range(rows):
+            at = ((row >> 1) * units + unit) * 2 + (row & 1)
+            for pair in range(0, side_by_side, 2):
+                state, first, second = next_pair(law, state)
+                store(weights, (at + 2 * pair) * LANES, first)
+                store(weights, (at + 2 * pair + 2) * LANES, second)
+    return state
+
+
+@inline
+def _add_three(sums: np.ndarray, at: int, values: Any) -> None:
+    store(sums, at, load(sums, at) + values[0])
+    store(sums, at + LANES, load(sums, at + LANES) + values[1])
+    store(sums, at + 2 * LANES, load(sums, at + 2 * LANES) + values[2])
+
+
+@kernel
+def many_columns(law: Any, delta: np.ndarray, scale: float, out: np.ndarray, address: Any, order: Any) -> None:
+    (width, columns, networks), fan_in, (side_by_side, most_rows) = delta.shape, len(out), order
+    triples, even_rows = (columns + 2) // 3, (fan_in + 1) // 2 * 2
+    most_units = min(UNITS_PER_STREAM, max(8, _WEIGHTS_AT_ONCE // most_rows // 4 * 4))
+    # Both are over (triple of columns, unit or row, column of the triple).
+    packed = aligned(triples * UNITS_PER_STREAM * 3 * LANES, out.dtype)
+    sums = aligned(triples * even_rows * 3 * LANES, out.dtype)
+    weights = aligned(most_units * (most_rows + 1) * LANES, float32)
+    scale *= law.unit
+    for network in range(0, networks, LANES):
+        sums[:] = 0
+        for group in range(0, width, UNITS_PER_STREAM):
+            state, own_units = start_stream(address, network, group), min(UNITS_PER_STREAM, width - group)
+            for i in range(columns):
+                at, source = (i // 3 * UNITS_PER_STREAM * 3 + i % 3) * LANES, (group * columns + i) * networks + network
+                copy_lanes(delta, source, columns * networks, packed, at, 3 * LANES, own_units)
+            for top in range(0, fan_in, most_rows):
+                rows = min(most_rows, fan_in - top)
+                for first in range(0, own_units, most_units):
+                    units = min(most_units, own_units - first)
+                    made = (units + side_by_side - 1) // side_by_side * side_by_side
+                    state = _make_patch(law, state, weights, made, rows, side_by_side)
+                    for triple in range(triples):
+                        source = (triple * UNITS_PER_STREAM + first) * 3 * LANES
+                        for row in range(0, rows, 2):
+                            even, odd = two_by_three(weights, row * made * LANES, packed, source, units)
+                            at = (triple * even_rows + top + row) * 3 * LANES
+                            _add_three(sums, at, even)
+                            _add_three(sums, at + 3 * LANES, odd)
+        for row in range(fan_in):
+            for i in range(columns):
+                value = load(sums, ((i // 3 * even_rows + row) * 3 + i % 3) * LANES)
+                store(out, (row * columns + i) * networks + network, value * scale)

@@ -1,0 +1,163 @@
+"""One block of networks, with the gradients of their outputs.
+
+The layers' forward passes run a second time, on the values that the first one taped, so that autograd can follow them.
+So any layer has its gradient without a rule of its own. Each input stands once for each output that a pass starts from.
+"""
+
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gmdist.network import Activation, Affine, Shape
+from gmdist.network.derivative import derivative
+from gmdist.network.run import Run
+from gmdist.runtime.floats import FLOAT32_NORMS, FLOAT64_NORMS
+from gmdist.sampling.backends.cpu.backend import FusedCpu
+from gmdist.sampling.ensemble import Ensemble
+from gmdist.sampling.gaps import NeedsFloat64
+from gmdist.sampling.methods.general.forward import forward_with
+from gmdist.sampling.methods.general.layout import as_columns, as_layer, as_units, like, networks_last
+from gmdist.sampling.methods.gradients import ntk
+from gmdist.sampling.methods.gradients.tape import TapedMap, TapedRun
+from gmdist.sampling.methods.gradients.transpose import transposed
+from gmdist.sampling.trace import Trace
+
+
+@torch.inference_mode(False)  # which also undoes a caller's no_grad
+def forward_and_backward(ensemble: Ensemble, outputs_at_once: int, networks: range) -> Trace:
+    trace, tape = forward_with(TapedRun, ensemble, FusedCpu(), networks)
+    if all(each.draw.dtype == torch.float32 for each in tape.maps):
+        with suppress(NeedsFloat64):  # gradients can explode or fade where the layers do not
+            trace.gradients = _Backward(ensemble, tape, outputs_at_once, torch.float32).run()
+            return trace
+    trace.gradients = _Backward(ensemble, tape, outputs_at_once, torch.float64).run()
+    return trace
+
+
+class _Taped(torch.autograd.Function):
+    """A value that is already known, with the function that takes its gradient back to `h`.
+
+    Everything depends on `anchor`, so that autograd reaches the first map even if the inputs need no gradient.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, h: Tensor, anchor: Tensor, value: Tensor, pull: Callable[[Tensor, bool], Any]) -> Tensor:
+        ctx.pull = pull
+        return value.detach()
+
+    @staticmethod
+    def backward(ctx: Any, delta: Tensor) -> tuple[Tensor | None, None, None, None]:
+        return ctx.pull(delta, ctx.needs_input_grad[0]), None, None, None
+
+
+class _Backward(Run):
+    """Sums over the outputs are over (input[, input2], network)."""
+
+    def __init__(self, ensemble: Ensemble, tape: TapedRun, outputs_at_once: int, dtype: torch.dtype) -> None:
+        self._ensemble, self._tape, self._copies, self._dtype = ensemble, tape, outputs_at_once, dtype
+        self._backend, self._anchor = tape.backend, torch.zeros((), requires_grad=True)
+        self._inputs, self._networks = tape.maps[0].z.shape[:2]
+        self._sums = {
+            name: torch.zeros(*[self._inputs] * axes, self._networks, dtype=torch.float64)
+            for name, axes in (("ntk", 2), ("jacobian_norm", 1))
+            if name in ensemble.keep
+        }
+        #: Where some gradient has been too small for float64.
+        self._faded = torch.zeros(self._inputs, self._networks, dtype=torch.bool)
+        self._slopes_can_underflow = any(each.sides is None for each in ensemble.network.nonlinearities)
+        # Infinite layers come first, if there are any, and the pass starts at the step that ends them.
+        steps = ensemble.architecture.steps
+        self._first_step = max((i for i, step in enumerate(steps) if step.shape.channels == math.inf), default=0)
+
+    def run(self) -> dict[str, np.ndarray]:
+        """The means over the outputs. One that float64 cannot hold is NaN."""
+        outputs = self._ensemble.architecture.outputs
+        for first in range(0, outputs, self._copies):
+            self._pass_from(range(first, min(first + self._copies, outputs)))
+        low, high = FLOAT64_NORMS
+        means = {name: (total / outputs).where(total.abs() <= high, math.nan) for name, total in self._sums.items()}
+        if (norms := means.get("jacobian_norm")) is not None:
+            norms.masked_fill_(self._faded & (norms < low), math.nan)
+        return {name: mean.numpy() for name, mean in means.items()}
+
+    def _pass_from(self, outputs: range) -> None:
+        self._maps = (each for each in self._tape.maps if each.draw.layer.width != math.inf)
+        self._preactivations = iter(self._tape.preactivations[self._activations_skipped() :])
+        x = self._repeated(self._tape.inputs(self._dtype)).requires_grad_("jacobian_norm" in self._sums)
+        y = self.through(self._ensemble.architecture.steps[self._first_step :], x)
+        picks = torch.zeros(math.prod(y.shape[2:]), self._copies, self._inputs, self._networks, dtype=self._dtype)
+        for copy, output in enumerate(outputs):
+            picks[output, copy] = 1
+        wanted = [self._anchor, x] if x.requires_grad else [self._anchor]
+        *_, gradient = torch.autograd.grad(y, wanted, like(y, picks), allow_unused=True)
+        if x.requires_grad:
+            self._sums["jacobian_norm"] += self._checked_norms(gradient)
+
+    def _activations_skipped(self) -> int:
+        """Those of the inputs themselves, before any infinite layers."""
+        skipped = self._ensemble.architecture.steps[: self._first_step]
+        return sum(step.layer.kind == "activation" and step.shape.channels != math.inf for step in skipped)
+
+    def affine(self, affine: Affine, h: Tensor) -> Tensor:
+        taped = next(self._maps)
+        z = self._repeated(taped.z[:, :, : affine.width])  # units past the width exist only for the probe
+        return _Taped.apply(h, self._anchor, z, partial(self._through_map, taped))
+
+    def activate(self, activation: Activation, z: Tensor, shape: Shape) -> Tensor:
+        taped = next(self._preactivations).to(self._dtype)
+        if activation.sides is not None:  # autograd is quick and exact here, and says what the slope is at a kink
+            return activation.function(_Taped.apply(z, self._anchor, self._repeated(taped), lambda delta, _: delta))
+        h = self._repeated(like(taped, self._backend.activate(activation, as_units(taped))))
+        return _Taped.apply(z, self._anchor, h, partial(self._through_activation, activation, taped))
+
+    def _through_activation(self, activation: Activation, z: Tensor, delta: Tensor, is_needed: bool) -> Tensor:
+        slope = derivative(activation)
+        slopes = like(z, slope.function(as_units(z))) if slope else 0
+        return (self._by_output(delta) * slopes).flatten(0, 1)
+
+    def _through_map(self, taped: TapedMap, delta: Tensor, is_needed: bool) -> Tensor | None:
+        columns, affine = as_columns(delta), taped.draw.layer
+        delta = like(delta, columns)
+        self._checked_norms(delta)
+        if "ntk" in self._sums and affine.fan_in == math.inf:
+            start = ntk.of_infinite_start(self._ensemble, self._first_step + 1)
+            self._sums["ntk"] += ntk.between_deltas(taped, self._by_output(delta)) * start
+        elif "ntk" in self._sums:
+            self._sums["ntk"] += ntk.share_of_map(taped, self._by_output(delta))
+        if not is_needed:
+            return None
+        if len(columns) < affine.width:
+            columns = torch.cat([columns, columns.new_zeros(affine.width - len(columns), *columns.shape[1:])])
+        spare_index, is_only_pass = len(self._tape.maps) + taped.draw.index, self._copies == self._outputs
+        pulled = transposed(taped, columns, spare_index, is_only_pass=is_only_pass)
+        return as_layer(pulled, len(delta), delta.shape[3:])
+
+    @property
+    def _outputs(self) -> int:
+        return self._ensemble.architecture.outputs
+
+    def _checked_norms(self, delta: Tensor) -> Tensor:
+        """Σ Δ² over units and outputs. Raises NeedsFloat64 if float32 may have lost some of it."""
+        norms = self._backend.squared_norms(as_units(delta).view(-1, self._inputs, self._networks))
+        if self._dtype == torch.float64:
+            self._faded |= (norms > 0) & (norms < FLOAT64_NORMS[0])
+        elif self._backend.any_outside(norms, *FLOAT32_NORMS) or (self._slopes_can_underflow and not norms.all()):
+            raise NeedsFloat64
+        return norms
+
+    def _by_output(self, delta: Tensor) -> Tensor:
+        return delta.unflatten(0, (self._copies, self._inputs))
+
+    def _repeated(self, h: Tensor) -> Tensor:
+        """Once for each output of a pass, with the networks still last in memory."""
+        h = h.to(self._dtype)
+        if self._copies == 1:
+            return h.detach()
+        units = networks_last(h).flatten(0, -3)[:, None]
+        return as_layer(units.expand(-1, self._copies, -1, -1), self._copies * len(h), h.shape[3:])

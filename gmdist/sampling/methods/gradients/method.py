@@ -1,0 +1,92 @@
+"""What a backward pass can follow, and what it adds to the cost. No torch here."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING
+
+from gmdist.errors import GmdistError
+from gmdist.network import Affine
+from gmdist.runtime.memory import reuse_freed_arrays
+from gmdist.sampling.ensemble import Ensemble
+from gmdist.sampling.methods import work
+from gmdist.sampling.methods.base import Blocks, Workload
+from gmdist.sampling.methods.general.method import GeneralMethod
+
+if TYPE_CHECKING:
+    from gmdist.sampling.trace import Trace
+
+#: Every layer is held until the backward pass. This is the most values of one network, and of a block of more than 16.
+MAX_VALUES_TAPED = 2**24
+#: The work of a backward pass for one output, over that of the forward pass.
+_BACKWARD_WORK = 2
+
+
+class GradientMethod(GeneralMethod):
+    def __init__(self, ensemble: Ensemble) -> None:
+        super().__init__(ensemble)
+        _check_infinite_layers(ensemble)
+        architecture = ensemble.architecture
+        # The maps inside a block count too, and the windows that a convolution reads.
+        finite = [each for each in architecture.affines if math.inf not in (each.fan_in, each.width)]
+        sizes = [self._inputs * (each.fan_in + each.width) * each.uses for each in finite]
+        self._taped = max(sum(sizes), super().workload().values)
+        if self._taped > MAX_VALUES_TAPED:
+            raise GmdistError(
+                f"keep: gradients need every layer at once, which is {self._taped:,.0f} values for each network, past "
+                f"the limit of {MAX_VALUES_TAPED:,}; narrow the network, or use fewer inputs"
+            )
+        passes = math.ceil(architecture.outputs / (MAX_VALUES_TAPED // self._taped))
+        #: How many outputs one backward pass starts from.
+        self.outputs_at_once = math.ceil(architecture.outputs / passes)
+
+    def workload(self) -> Workload:
+        """The CPU draws it, whichever device is named."""
+        load, architecture = super().workload(), self.ensemble.architecture
+        total = load.work * (1 + _BACKWARD_WORK * architecture.outputs)
+        if "ntk" in self.ensemble.keep:
+            total += sum(map(self._ntk_work, architecture.affines))
+        return load._replace(work=total, values_held=self._taped * self.outputs_at_once, host_only=True)
+
+    def _ntk_work(self, affine: Affine) -> float:
+        if math.inf in (affine.fan_in, affine.width):
+            return 0
+        return work.PER_PRODUCT * min(ntk_products(affine, self._inputs, self.ensemble.architecture.outputs))
+
+    def blocks(self, device: str) -> Blocks:
+        """Those of the forward pass alone, so that it draws the same, unless they would hold too much."""
+        fitting = work.block_size_within(MAX_VALUES_TAPED / (self._taped * self.outputs_at_once))
+        size = min(fitting, GeneralMethod(self.ensemble).blocks("cpu").size)
+        return Blocks(size, size)
+
+    def forward_on(self, device: str) -> Callable[[range], Trace]:
+        from gmdist.sampling.methods.gradients.backward import forward_and_backward
+
+        reuse_freed_arrays()
+        return partial(forward_and_backward, self.ensemble, self.outputs_at_once)
+
+
+def ntk_products(affine: Affine, inputs: int, outputs: int) -> tuple[float, float]:
+    """What a map's share of the NTK takes: from each input's own gradient, and from all pairs of positions."""
+    by_gradients = outputs * inputs * affine.width * affine.fan_in * (affine.uses + inputs)
+    return by_gradients, (inputs * affine.uses) ** 2 * (affine.fan_in + outputs * affine.width)
+
+
+def _check_infinite_layers(ensemble: Ensemble) -> None:
+    """An infinite layer is drawn as a Gaussian process at a few points, which says nothing of its slope there."""
+    follows_a_finite_layer = False
+    for step in ensemble.architecture.steps:
+        is_infinite = any(each.width == math.inf for each in step.affines)
+        if is_infinite and "jacobian_norm" in ensemble.keep:
+            raise GmdistError(
+                f"keep: jacobian_norm needs the gradient through layers[{step.place}], which is infinite; "
+                "give it a width"
+            )
+        if is_infinite and follows_a_finite_layer:
+            raise GmdistError(
+                f"keep: ntk needs the gradient through layers[{step.place}], which is infinite; give it a width, "
+                "as only the first layers may be infinite"
+            )
+        follows_a_finite_layer |= bool(step.affines) and not is_infinite

@@ -1,0 +1,68 @@
+"""One affine map's share of the empirical NTK, in the parameterization of arXiv:1806.07572.
+
+With z = σw W h + σb b and Δ = ∂y/∂z, it is Σ (σw² h·h′ + σb²) Δ·Δ′ over all pairs of positions.
+"""
+
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from gmdist.network import Network
+from gmdist.sampling.ensemble import Ensemble
+from gmdist.sampling.methods.general.layout import as_units, is_shared, networks_last
+from gmdist.sampling.methods.gradients.method import ntk_products
+from gmdist.sampling.methods.gradients.tape import TapedMap
+
+#: The most values of gradients, or of products between positions, that are held at once.
+_VALUES_AT_ONCE = 2**22
+
+
+def share_of_map(taped: TapedMap, delta: Tensor) -> Tensor:
+    """Summed over outputs, over (input, input2, network). Δ is over (output, input, network, channel, *positions)."""
+    affine, backend, h = taped.draw.layer, taped.draw.backend, taped.read()
+    if affine.uses == 1:
+        products = backend.gram(as_units(h[:, :16]))[..., :1] if is_shared(h) else backend.gram(as_units(h))
+        return between_deltas(taped, delta).mul_(products.mul_(affine.weight_variance).add_(affine.bias_variance))
+    h, delta = h.flatten(3), delta.flatten(4)
+    total = _of_shared_weights(taped, h, delta) * affine.weight_variance
+    return total + affine.bias_variance * between_deltas(taped, delta.sum(4)) if affine.bias_variance else total
+
+
+def between_deltas(taped: TapedMap, delta: Tensor) -> Tensor:
+    """Σ Δ·Δ′ over the outputs, which is the share of biases of variance 1."""
+    units = networks_last(delta.movedim(0, -1))
+    return taped.draw.backend.gram(units.reshape(-1, *units.shape[-2:]))
+
+
+def _of_shared_weights(taped: TapedMap, h: Tensor, delta: Tensor) -> Tensor:
+    affine, (outputs, inputs) = taped.draw.layer, delta.shape[:2]
+    by_gradients, by_positions = ntk_products(affine, inputs, outputs)
+    if by_gradients < by_positions:
+        way, held = _by_gradients, inputs * outputs * affine.width * affine.fan_in
+    else:
+        way, held = _by_positions, (inputs * affine.uses) ** 2
+    # Both become (network, input, channel, position), and the outputs count as further channels.
+    h, delta, at_once = h.transpose(0, 1), delta.permute(2, 1, 0, 3, 4), max(1, _VALUES_AT_ONCE // held)
+    parts = zip(h.split(at_once), delta.split(at_once), strict=True)
+    return torch.cat([way(some.to(own.dtype), own.flatten(2, 3)) for some, own in parts]).permute(1, 2, 0)
+
+
+def _by_gradients(h: Tensor, delta: Tensor) -> Tensor:
+    gradients = (delta.contiguous() @ h.contiguous().mT).flatten(2).double()
+    return gradients @ gradients.mT
+
+
+def _by_positions(h: Tensor, delta: Tensor) -> Tensor:
+    (networks, inputs, _, places), rows = h.shape, [each.mT.flatten(1, 2).double() for each in (h, delta)]
+    products = (rows[0] @ rows[0].mT).mul_(rows[1] @ rows[1].mT)
+    return products.view(networks, inputs, places, inputs, places).sum((2, 4))
+
+
+@lru_cache(maxsize=8)
+def of_infinite_start(ensemble: Ensemble, steps: int) -> Tensor:
+    """The NTK of the first finite layer's units, which infinite layers before it make the same in every network."""
+    from gmdist.theory.kernels.api import ntk_kernel
+
+    start = Network(layers=[step.layer for step in ensemble.architecture.steps[:steps]])
+    return torch.from_numpy(ntk_kernel(start, ensemble.inputs.rows, progress=False))[..., None]
