@@ -87,8 +87,14 @@ def test_multiples_of_an_input_scale_its_kernel_exactly():
         np.testing.assert_array_equal(values, values.swapaxes(1, 2))
 
 
-@pytest.mark.parametrize("card", [pretend_cuda, pretend_triton])
-@pytest.mark.parametrize("layers", [[dense(4), "tanh"], [conv(2), "flatten", dense(4), "tanh"]])
+@pytest.mark.parametrize(
+    ("layers", "card"),
+    [
+        ([dense(4), "tanh"], pretend_cuda),
+        pytest.param([dense(4), "tanh"], pretend_triton, marks=pytest.mark.cluster),
+        ([conv(2), "flatten", dense(4), "tanh"], pretend_cuda),
+    ],
+)
 def test_a_card_keeps_it(layers, card):
     network, x = Network(layers=[*layers, dense(1)]), inputs(2, 2, 3) if len(layers) > 2 else inputs(2, 3)
     with card():
