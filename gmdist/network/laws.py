@@ -37,6 +37,8 @@ class Law:
     #: Whether W h depends on h only through its norm.
     rotation_invariant: bool = False
     independent: bool = True
+    #: If it is Gaussian given a random variance: nodes and weights for that variance. Any other law must be bounded.
+    gaussian_scales: Callable[[], tuple[np.ndarray, np.ndarray]] | None = None
 
     @property
     def family(self) -> str:
@@ -58,8 +60,20 @@ _CUT_EDGE = 2 * CUT * NormalDist().pdf(CUT) / CUT_MASS
 CUT_STD = math.sqrt(1 - _CUT_EDGE)
 
 
+def _gamma_rule(shape: float) -> tuple[np.ndarray, np.ndarray]:
+    """For a gamma variable of mean 1: the trapezoid rule in its logarithm, which reaches far towards zero."""
+    logs = np.arange(-500, 41) * min(0.2, 0.5 / math.sqrt(shape))
+    weights = np.exp(shape * (logs - np.expm1(logs)))
+    return np.exp(logs), weights / weights.sum()
+
+
 def _student_t(dof: float) -> Law:
     unit = math.sqrt((dof - 2) / dof)
+
+    def gaussian_scales() -> tuple[np.ndarray, np.ndarray]:
+        precisions, weights = _gamma_rule(dof / 2)
+        return unit**2 / precisions, weights
+
     return Law(
         spell("student_t", dof),
         cumulant=6 / (dof - 4) if dof > 4 else math.inf,
@@ -67,6 +81,7 @@ def _student_t(dof: float) -> Law:
         # Bailey, "Polar generation of random variates with the t-distribution", Math. Comp. 62 (1994).
         from_uniforms=lambda u, v: ((u.log() * (-2 / dof)).expm1() * dof).sqrt() * (math.pi * v).cos() * unit,
         tail_index=dof,
+        gaussian_scales=gaussian_scales,
     )
 
 
@@ -108,6 +123,7 @@ _PLAIN = {
             upper_quantile=lambda p: -np.log(2 * p) / math.sqrt(2),
             from_uniforms=lambda u, v: (u / v).log() / math.sqrt(2),
             characteristic=lambda t: 2 / (2 + t * t),
+            gaussian_scales=lambda: _gamma_rule(1),
         ),
         Law(
             "truncated_normal",

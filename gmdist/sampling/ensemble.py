@@ -1,6 +1,6 @@
 """What is drawn: a network, its inputs and a seed. How it is drawn, and what is kept, are elsewhere."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -23,6 +23,8 @@ class Ensemble:
     seed: int
     #: Whether to keep one pre-activation of each hidden layer. It changes no draw.
     by_layer: bool = False
+    #: Those of `observables.ADDED_LATER` that these draws lack, as a store's do if it began without them.
+    left_out: frozenset[str] = field(default=frozenset(), kw_only=True)
 
     @cached_property
     def architecture(self) -> Architecture:

@@ -1,11 +1,19 @@
 """What is kept of each network. The sampler, the store and the statistics all read these records."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 from gmdist.network import Architecture
 from gmdist.sampling.ensemble import Ensemble
 from gmdist.theory.mixing import has_exact_mixing
+
+#: Σp², Σp³ and Σp⁴, where p = h² / Σh² is a unit's share of the last hidden layer.
+SHARE_SUMS = ("readout_share2", "readout_share3", "readout_share4")
+#: Draws may lack these, and then have the statistics that outputs alone give.
+ADDED_LATER = frozenset(["readout_variance", *SHARE_SUMS])
+#: In a narrower layer a few units decide the output, and the outputs serve as well as any sums of it.
+_LEAST_SUMMED_WIDTH = 8
 
 
 class Observable(NamedTuple):
@@ -24,6 +32,25 @@ def _estimates_mixing(architecture: Architecture) -> bool:
 
 def _has_dependent_units(architecture: Architecture) -> bool:
     return architecture.ending is not None and architecture.ending.has_dependent_units
+
+
+def _sums_the_last_layer(ensemble: Ensemble, name: str) -> bool:
+    readout = ensemble.architecture.readout
+    return readout is not None and _LEAST_SUMMED_WIDTH <= readout.fan_in < math.inf and name not in ensemble.left_out
+
+
+def keeps_readout_variance(ensemble: Ensemble) -> bool:
+    architecture = ensemble.architecture
+    is_needed = architecture.has_gaussian_readout or _has_dependent_units(architecture)
+    return is_needed or _sums_the_last_layer(ensemble, "readout_variance")
+
+
+def keeps_share_sums(ensemble: Ensemble) -> bool:
+    """Whether Σh² leaves something open: the output's law given that layer, or how far U strays from V."""
+    architecture = ensemble.architecture
+    if (readout := architecture.readout) is None or not _sums_the_last_layer(ensemble, SHARE_SUMS[0]):
+        return False
+    return not readout.laws.weight_law.rotation_invariant or _estimates_mixing(architecture)
 
 
 OBSERVABLES = {
@@ -52,7 +79,11 @@ OBSERVABLES = {
             "readout_variance",
             ("input",),
             "U: variance of the output, less its bias, given the last hidden layer",
-            lambda ensemble: ensemble.architecture.has_gaussian_readout or _has_dependent_units(ensemble.architecture),
+            keeps_readout_variance,
+        ),
+        *(
+            Observable(name, ("input",), f"Σ (h² / Σh²){power} over the last hidden layer", keeps_share_sums, degree=0)
+            for name, power in zip(SHARE_SUMS, "²³⁴", strict=True)
         ),
         Observable(
             "readout_pair",

@@ -7,6 +7,7 @@ import numpy as np
 from gmdist.network import Affine, Ending
 from gmdist.runtime.floats import LEAST_NORM
 from gmdist.sampling.ensemble import Ensemble
+from gmdist.sampling.observables import SHARE_SUMS
 from gmdist.sampling.probe import Probe
 from gmdist.theory.mixing import unit_power
 
@@ -18,6 +19,8 @@ class Sums(NamedTuple):
     norm: Any
     #: √Σh⁴, where it is needed.
     root_fourth: Any = None
+    #: SHARE_SUMS along a first axis, where they are kept.
+    shares: Any = None
 
 
 class Loss(NamedTuple):
@@ -88,9 +91,9 @@ class Trace:
 
 
 def _of_the_readout(readout: Affine, sums: Sums) -> dict[str, np.ndarray]:
-    law, values = readout.laws.weight_law, {}
-    if law.rotation_invariant or readout.is_gaussian or sums.root_fourth is not None:
-        values["readout_variance"] = readout.weight_variance * sums.norm
+    law, values = readout.laws.weight_law, {"readout_variance": readout.weight_variance * sums.norm}
+    if sums.shares is not None:
+        values |= zip(SHARE_SUMS, sums.shares, strict=True)
     if sums.root_fourth is not None:
         d, span = np.float64(readout.fan_in), np.float64(max(readout.fan_in, readout.width))
         distinct_pairs = 1 - (sums.root_fourth / np.maximum(sums.norm, LEAST_NORM)) ** 2

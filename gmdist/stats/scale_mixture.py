@@ -36,9 +36,20 @@ def _centres(count: int) -> np.ndarray:
 
 
 @kernel
-def _bin_of(v: float) -> int:
+def bin_of(v: float) -> int:
     code = np.float64(v + _OFFSET).view(np.int64) >> _SHIFT
     return int(code - _FIRST_CODE + 1) if v > 0 else 0
+
+
+def bin_centres(highest: float) -> np.ndarray:
+    """Of the bins that hold variances up to this, in units of their mean."""
+    return _centres(bin_of(highest) + 2)
+
+
+def series_terms(highest: float, order: int, s: np.ndarray) -> np.ndarray:
+    """(−s)ᵏ exp(−s · centre) over (bin, k, s)."""
+    decays = np.exp(np.maximum(-np.outer(bin_centres(highest), s), -600))  # subnormal numbers are slow
+    return np.asarray(decays[:, None] * np.vander(-s, order, increasing=True).T)
 
 
 @kernel
@@ -51,20 +62,20 @@ def _fill(
     table: np.ndarray,
 ) -> None:
     for i in range(len(v)):
-        k = min(np.uint32(_bin_of(v[i] * scale)), np.uint32(len(centres) - 1))
+        k = min(np.uint32(bin_of(v[i] * scale)), np.uint32(len(centres) - 1))
         add_moments(table, folds[i] * len(centres) + k, v[i] * scale - centres[k], weights[i] if len(weights) else 1.0)
 
 
 def scale_sums(v: np.ndarray, extent: Extent, folds: np.ndarray, weights: np.ndarray | None = None) -> np.ndarray:
     """Weighted moments over (fold, bin, order) of variances `v`, in units of their mean."""
     scale = 1 / extent.mean if extent.mean else 0.0
-    table = np.zeros((FOLDS, _bin_of(extent.high * scale) + 2, ORDER))
+    table = np.zeros((FOLDS, bin_of(extent.high * scale) + 2, ORDER))
     _fill(v, scale, np.empty(0) if weights is None else weights, folds, _centres(table.shape[1]), table)
     return table
 
 
 @inline
-def _decay(y: float) -> float:
+def decay(y: float) -> float:
     """exp(y) for y ≤ 0, to about 1e-14. Unlike the library's, it vectorises."""
     x, grown = max(y, _LEAST_EXPONENT) / 2**_SQUARINGS, 0.0
     for factor in _EXP_SERIES:
@@ -83,7 +94,7 @@ def _laplace(moments: np.ndarray, centres: np.ndarray, s: np.ndarray) -> np.ndar
             (m0, m1, m2, m3, m4, m5, m6, m7), centre, row, total = moments[r, k], centres[k], s[r], out[r]
             for j in range(len(row)):
                 x = -row[j]
-                total[j] += _decay(centre * x) * (
+                total[j] += decay(centre * x) * (
                     m0 + x * (m1 + x * (m2 + x * (m3 + x * (m4 + x * (m5 + x * (m6 + x * m7))))))
                 )
     return out

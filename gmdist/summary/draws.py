@@ -1,6 +1,7 @@
 """Which network a Dataset of draws is of. It may come from `gmdist.sample`, or be one cell of a store."""
 
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ from gmdist.network.inputs import REDRAWN, as_inputs
 from gmdist.network.layers.base import Mismatch
 from gmdist.network.template import fields_at, with_own_activations
 from gmdist.sampling.ensemble import MIN_SAMPLES, Ensemble
-from gmdist.sampling.observables import kept_sizes
+from gmdist.sampling.observables import ADDED_LATER, kept_sizes
 from gmdist.summary.changed import were_changed
 
 
@@ -126,6 +127,7 @@ def _ensemble(fields: dict[str, Any], rows: Any, draws: xr.Dataset) -> Ensemble:
     witnesses = table_in(draws.attrs, "witnesses")
     fields = with_own_activations(fields, lambda name: _own_function(name, witnesses))
     ensemble = Ensemble(Network(**fields), as_inputs(rows), 0, "preactivation" in draws)
+    ensemble = replace(ensemble, left_out=frozenset(name for name in ADDED_LATER if not _has_values(draws, name)))
     try:
         kept = kept_sizes(ensemble)
     except Mismatch:
@@ -133,6 +135,11 @@ def _ensemble(fields: dict[str, Any], rows: Any, draws: xr.Dataset) -> Ensemble:
     if missing := [name for name in kept if name not in draws]:
         raise UnknownNetwork(f"draws: lacks {', '.join(missing)}; keep every variable")
     return ensemble
+
+
+def _has_values(draws: xr.Dataset, name: str) -> bool:
+    """In a store, an array is NaN at a cell that lacks it."""
+    return name in draws and not np.isnan(draws[name].variable.isel(sample=slice(MIN_SAMPLES)).values).all()
 
 
 def _own_function(name: str, witnesses: dict[str, Any]) -> Any:

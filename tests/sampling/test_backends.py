@@ -97,6 +97,7 @@ def test_norms_match_at_any_scale(rows, seed, scale):
     norms = FUSED.squared_norms(h)
     np.testing.assert_allclose(norms, PLAIN.squared_norms(h), rtol=1e-13)
     np.testing.assert_allclose(FUSED.root_fourths(h, norms), PLAIN.root_fourths(h, norms), rtol=1e-13)
+    np.testing.assert_allclose(FUSED.share_sums(h, norms), PLAIN.share_sums(h, norms), rtol=1e-13)
     assert FUSED.any_outside(norms, 1e-26, 1e30) == PLAIN.any_outside(norms, 1e-26, 1e30) == (scale not in (0, 1))
 
 

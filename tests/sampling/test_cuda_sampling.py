@@ -104,8 +104,10 @@ def test_norms_match_at_any_scale(scale, card):
     h = normals(0, 37, 2, 16) * scale
     with card(32):
         norms = CUDA.squared_norms(h.cuda())
+        shares = CUDA.share_sums(h.cuda(), norms).cpu()
         norms, fourths = norms.cpu(), CUDA.root_fourths(h.cuda(), norms).cpu()
     np.testing.assert_allclose(norms, CPU.squared_norms(h), rtol=1e-13)
+    np.testing.assert_allclose(shares, CPU.share_sums(h, norms), rtol=1e-13)
     np.testing.assert_allclose(fourths, CPU.root_fourths(h, norms), rtol=1e-13)
 
 

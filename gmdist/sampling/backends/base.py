@@ -185,6 +185,11 @@ class Backend:
         """√Σh⁴ over units, given Σh²."""
         return (h.double().square() / norms.clamp(min=LEAST_NORM)).square().sum(0).sqrt() * norms
 
+    def share_sums(self, h: Tensor, norms: Tensor) -> Tensor:
+        """Σp², Σp³ and Σp⁴ over units, along a first axis, where p is h² over the given Σh²."""
+        shares = h.double().square() / norms.clamp(min=LEAST_NORM)
+        return torch.stack([(shares**power).sum(0) for power in (2, 3, 4)])
+
     def nearest(self, h: Tensor, norms: Tensor, offset: float, *, signed: bool, tie: float = 0.0) -> Nearest:
         """Distances are relative to √(Σh² + offset), and zero below `tie`. With `signed`, −h counts as near too."""
         sizes, inputs = (norms + offset).clamp(min=LEAST_NORM).sqrt(), h.shape[1]

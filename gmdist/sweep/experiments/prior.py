@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -19,7 +20,7 @@ from gmdist.sampling.cost import bytes_per_block, gpu_seconds_per_network, secon
 from gmdist.sampling.ensemble import MAX_SAMPLES, MIN_SAMPLES, Ensemble
 from gmdist.sampling.identity import canonical_form
 from gmdist.sampling.methods.choice import method_for
-from gmdist.sampling.observables import OBSERVABLES, kept_sizes
+from gmdist.sampling.observables import ADDED_LATER, OBSERVABLES, kept_sizes
 from gmdist.summary.result import CellResult
 from gmdist.summary.variables import ALL_NAMES, JointSettings, assemble, check_columns, estimates_of, result_bytes
 from gmdist.sweep.experiments.base import Needs
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
     import xarray as xr
 
     from gmdist.summary.sections import Pass
+    from gmdist.sweep.store.geometry import Geometry
     from gmdist.sweep.store.layout import Layout
 
 
@@ -87,6 +89,9 @@ class PriorExperiment:
         self._template = NetworkTemplate(spec.network, checked_axes(spec.grid))
         self._inputs, self._seed, self._by_layer = _inputs_of(spec, folder), spec.seed, spec.by_layer
         self._joint = JointSettings(spec.joint.bandwidth, spec.joint.noise)
+        #: For each of ADDED_LATER, which cells of a store have draws without it; and that store's cells.
+        self._lacking: dict[str, np.ndarray] = {}
+        self._stored: Geometry | None = None
         self.axes, self.network_table = distinct(self._template.axes), self._template.fields
         self.identity = {"seed": spec.seed, "inputs": self._inputs.plain(), "by_layer": spec.by_layer}
         self.description = self.identity | {"joint": spec.joint.model_dump(exclude_none=True)}
@@ -97,10 +102,20 @@ class PriorExperiment:
         return tuple(dict.fromkeys(name for at in points(self.axes) for name in estimates_of(self.cell(at).ensemble)))
 
     def continuing(self, old: Layout) -> Self:
-        return self
+        """A cell that has draws goes on keeping what it began with, so that all its draws are alike."""
+        has, drawn = old.geometry.arrays, old.n_samples > 0
+        continued = copy.copy(self)
+        continued._stored = old.geometry
+        continued._lacking = {name: drawn & ~old.has(name) if name in has else drawn for name in ADDED_LATER}
+        return continued
+
+    def _left_out(self, point: Point) -> frozenset[str]:
+        cell = self._stored.cell_at(point) if self._stored else None
+        return frozenset(name for name, lacks in self._lacking.items() if cell is not None and lacks[cell])
 
     def cell(self, point: Point) -> PriorCell:
-        return PriorCell(Ensemble(self._template.at(point), self._inputs, self._seed, self._by_layer), self._joint)
+        ensemble = Ensemble(self._template.at(point), self._inputs, self._seed, self._by_layer)
+        return PriorCell(replace(ensemble, left_out=self._left_out(point)), self._joint)
 
     def cell_identity(self, point: Point, network_table: Mapping[str, Any] | None = None) -> dict[str, Any]:
         return {"network": canonical_form(Network(**fields_at(network_table or self.network_table, point)))}

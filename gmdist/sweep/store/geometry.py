@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -66,6 +67,17 @@ class Geometry:
     def point(self, cell: int) -> Point:
         return {name: values[i] for (name, values), i in zip(self.axes.items(), self.index(cell), strict=True)}
 
+    def cell_at(self, point: Point) -> int | None:
+        """None if the point is not on this grid."""
+        if point.keys() != self.axes.keys():
+            return None
+        found = [positions.get(point[name], -1) for name, positions in self._positions.items()]
+        return None if -1 in found else sum(map(operator.mul, found, self.strides))
+
+    @cached_property
+    def _positions(self) -> dict[str, dict[Any, int]]:
+        return {name: {value: i for i, value in enumerate(values)} for name, values in self.axes.items()}
+
     def key(self, name: str, cell: int, chunk: int) -> str:
         return f"samples/{name}/{self.key_style.key((*self.index(cell), chunk, *[0] * len(self.arrays[name].shape)))}"
 
@@ -97,7 +109,7 @@ class Geometry:
         strides = dict(zip(self.axes, self.strides, strict=True))
         cells = np.zeros((), np.int64)
         for name, values in axes.items():
-            position = {value: i for i, value in enumerate(self.axes[name])}
+            position = self._positions[name]
             cells = np.add.outer(cells, strides[name] * np.array([position[value] for value in values]))
         return cells.ravel()
 

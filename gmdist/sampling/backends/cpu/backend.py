@@ -84,6 +84,11 @@ class FusedCpu(Backend):
         sums.root_fourths(_array(h), norms.numpy(), out.numpy())
         return out
 
+    def share_sums(self, h: Tensor, norms: Tensor) -> Tensor:
+        out = norms.new_empty(3, *norms.shape)
+        sums.share_sums(_array(h), norms.numpy(), out.numpy())
+        return out
+
     def nearest(self, h: Tensor, norms: Tensor, offset: float, *, signed: bool, tie: float = 0.0) -> Nearest:
         out = h.new_empty(3, *norms.shape)
         least_gap, has_twins = pairs.nearest(_array(h), _array(norms), offset, signed, tie, FAR, out.numpy())

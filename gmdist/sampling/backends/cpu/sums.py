@@ -34,6 +34,28 @@ def root_fourth(h: np.ndarray, at: int, stride: int, rows: int, norm: Any) -> An
     return sqrt(total) * norm
 
 
+@inline
+def store_share_sums(h: np.ndarray, at: int, stride: int, rows: int, norm: Any, out: np.ndarray, column: int) -> None:
+    """Σp², Σp³ and Σp⁴ of the shares p = h² / norm, into a column of the three rows of `out`."""
+    second = third = fourth = full(0.0, float64)
+    inverse = 1.0 / at_least(norm, LEAST_NORM)
+    for row in range(rows):
+        value = convert(load(h, at + row * stride), float64)
+        share = value * value * inverse
+        square = share * share
+        second, third, fourth = second + square, third + square * share, fourth + square * square
+    columns = out.size // 3
+    store(out, column, second)
+    store(out, columns + column, third)
+    store(out, 2 * columns + column, fourth)
+
+
+@kernel
+def share_sums(h: np.ndarray, norms: np.ndarray, out: np.ndarray) -> None:
+    for column in range(0, norms.size, LANES):
+        store_share_sums(h, column, norms.size, len(h), load(norms, column), out, column)
+
+
 @kernel
 def squared_norms(h: np.ndarray, out: np.ndarray) -> None:
     for column in range(0, out.size, LANES):

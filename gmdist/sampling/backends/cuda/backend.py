@@ -94,6 +94,11 @@ class FusedCuda(Backend):
         self._over_columns(sums.fourths_kernel, h, h.contiguous(), norms, out, len(h))
         return out
 
+    def share_sums(self, h: Tensor, norms: Tensor) -> Tensor:
+        out = norms.new_empty(3, *norms.shape)
+        self._over_columns(sums.shares_kernel, h, h.contiguous(), norms, out, len(h))
+        return out
+
     def probe(self, activation: Activation, z: Tensor, h: Tensor, q: Tensor, slopes: np.ndarray) -> Probe:
         if self._slopes is None or self._slopes[0] is not slopes:
             self._slopes = slopes, torch.from_numpy(slopes).to(self.device)

@@ -87,6 +87,35 @@ def fourths_kernel(
     tl.store(out + column, tl.sqrt(tl.sum(total, 0)) * norm, column < columns)
 
 
+@unspecialised_kernel
+def shares_kernel(
+    h: tl.tensor,
+    norms: tl.tensor,
+    out: tl.tensor,
+    units: tl.int32,
+    columns: tl.int64,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """The three rows of `out` get those of `Backend.share_sums`."""
+    column = _own_columns(COLUMNS)
+    is_column = column < columns
+    inverse = 1.0 / tl.maximum(tl.load(norms + column, is_column, 0.0), tl.full([], _LEAST_NORM, tl.float64))
+    second, third = tl.zeros([ROWS, COLUMNS], tl.float64), tl.zeros([ROWS, COLUMNS], tl.float64)
+    fourth = tl.zeros([ROWS, COLUMNS], tl.float64)
+    for top in range(0, units, ROWS):
+        at, exists = _patch(top, units, column, columns, ROWS)
+        value = tl.load(h + at, exists, 0.0)
+        share = value * value * inverse[None, :]
+        square = share * share
+        second += square
+        third += square * share
+        fourth += square * square
+    tl.store(out + column, tl.sum(second, 0), is_column)
+    tl.store(out + columns + column, tl.sum(third, 0), is_column)
+    tl.store(out + 2 * columns + column, tl.sum(fourth, 0), is_column)
+
+
 @triton.jit
 def _terms(pointers: tl.tuple, at: tl.tensor, exists: tl.tensor, slope: tl.tensor, TREES: tl.constexpr) -> tl.tensor:
     z, h = tl.load(pointers[0] + at, exists, 0.0), tl.load(pointers[1] + at, exists, 0.0)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from gmdist.runtime.floats import FLOAT32_NORMS, TIE
+from gmdist.runtime.floats import FLOAT32_NORMS, LEAST_NORM, TIE
 from gmdist.sampling.backends.base import Backend, Nearest
 from gmdist.sampling.gaps import NeedsFloat64
 from gmdist.sampling.methods.chain.blocks import card_block_size, factors_first
@@ -20,6 +20,7 @@ from gmdist.sampling.methods.chain.plan import ChainPlan
 from gmdist.sampling.methods.chain.separation import Separations, input_relations, with_lost_inputs_apart
 from gmdist.sampling.methods.chain.trace import ChainTrace
 from gmdist.sampling.methods.random_map import Purpose, RandomMap, thin_factor
+from gmdist.sampling.observables import keeps_share_sums
 from gmdist.sampling.probe import slopes_for
 from gmdist.sampling.trace import Trace
 from gmdist.theory.mixing import has_exact_mixing, needs_fourth_powers
@@ -96,6 +97,23 @@ class _Incoming:
             yield h
 
 
+def _with_share_sums(tiles: Iterable[_Tile], backend: Backend, found: list[_Tile]) -> Iterator[_Tile]:
+    """The same tiles. As each passes, `found` gets its share sums and its Σh²."""
+    for h, norm in tiles:
+        found.append((backend.share_sums(h, norm), norm))
+        yield h, norm
+
+
+def _of_the_whole_layer(found: list[_Tile], norm: Tensor) -> Tensor:
+    """A unit's share of its layer is its share of its tile, times the tile's."""
+    total = torch.zeros_like(found[0][0])
+    for sums, own_norm in found:
+        share = own_norm / norm.clamp(min=LEAST_NORM)
+        square = share * share
+        total += sums * torch.stack([square, square * share, square * square])
+    return total
+
+
 def _forward(
     plan: ChainPlan, backend: Backend, networks: range, dtype: torch.dtype, separations: Separations | None
 ) -> Trace:
@@ -107,6 +125,9 @@ def _forward(
     for index, layer in enumerate(layers):
         for_mixing = index == last and needs_fourth_powers(plan.ending)
         for_orthogonal_readout = index > last and not chain.weight_law.independent
+        tile_sums: list[_Tile] = []
+        if index > last and keeps_share_sums(plan.ensemble):
+            tiles = _with_share_sums(tiles, backend, tile_sums)
         hidden = separations if index else None  # the inputs themselves were compared beforehand
         incoming = _Incoming(tiles, backend, hidden, fourth_powers=for_mixing or for_orthogonal_readout)
         # Going on from here, and not starting again, keeps the choice from depending on what is yet to be drawn.
@@ -123,7 +144,8 @@ def _forward(
             raise NeedsFloat64
         if index >= last or not in_range:
             fourth = None if incoming.fourth is None else _kept(incoming.fourth, backend)
-            trace.enter(index, _kept(incoming.norm, backend), fourth, checked=in_range)
+            shares = _kept(_of_the_whole_layer(tile_sums, incoming.norm), backend) if tile_sums else None
+            trace.enter(index, _kept(incoming.norm, backend), fourth, shares, checked=in_range)
         probed = index == last and not has_exact_mixing(plan.ending)
         q = layer.weight_variance * incoming.norm + layer.bias_variance if probed or ties else None
         if q is not None and ties:

@@ -9,13 +9,13 @@ from gmdist.sampling.trace import Sums, Trace
 
 
 class ChainTrace(Trace):
-    def enter(self, index: int, norm: Any, root_fourth: Any, *, checked: bool = False) -> None:
-        """Note Σh² and √Σh⁴ of what enters an affine map, and which networks have left float64's range."""
+    def enter(self, index: int, norm: Any, root_fourth: Any, shares: Any = None, *, checked: bool = False) -> None:
+        """Note the `Sums` of what enters an affine map, and which networks have left float64's range."""
         layers = self.ensemble.architecture.affines
         if index == len(layers) - 2:
             self.before_last = Sums(norm, root_fourth)
         elif index == len(layers) - 1:
-            self.before_readout = Sums(norm, root_fourth)
+            self.before_readout = Sums(norm, root_fourth, shares)
         if checked:
             return
         layer, (low, high) = layers[index], FLOAT64_NORMS

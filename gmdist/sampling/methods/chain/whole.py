@@ -31,9 +31,10 @@ from gmdist.runtime.lanes import (
 from gmdist.sampling.backends.cpu.activations import compiled_activation, compiled_probe
 from gmdist.sampling.backends.cpu.generator import Normal, Rademacher, compiled_law, next_pair, next_word
 from gmdist.sampling.backends.cpu.products import aligned, start_stream, two_units
-from gmdist.sampling.backends.cpu.sums import any_outside, root_fourth, squared_norm, without_tie
+from gmdist.sampling.backends.cpu.sums import any_outside, root_fourth, squared_norm, store_share_sums, without_tie
 from gmdist.sampling.methods.chain.plan import ChainPlan
 from gmdist.sampling.methods.chain.trace import ChainTrace
+from gmdist.sampling.observables import SHARE_SUMS, keeps_share_sums
 from gmdist.sampling.probe import NO_SLOPES, Probe, slopes_for
 from gmdist.sampling.trace import Trace
 from gmdist.theory.mixing import has_exact_mixing, needs_fourth_powers
@@ -107,10 +108,12 @@ def _networks(
     norms: np.ndarray,
     firsts: np.ndarray,
     for_mixing: np.ndarray,
+    shares: np.ndarray,
 ) -> None:
     """For each map (width, Std w, Std b): Σh² of what enters it, and its first unit. No `x` means a redrawn one.
 
     An activation is its callback, or 0 and its two sides. What V needs is a probe's callback and units, or √Σh⁴.
+    `shares` gets the last hidden layer's SHARE_SUMS, unless it is empty.
     """
     (activate, left, right), (probe, probe_units, fourth_powers) = activation, mixing
     count, last = norms.shape[2], len(layers) - 2
@@ -132,6 +135,8 @@ def _networks(
             store(norms, index * count + network, norm)
             if fourth_powers and index == last:
                 store(for_mixing, _ROOT_FOURTH * count + network, root_fourth(h, 0, LANES, rows, norm))
+            if len(shares) and index > last:
+                store_share_sums(h, 0, LANES, rows, norm, shares, network)
             if gaussian:
                 rows = 1
                 store(h, 0, convert(sqrt(norm), x.dtype))
@@ -186,6 +191,7 @@ class FusedNetworks:
             chain.weight_law.rotation_invariant,
             TIE if plan.drops_ties else 0.0,
         )
+        self._share_sums = len(SHARE_SUMS) if keeps_share_sums(plan.ensemble) else 0
         self._in_type = cache(self._arguments_in)
 
     def _arguments_in(self, dtype: type) -> tuple[Any, ...]:
@@ -201,7 +207,8 @@ class FusedNetworks:
 
     def _run(self, networks: range, dtype: type) -> list[np.ndarray]:
         plan, maps = self._plan, len(self._plan.layers)
-        arrays = [np.empty((rows, 1, len(networks))) for rows in (maps, maps if plan.ensemble.by_layer else 1, 3)]
+        sizes = maps, maps if plan.ensemble.by_layer else 1, 3, self._share_sums
+        arrays = [np.empty((rows, 1, len(networks))) for rows in sizes]
         _networks(*self._in_type(dtype), (*plan.ensemble.key_words, networks.start, 0, 0, _STREAM), *arrays)
         return arrays
 
@@ -209,16 +216,16 @@ class FusedNetworks:
         """A block's first networks, in whole lanes. None depends on those after it."""
         plan, last = self._plan, self._plan.chain.depth - 1
         low, high = FLOAT32_NORMS
-        norms, firsts, for_mixing = self._run(networks, np.float32 if plan.suits_float32 else np.float64)
+        norms, firsts, for_mixing, shares = self._run(networks, np.float32 if plan.suits_float32 else np.float64)
         in_range = plan.ensemble.is_moderate and not any_outside(norms, low, high)
         if plan.suits_float32 and not in_range:  # the networks that left float32's range take their float64 values
             kept = ((norms == 0) | ((norms >= low) & (norms < high))).all(axis=0)
-            pairs = zip((norms, firsts, for_mixing), self._run(networks, np.float64), strict=True)
-            norms, firsts, for_mixing = (np.where(kept, single, double) for single, double in pairs)
+            pairs = zip((norms, firsts, for_mixing, shares), self._run(networks, np.float64), strict=True)
+            norms, firsts, for_mixing, shares = (np.where(kept, single, double) for single, double in pairs)
         trace = ChainTrace(plan.ensemble)
         for index in range(last if in_range else 0, last + 2):
             fourth = for_mixing[_ROOT_FOURTH] if self._fourth_powers and index == last else None
-            trace.enter(index, norms[index], fourth, checked=in_range)
+            trace.enter(index, norms[index], fourth, shares if len(shares) else None, checked=in_range)
         if self._probed:
             trace.probe = Probe(plan.probe_units, for_mixing[_MEAN], for_mixing[_SCATTER])
         trace.preactivations, trace.output = list(firsts[:-1]), firsts[-1:]

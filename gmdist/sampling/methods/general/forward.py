@@ -16,6 +16,7 @@ from gmdist.sampling.gaps import NeedsFloat64
 from gmdist.sampling.methods.general.layout import as_units
 from gmdist.sampling.methods.general.precision import Precision
 from gmdist.sampling.methods.general.run import SampledRun
+from gmdist.sampling.observables import keeps_share_sums
 from gmdist.sampling.probe import Probe, probe_units, slopes_for
 from gmdist.sampling.trace import Sums, Trace
 from gmdist.theory.mixing import has_exact_mixing, needs_fourth_powers
@@ -39,7 +40,8 @@ def _forward(ensemble: Ensemble, backend: Backend, networks: range, dtype: torch
         if ending and index == len(steps) - 3:
             trace.before_last = _sums(backend, h, fourth_powers=needs_fourth_powers(ending))
         if architecture.readout and index == len(steps) - 1:
-            trace.before_readout = _sums(backend, h, fourth_powers=bool(ending and ending.has_dependent_units))
+            for_pairs = bool(ending and ending.has_dependent_units)
+            trace.before_readout = _sums(backend, h, fourth_powers=for_pairs, shares=keeps_share_sums(ensemble))
         if ending and index == len(steps) - 3 and not has_exact_mixing(ending):
             h, trace.probe = _probed(run, step, h, ending, probe_units(architecture))
         else:
@@ -53,10 +55,14 @@ def _forward(ensemble: Ensemble, backend: Backend, networks: range, dtype: torch
     return trace
 
 
-def _sums(backend: Backend, h: Tensor, *, fourth_powers: bool) -> Sums:
+def _sums(backend: Backend, h: Tensor, *, fourth_powers: bool, shares: bool = False) -> Sums:
     units = as_units(h)
     norms = backend.squared_norms(units)
-    return Sums(_on_host(norms), _on_host(backend.root_fourths(units, norms)) if fourth_powers else None)
+    return Sums(
+        _on_host(norms),
+        _on_host(backend.root_fourths(units, norms)) if fourth_powers else None,
+        _on_host(backend.share_sums(units, norms)) if shares else None,
+    )
 
 
 def _probed(run: SampledRun, step: Step, h: Tensor, ending: Ending, units: int) -> tuple[Tensor, Probe]:

@@ -1,0 +1,177 @@
+"""The output's characteristic function given the last hidden layer, for any law of the readout's weights.
+
+Its mean over networks has far less noise than that of exp(itY). All that it needs of the layer is U and, for
+weights that are neither normal nor orthogonal, SHARE_SUMS.
+"""
+
+from __future__ import annotations
+
+import math
+from functools import lru_cache
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from gmdist.network import Affine, Law
+from gmdist.network.quadrature import characteristic_function, law_rule
+from gmdist.sampling.observables import SHARE_SUMS
+from gmdist.summary.declaration import PER_INPUT, Sums, once
+from gmdist.summary.mixing import READOUT_BINS
+
+if TYPE_CHECKING:
+    from gmdist.stats.shares import TwoSizes
+    from gmdist.stats.weighted_sums import Series
+    from gmdist.summary.site import Part, Site
+
+#: What the share sums leave open is worked out for one draw in this many, or for all of a small sample.
+_ONE_IN, _FEW_DRAWS = 16, 4000
+#: How many of the terms that a series leaves out stand for them all.
+_TERMS_IN_DOUBT = 2
+#: Over √n, about the noise that the outputs' own characteristic function has in an MMD.
+_NOISE_OF_OUTPUTS = 0.2
+
+
+def readout_characteristic(
+    readout: Affine, t: np.ndarray, variance: np.ndarray, shares: tuple[np.ndarray, ...] = ()
+) -> np.ndarray:
+    """E[exp(itY) | the last hidden layer] over (network, t), with the bias. It is real, since every law is symmetric.
+
+    `variance` is each network's `readout_variance`, and `shares` its SHARE_SUMS, if the law needs them. The result is
+    exact for a Gaussian readout. Otherwise its error falls fast as the layer widens: see docs/statistics.md.
+    """
+    from gmdist.stats.shares import TwoSizes
+    from gmdist.stats.weighted_sums import product_sums
+
+    law, s = readout.laws.weight_law, t**2 / 2
+    bias = characteristic_function(readout.laws.bias_law, t * math.sqrt(readout.bias_variance))
+    if readout.is_gaussian:
+        return np.asarray(np.exp(-np.outer(variance, s)) * bias)
+    sizes = TwoSizes.typical(shares) if law.independent else _one_unit(len(variance))
+    if law.gaussian_scales:
+        return np.asarray(product_sums(_slack(law), sizes, variance, s, np.arange(len(variance)), len(variance)) * bias)
+    x = np.maximum(-np.outer(s, variance), -1e3)  # beyond this the result is 0, and the powers might overflow
+    series = np.polynomial.polynomial.polyval(x, _series(readout, sizes).coefficients(np.ones(len(variance))), False)
+    return np.asarray((np.exp(x) * series).T * bias)
+
+
+@lru_cache(maxsize=32)
+def _slack(law: Law) -> np.ndarray:
+    from gmdist.stats.weighted_sums import slack_table
+
+    assert law.gaussian_scales is not None
+    return slack_table(*law.gaussian_scales())
+
+
+@lru_cache(maxsize=256)
+def _factors(law: Law, span: int, further_terms: int) -> np.ndarray:
+    """A row of an orthogonal matrix is uniform on a sphere in `span` dimensions, so W h is as one unit's term."""
+    from gmdist.stats.weighted_sums import TERMS, log_series
+
+    count = TERMS + further_terms
+    if not law.independent:
+        return log_series(np.cumprod([1.0, *((2 * k + 1) * span / (span + 2 * k) for k in range(count - 1))]))
+    nodes, weights = law_rule(law, 0.04)
+    return log_series(weights @ np.vander(nodes**2, count, increasing=True))
+
+
+def _series(readout: Affine, sizes: TwoSizes, further_terms: int = 0) -> Series:
+    from gmdist.stats.weighted_sums import Series
+
+    law = readout.laws.weight_law
+    return Series(_factors(law, 0 if law.independent else max(readout.fan_in, readout.width), further_terms), sizes)
+
+
+def _one_unit(count: int) -> TwoSizes:
+    from gmdist.stats.shares import TwoSizes
+
+    ones = np.ones(count)
+    return TwoSizes((ones, ones, ones), np.zeros(count), ones)
+
+
+def share_sums(part: Part) -> tuple[np.ndarray, ...] | None:
+    return tuple(part.values[name] for name in SHARE_SUMS) if all(map(part.at.has_finite, SHARE_SUMS)) else None
+
+
+class TransformSums(NamedTuple):
+    """Of the characteristic function of the output less its bias, at FREQUENCIES over `reference_std`."""
+
+    #: Over (fold, t).
+    values: np.ndarray
+    #: Over (cause, t): how far the total moves for each of the things that it leaves out.
+    doubts: np.ndarray
+
+
+def reference_std(at: Site) -> float:
+    """The output's standard deviation, as all the draws' U give it."""
+    assert at.subject.architecture.readout is not None
+    return math.sqrt(at.extent("readout_variance").mean + at.subject.architecture.readout.bias_variance)
+
+
+def _transform_sums(part: Part) -> TransformSums | None:
+    from gmdist.stats.jackknife import FOLDS
+    from gmdist.stats.scale_mixture import FREQUENCIES, series_terms
+    from gmdist.stats.shares import TwoSizes
+    from gmdist.stats.weighted_sums import TERMS, product_sums
+
+    at, extent, shares = part.at, part.at.extent("readout_variance"), share_sums(part)
+    readout = at.subject.architecture.readout
+    assert readout is not None
+    law = readout.laws.weight_law
+    if readout.is_gaussian or not extent.mean or (law.independent and shares is None):
+        return None
+    v, highest = part.values["readout_variance"] / extent.mean, extent.high / extent.mean
+    s = FREQUENCIES**2 / 2 * (extent.mean / reference_std(at) ** 2)
+    sizes = TwoSizes.typical(shares) if shares and law.independent else _one_unit(len(v))
+
+    step = _ONE_IN if at.count > _FEW_DRAWS else 1
+    some = slice(-part.start % step, None, step)
+    few_v, few_shares = v[some].copy(), tuple(each[some].copy() for each in sizes.sums)
+    ends, as_one = (TwoSizes.typical(few_shares), TwoSizes.extreme(few_shares)), np.zeros(len(few_v), np.uint8)
+    if law.gaussian_scales:
+        typical, extreme = (product_sums(_slack(law), each, few_v, s, as_one, 1) for each in ends)
+        return TransformSums(product_sums(_slack(law), sizes, v, s, part.folds, FOLDS), (extreme - typical) * step)
+    terms = series_terms(highest, TERMS + _TERMS_IN_DOUBT, s)
+    typical, extreme = (_series(readout, each, _TERMS_IN_DOUBT).in_bins(few_v, highest, as_one, 1)[0] for each in ends)
+    between = np.tensordot((extreme - typical)[:, :TERMS], terms[:, :TERMS])
+    left_out = np.einsum("bk,bkt->kt", typical[:, TERMS:], terms[:, TERMS:])
+    table = _series(readout, sizes).in_bins(v, highest, part.folds, FOLDS)
+    return TransformSums(np.tensordot(table, terms[:, :TERMS]), np.vstack([between, left_out]) * step)
+
+
+#: None for a Gaussian readout, which has READOUT_BINS, and for draws that lack the sums that their law needs.
+READOUT_TRANSFORM = Sums(PER_INPUT, ("readout_variance",), _transform_sums)
+
+
+@once
+def transform_doubt(at: Site) -> np.ndarray | None:
+    """Over frequencies, what READOUT_TRANSFORM leaves open, as a standard error: two of them cover all of it."""
+    from gmdist.stats.scale_mixture import FREQUENCIES
+
+    if (sums := at.total(READOUT_TRANSFORM)) is None:
+        return None
+    return np.asarray(np.abs(sums.doubts).sum(axis=0) * np.abs(bias_transform(at, FREQUENCIES)) / (2 * at.count))
+
+
+def bias_transform(at: Site, t: np.ndarray) -> np.ndarray:
+    """Of the output's bias, in units of `reference_std`."""
+    readout = at.subject.architecture.readout
+    assert readout is not None
+    return characteristic_function(readout.laws.bias_law, t * (math.sqrt(readout.bias_variance) / reference_std(at)))
+
+
+def size_of(transform: np.ndarray) -> float:
+    """The MMD that a gap of this size at FREQUENCIES would make."""
+    from gmdist.stats.scale_mixture import frequency_weights
+
+    return math.sqrt(frequency_weights(np.ones(1))[0] @ transform**2)
+
+
+def follows_from_last_layer(at: Site) -> bool:
+    """Whether distances use the last hidden layer, and not the outputs. It needs READOUT_BINS and READOUT_TRANSFORM.
+
+    Where a few units dominate, the sums may leave more open than the outputs' noise would.
+    """
+    if at.total(READOUT_BINS) is not None:
+        return True
+    doubt = transform_doubt(at.input)
+    return doubt is not None and size_of(doubt) < _NOISE_OF_OUTPUTS / math.sqrt(at.count) / 2
