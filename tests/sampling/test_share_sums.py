@@ -21,7 +21,7 @@ def test_they_are_those_of_a_literal_layer(path, activation, monkeypatch):
     if path == "tiles":
         monkeypatch.setattr(ChainPlan, "tile", 64)
     if path == "general":
-        fields["layers"] = ["dense", activation, {"type": "dense", "weight_variance": 1.0}]
+        fields["layers"] = ["dense", activation, {"layer": "dense", "weight_variance": 1.0}]
     draws = gmdist.sample(Network(width=70, **fields, **({} if path == "general" else {"depth": 1})), 3000, inputs=[X])
     squares = ACTIVATIONS[activation](draw_law(np.random.default_rng(0), "uniform", (3000, 70, 2)) @ X) ** 2
     shares = squares / squares.sum(axis=1, keepdims=True)
