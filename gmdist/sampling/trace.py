@@ -7,7 +7,7 @@ import numpy as np
 from gmdist.network import Affine, Ending
 from gmdist.runtime.floats import LEAST_NORM
 from gmdist.sampling.ensemble import Ensemble
-from gmdist.sampling.observables import SHARE_SUMS
+from gmdist.sampling.observables import SHARE_SUMS, keeps_readout_variance
 from gmdist.sampling.probe import Probe
 from gmdist.theory.mixing import unit_power
 
@@ -54,6 +54,10 @@ class Trace:
         #: Over (unit, input, network).
         self.output: np.ndarray
         self.preactivations: list[np.ndarray] = []
+        #: For each of the ensemble's `kernel_steps`, over (input, input2, network).
+        self.kernels: dict[int, Any] = {}
+        #: `ntk` and `jacobian_norm`, if they are kept.
+        self.gradients: dict[str, np.ndarray] = {}
         self.before_last: Sums | None = None
         self.before_readout: Sums | None = None
         self.probe: Probe | None = None
@@ -68,7 +72,7 @@ class Trace:
             if spoilt is not None:
                 output = np.where(spoilt, np.nan, output)
         values = {"output": output[0] if len(output) == 1 else output}
-        if architecture.readout and self.before_readout:
+        if architecture.readout and self.before_readout and keeps_readout_variance(self.ensemble):
             values |= _of_the_readout(architecture.readout, self.before_readout)
         if architecture.ending and self.before_last:
             values |= self._of_the_mixture(architecture.ending, self.before_last)
@@ -76,7 +80,18 @@ class Trace:
                 values["mixing_variance"] = values["readout_variance"]
         if self.preactivations:
             values["preactivation"] = np.stack(self.preactivations)
-        return {name: array.T for name, array in values.items()}
+        if self.kernels:
+            values |= self._of_the_kernels()
+        return {name: array.T for name, array in (values | self.gradients).items()}
+
+    def _of_the_kernels(self) -> dict[str, np.ndarray]:
+        architecture, last = self.ensemble.architecture, max(self.kernels)
+        values = {"kernel": self.kernels[last]}
+        if architecture.ending:
+            values["preactivation_kernel"] = self.kernels[last - 2]
+        if self.ensemble.by_layer:
+            values["layer_kernel"] = np.stack([self.kernels[step] for step in architecture.hidden])
+        return values
 
     def _of_the_mixture(self, ending: Ending, sums: Sums) -> dict[str, np.ndarray]:
         last, gain = ending.last, ending.readout.laws.weight_variance

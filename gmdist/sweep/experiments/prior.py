@@ -94,6 +94,9 @@ class PriorExperiment:
         self._stored: Geometry | None = None
         self.axes, self.network_table = distinct(self._template.axes), self._template.fields
         self.identity = {"seed": spec.seed, "inputs": self._inputs.plain(), "by_layer": spec.by_layer}
+        self._keep = spec.keep
+        if spec.keep:  # a store that keeps nothing does not say so
+            self.identity["keep"] = list(spec.keep)
         self.description = self.identity | {"joint": spec.joint.model_dump(exclude_none=True)}
 
     @cached_property
@@ -114,7 +117,7 @@ class PriorExperiment:
         return frozenset(name for name, lacks in self._lacking.items() if cell is not None and lacks[cell])
 
     def cell(self, point: Point) -> PriorCell:
-        ensemble = Ensemble(self._template.at(point), self._inputs, self._seed, self._by_layer)
+        ensemble = Ensemble(self._template.at(point), self._inputs, self._seed, self._by_layer, self._keep)
         return PriorCell(replace(ensemble, left_out=self._left_out(point)), self._joint)
 
     def cell_identity(self, point: Point, network_table: Mapping[str, Any] | None = None) -> dict[str, Any]:
