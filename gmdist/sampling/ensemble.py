@@ -54,6 +54,10 @@ class Ensemble:
         return architecture
 
     @property
+    def is_a_finite_chain(self) -> bool:
+        return self.network.chain is not None and not self.network.has_infinite_layers
+
+    @property
     def keeps_gradients(self) -> bool:
         return "ntk" in self.keep or "jacobian_norm" in self.keep
 

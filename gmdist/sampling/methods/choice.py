@@ -13,9 +13,8 @@ from gmdist.sampling.methods.gradients.method import GradientMethod
 @lru_cache(maxsize=64)
 def method_for(ensemble: Ensemble) -> Method:
     """Raises GmdistError if the ensemble cannot be drawn, or not in bounded memory."""
-    network = ensemble.network
-    if network.has_infinite_layers and not ensemble.architecture.has_a_finite_hidden_layer:
+    if ensemble.network.has_infinite_layers and not ensemble.architecture.has_a_finite_hidden_layer:
         raise GmdistError("width: an infinite network cannot be sampled; give a finite width or widths")
     if ensemble.keeps_gradients:  # a chain's fast paths never hold the layers that a backward pass needs
         return GradientMethod(ensemble)
-    return ChainMethod(ensemble) if network.chain and not network.has_infinite_layers else GeneralMethod(ensemble)
+    return ChainMethod(ensemble) if ensemble.is_a_finite_chain else GeneralMethod(ensemble)

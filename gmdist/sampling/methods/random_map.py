@@ -45,13 +45,17 @@ class RandomMap:
         held = list(tiles)
         return (self._units(held, first) for first in range(0, self.layer.width, self.tile))
 
+    def whole(self, h: Tensor) -> Tensor:
+        """The same for a layer that is one tile."""
+        return self._units([h], 0)
+
     def in_one_tile(self, h: Tensor, taps: Tensor | None = None) -> Tensor:
         """I.i.d. weights, on the windows that any `taps` name, as in `Backend.convolve`.
 
         Every column is rounded in the same way, so equal ones stay equal even in a chaotic network.
         """
         if h.shape[1] == 1 and taps is None:
-            return self._units([h], 0)
+            return self.whole(h)
         z = self._empty(self.layer.width, h.shape[1] if taps is None else len(taps))
         scale = math.sqrt(self.layer.weight_variance)
         self.backend.convolve(self.weight_law, h.to(self.dtype), taps, scale, z, self.weights_address)
@@ -104,7 +108,7 @@ class RandomMap:
 
     @property
     def weights_address(self) -> Address:
-        """Of the weights that `in_one_tile` makes."""
+        """Of the weights that `whole` and `in_one_tile` make."""
         return self._address(Purpose.WEIGHTS, 0, 0)
 
     def normals(self, count: int, purpose: Purpose, tile: int = 0) -> Tensor:

@@ -1,7 +1,6 @@
 """The CPU's kernels, as a Backend."""
 
 import math
-import sys
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,13 +10,14 @@ from torch import Tensor
 from gmdist.network import Activation, Law
 from gmdist.runtime.lanes import LANES
 from gmdist.sampling.backends.base import FAR, Address, Backend, Nearest
-from gmdist.sampling.backends.cpu import attention, pairs, products, reflections, sums, transposes, windows
+from gmdist.sampling.backends.cpu import attention, grams, pairs, products, reflections, sums, windows
 from gmdist.sampling.backends.cpu.activations import compiled_activation, compiled_probe, run
 from gmdist.sampling.backends.cpu.generator import compiled_law
 from gmdist.sampling.probe import Probe
 
 #: From this size, the allocator maps fresh pages for every array.
 _HUGE_BYTES = 2**24
+_MOST_BY_GRAM = 32
 
 
 class FusedCpu(Backend):
@@ -52,33 +52,11 @@ class FusedCpu(Backend):
         return out
 
     def triangular_factor(self, h: Tensor) -> Tensor:
-        return _factor(h, h.new_empty(len(h), 0, h.shape[2]))
-
-    # Only the CPU has these three, which a backward pass needs.
-
-    def from_own_basis(self, h: Tensor, y: Tensor) -> Tensor:
-        """Q y, where Q is square and H = Q R for the R of `triangular_factor`. It may overwrite `y`."""
-        if h.dtype == y.dtype:
-            _factor(h, y := y.contiguous())
-            return y
-        peaks = y.abs().amax(0).clamp_(min=sys.float_info.min)  # so that `y` fits the type of `h`
-        return self.from_own_basis(h, (y / peaks).to(h.dtype)) * peaks
-
-    def transposed(
-        self, law: Law, delta: Tensor, scale: float, out: Tensor, address: Address, *, of_convolve: bool
-    ) -> None:
-        """Set `out` to scale · Wᵀ Δ, for the W of `convolve`, or of `multiply` at one input."""
-        arguments = compiled_law(law), _array(delta), scale, out.numpy(), tuple(address)
-        if delta.shape[1] == 1 and not of_convolve:
-            transposes.one_column(*arguments)
-        else:
-            transposes.many_columns(*arguments, (windows.TILE_UNITS if of_convolve else 2, len(out)))
-
-    def rotate_back(self, g: Tensor, delta: Tensor, scale: float, rows: int) -> Tensor:
-        """The transpose of `rotate` on that many rows. Further rows hold the rest of Δ, turned but not scaled."""
-        out = delta.new_empty(len(g), *delta.shape[1:])
-        reflections.rotate(_array(g), _array(delta), scale, out.numpy(), rows > len(delta))
-        return out
+        out, values = zero_factor(h), _array(h)
+        done = grams.triangular_factor(values, out) if may_go_by_gram(h) else 0
+        if done < h.shape[2]:
+            reflections.triangular_factor(values, out, np.empty((len(h), 0, h.shape[2]), values.dtype), done)
+        return torch.from_numpy(out)
 
     def activate(self, activation: Activation, z: Tensor) -> Tensor:
         if not activation.compiles:
@@ -105,8 +83,10 @@ class FusedCpu(Backend):
         return out
 
     def gram(self, h: Tensor) -> Tensor:
-        out = self.empty((h.shape[1], *h.shape[1:]), torch.float64).zero_()
-        sums.add_gram(_array(h), out.numpy())
+        if h.shape[1] == 1:
+            return self.squared_norms(h)[None]
+        out = self.empty((h.shape[1], *h.shape[1:]), torch.float64)
+        grams.gram(_array(h), out.numpy())
         return out
 
     def root_fourths(self, h: Tensor, norms: Tensor) -> Tensor:
@@ -133,10 +113,13 @@ class FusedCpu(Backend):
         return bool(sums.any_outside(values.numpy(), low, high))
 
 
-def _factor(h: Tensor, turned: Tensor) -> Tensor:
-    out = torch.zeros(min(h.shape[:2]), *h.shape[1:], dtype=torch.float64)
-    reflections.triangular_factor(_array(h), out.numpy(), turned.numpy())
-    return out
+def zero_factor(h: Tensor) -> np.ndarray:
+    return np.zeros((min(h.shape[:2]), *h.shape[1:]))
+
+
+def may_go_by_gram(h: Tensor) -> bool:
+    """A few columns of a tall layer are usually clear of each other, so the attempt is seldom wasted."""
+    return h.dtype == torch.float32 and h.shape[1] <= _MOST_BY_GRAM and len(h) >= 8 * h.shape[1]
 
 
 def _array(values: Tensor) -> np.ndarray:

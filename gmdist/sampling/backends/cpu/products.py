@@ -75,11 +75,37 @@ def one_input(law: Any, h: np.ndarray, scale: float, out: np.ndarray, address: A
 
 
 @inline
-def two_by_three(weights: np.ndarray, w: int, packed: np.ndarray, p: int, rows: int) -> Any:
-    """Two units at three inputs: as many float32 sums as fit in the registers. Float64 takes a unit at a time."""
+def triple_of(inputs: int, triple: int) -> tuple[int, int]:
+    """The first input of a triple, and how many it has. They are shared evenly, as 3 + 2 + 2 beats 3 + 3 + 1."""
+    triples = (inputs + 2) // 3
+    first = (triple * inputs) // triples
+    return first, (triple + 1) * inputs // triples - first
+
+
+@inline
+def pack_triples(h: np.ndarray, top: int, network: int, packed: np.ndarray, room: int, rows: int) -> None:
+    """Copy some rows of 16 networks to (triple, row, input of the triple), where each triple has `room` rows."""
+    _, inputs, networks = h.shape
+    for triple in range((inputs + 2) // 3):
+        first, count = triple_of(inputs, triple)
+        for i in range(count):
+            source = (top * inputs + first + i) * networks + network
+            copy_lanes(h, source, inputs * networks, packed, (triple * room * 3 + i) * LANES, 3 * LANES, rows)
+
+
+@inline
+def two_by_three(weights: np.ndarray, w: int, packed: np.ndarray, p: int, rows: int, count: int) -> Any:
+    """Two units at `count` inputs: as many float32 sums as fit in the registers. Float64 takes a unit at a time."""
     a0 = a1 = a2 = b0 = b1 = b2 = full(0.0, packed.dtype)
     if packed.itemsize == 8:
         return _one_by_three(weights, w, packed, p, rows), _one_by_three(weights, w + LANES, packed, p, rows)
+    if count < 3:
+        for row in range(rows):
+            a = convert(load(weights, w + 2 * row * LANES), packed.dtype)
+            b = convert(load(weights, w + (2 * row + 1) * LANES), packed.dtype)
+            x, y = load(packed, p + 3 * row * LANES), load(packed, p + (3 * row + 1) * LANES)
+            a0, b0, a1, b1 = a0 + a * x, b0 + b * x, a1 + a * y, b1 + b * y
+        return (a0, a1, a2), (b0, b1, b2)
     for row in range(rows):
         a = convert(load(weights, w + 2 * row * LANES), packed.dtype)
         b = convert(load(weights, w + (2 * row + 1) * LANES), packed.dtype)
@@ -113,11 +139,9 @@ def many_inputs(law: Any, h: np.ndarray, scale: float, out: np.ndarray, address:
     (fan_in, inputs, networks), width = h.shape, len(out)
     packed = aligned((inputs + 2) * fan_in * LANES, out.dtype)
     weights = aligned(UNITS_PER_STREAM * min(fan_in, ROWS_AT_ONCE) * LANES, float32)
-    scale *= law.unit
+    scale, triples = scale * law.unit, (inputs + 2) // 3
     for network in range(0, networks, LANES):
-        for i in range(inputs):
-            at = (i // 3 * fan_in * 3 + i % 3) * LANES
-            copy_lanes(h, i * networks + network, inputs * networks, packed, at, 3 * LANES, fan_in)
+        pack_triples(h, 0, network, packed, fan_in, fan_in)
         for group in range(0, width, UNITS_PER_STREAM):
             state = start_stream(address, network, group)
             units = min(UNITS_PER_STREAM, width - group)
@@ -127,12 +151,11 @@ def many_inputs(law: Any, h: np.ndarray, scale: float, out: np.ndarray, address:
                     state, first, second = next_pair(law, state)
                     store(weights, 2 * pair * LANES, first)
                     store(weights, (2 * pair + 1) * LANES, second)
-                for i in range(0, inputs, 3):
+                for triple in range(triples):
+                    (i, count), source = triple_of(inputs, triple), (triple * fan_in + top) * 3 * LANES
                     for unit in range(0, units, 2):
-                        even, odd = two_by_three(
-                            weights, unit * rows * LANES, packed, (i * fan_in + 3 * top) * LANES, rows
-                        )
+                        even, odd = two_by_three(weights, unit * rows * LANES, packed, source, rows, count)
                         offset = ((group + unit) * inputs + i) * networks + network
-                        _put_three(out, offset, even, scale, inputs - i, add or top > 0)
+                        _put_three(out, offset, even, scale, count, add or top > 0)
                         if unit + 1 < units:
-                            _put_three(out, offset + inputs * networks, odd, scale, inputs - i, add or top > 0)
+                            _put_three(out, offset + inputs * networks, odd, scale, count, add or top > 0)

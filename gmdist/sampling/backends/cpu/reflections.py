@@ -39,15 +39,15 @@ def _reflect(mirrors: np.ndarray, v: int, x: np.ndarray, at: int, rows: int, wan
 
 
 @kernel
-def triangular_factor(h: np.ndarray, out: np.ndarray, turned: np.ndarray) -> None:
-    """The R of H = QR, in float64, with no negative diagonal. `out` holds zeros.
+def triangular_factor(h: np.ndarray, out: np.ndarray, turned: np.ndarray, first: int) -> None:
+    """The R of H = QR, in float64, with no negative diagonal, from the `first` network on. `out` holds zeros.
 
     Any columns of `turned` are multiplied by the square Q. If H is singular then rounding chooses Q, so only the same
     machine code finds the Q that belongs to R.
     """
     (rows, inputs, networks), rank = h.shape, len(out)
     columns, signs = aligned((rank + 1) * rows * LANES, float64), aligned(rank * LANES, float64)
-    for network in range(0, networks, LANES):
+    for network in range(first, networks, LANES):
         for i in range(inputs):
             at = min(i, rank) * rows * LANES
             copy_lanes(h, i * networks + network, inputs * networks, columns, at, LANES, rows)

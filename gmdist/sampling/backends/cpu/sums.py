@@ -1,4 +1,4 @@
-"""What the CPU reads off a layer: its norms and products, whether they are in range, and its exact ties."""
+"""What the CPU reads off a layer: its norms, whether they are in range, and its exact ties."""
 
 from typing import Any
 
@@ -9,7 +9,6 @@ from gmdist.runtime.elementary import at_least, at_most
 from gmdist.runtime.floats import LEAST_NORM
 from gmdist.runtime.jit import inline, kernel
 from gmdist.runtime.lanes import LANES, absolute, any_above, convert, full, if_less, load, sqrt, store
-from gmdist.sampling.backends.cpu.products import ROWS_AT_ONCE, aligned, copy_lanes
 
 
 @inline
@@ -67,36 +66,6 @@ def squared_norms(h: np.ndarray, out: np.ndarray) -> None:
 def root_fourths(h: np.ndarray, norms: np.ndarray, out: np.ndarray) -> None:
     for column in range(0, out.size, LANES):
         store(out, column, root_fourth(h, column, out.size, len(h), load(norms, column)))
-
-
-@kernel
-def add_gram(h: np.ndarray, out: np.ndarray) -> None:
-    """Add Σ h hᵀ over units to a symmetric `out`, over (input, input2, network)."""
-    units, inputs, networks = h.shape
-    step = ROWS_AT_ONCE * LANES
-    packed = aligned((inputs + 1) * step, float64)
-    for top in range(0, units, ROWS_AT_ONCE):
-        rows = min(ROWS_AT_ONCE, units - top)
-        for network in range(0, networks, LANES):
-            for i in range(inputs):
-                copy_lanes(h, (top * inputs + i) * networks + network, inputs * networks, packed, i * step, LANES, rows)
-                for j in range(0, i + 1, 2):
-                    even = odd = full(0.0, float64)
-                    for row in range(0, rows * LANES, LANES):
-                        value = load(packed, i * step + row)
-                        even = even + value * load(packed, j * step + row)
-                        odd = odd + value * load(packed, (j + 1) * step + row)
-                    _add_both_ways(out, i, j, network, even)
-                    if j < i:
-                        _add_both_ways(out, i, j + 1, network, odd)
-
-
-@inline
-def _add_both_ways(out: np.ndarray, i: int, j: int, network: int, value: Any) -> None:
-    inputs, _, networks = out.shape
-    total = load(out, (i * inputs + j) * networks + network) + value
-    store(out, (i * inputs + j) * networks + network, total)
-    store(out, (j * inputs + i) * networks + network, total)
 
 
 @inline

@@ -12,7 +12,15 @@ from numpy import float32
 from gmdist.runtime.jit import inline, kernel
 from gmdist.runtime.lanes import LANES, convert, full, load, store
 from gmdist.sampling.backends.cpu.generator import next_pair
-from gmdist.sampling.backends.cpu.products import UNITS_PER_STREAM, aligned, copy_lanes, start_stream, two_by_three
+from gmdist.sampling.backends.cpu.products import (
+    UNITS_PER_STREAM,
+    aligned,
+    copy_lanes,
+    pack_triples,
+    start_stream,
+    triple_of,
+    two_by_three,
+)
 
 #: About this many weights of each network are kept while every column uses them.
 _WEIGHTS_AT_ONCE = 4096
@@ -74,9 +82,7 @@ def many_columns(law: Any, delta: np.ndarray, scale: float, out: np.ndarray, add
         sums[:] = 0
         for group in range(0, width, UNITS_PER_STREAM):
             state, own_units = start_stream(address, network, group), min(UNITS_PER_STREAM, width - group)
-            for i in range(columns):
-                at, source = (i // 3 * UNITS_PER_STREAM * 3 + i % 3) * LANES, (group * columns + i) * networks + network
-                copy_lanes(delta, source, columns * networks, packed, at, 3 * LANES, own_units)
+            pack_triples(delta, group, network, packed, UNITS_PER_STREAM, own_units)
             for top in range(0, fan_in, most_rows):
                 rows = min(most_rows, fan_in - top)
                 for first in range(0, own_units, most_units):
@@ -84,13 +90,15 @@ def many_columns(law: Any, delta: np.ndarray, scale: float, out: np.ndarray, add
                     made = (units + side_by_side - 1) // side_by_side * side_by_side
                     state = _make_patch(law, state, weights, made, rows, side_by_side)
                     for triple in range(triples):
-                        source = (triple * UNITS_PER_STREAM + first) * 3 * LANES
+                        source, count = (triple * UNITS_PER_STREAM + first) * 3 * LANES, triple_of(columns, triple)[1]
                         for row in range(0, rows, 2):
-                            even, odd = two_by_three(weights, row * made * LANES, packed, source, units)
+                            even, odd = two_by_three(weights, row * made * LANES, packed, source, units, count)
                             at = (triple * even_rows + top + row) * 3 * LANES
                             _add_three(sums, at, even)
                             _add_three(sums, at + 3 * LANES, odd)
-        for row in range(fan_in):
-            for i in range(columns):
-                value = load(sums, ((i // 3 * even_rows + row) * 3 + i % 3) * LANES)
-                store(out, (row * columns + i) * networks + network, value * scale)
+        for triple in range(triples):
+            first, count = triple_of(columns, triple)
+            for row in range(fan_in):
+                at, to = (triple * even_rows + row) * 3 * LANES, (row * columns + first) * networks + network
+                for i in range(count):
+                    store(out, to + i * networks, load(sums, at + i * LANES) * scale)

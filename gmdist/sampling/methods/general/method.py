@@ -66,15 +66,19 @@ class GeneralMethod:
         return Workload(total, total, 2 * by_weights > total, sum(values), held, len(affines), outputs)
 
     def blocks(self, device: str) -> Blocks:
-        """On the CPU a block's widest layer stays near the cache, and its work outweighs torch's own for each call."""
-        load, steps = self.workload(), self.ensemble.architecture.steps
         if device == "cpu":
-            widest = self._inputs * max(min(step.output_shape.size, self._values_held(step)) for step in steps)
-            fitting = 2**19 / widest, 2**22 / load.values_held, (1e7 + _WORK_PER_STEP * load.affine_maps) / load.work
+            size = self.cpu_block_size()
         else:
-            fitting = math.inf, 2**26 / load.values_held, 2e9 / load.work
-        size = work.block_size_within(min(10_000, *fitting))
+            load = self.workload()
+            size = work.block_size_within(min(10_000, 2**26 / load.values_held, 2e9 / load.work))
         return Blocks(size, size)
+
+    def cpu_block_size(self, work_factor: float = 1) -> int:
+        """A block's widest layer stays near the cache, and its work outweighs torch's own for each call."""
+        load, steps = self.workload(), self.ensemble.architecture.steps
+        widest = self._inputs * max(min(step.output_shape.size, self._values_held(step)) for step in steps)
+        most_work = work_factor * (1e7 + _WORK_PER_STEP * load.affine_maps)
+        return work.block_size_within(min(10_000, 2**19 / widest, 2**22 / load.values_held, most_work / load.work))
 
     def card_blocks(self) -> Blocks:
         return self.blocks("cuda")

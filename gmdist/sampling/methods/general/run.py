@@ -44,8 +44,11 @@ class SampledRun(Run):
         if affine.width == math.inf:
             return like(h, self._infinite_layer(affine, h))
         x = self._factor(h) if goes_by_factor(affine, len(h)) else as_columns(h)
-        z = like(h, draw.in_one_tile(x) if draw.weight_law.independent else draw.rotated(x))
+        z = like(h, self._independent(draw, x) if draw.weight_law.independent else draw.rotated(x))
         return _without_ties(z, affine, h.square().sum(2, keepdim=True)) if self._can_tie else z
+
+    def _independent(self, draw: RandomMap, x: Tensor) -> Tensor:
+        return draw.in_one_tile(x)
 
     def convolve(self, affine: Affine, h: Tensor, window: Window) -> Tensor:
         if goes_by_factor(affine, len(h)) or not affine.laws.weight_law.independent:

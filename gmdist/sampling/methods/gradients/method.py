@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 MAX_VALUES_TAPED = 2**24
 #: The work of a backward pass for one output, over that of the forward pass.
 _BACKWARD_WORK = 2
+#: How many times more work a chain's block may have than without gradients.
+_CHAIN_WORK = 5
 
 
 class GradientMethod(GeneralMethod):
@@ -56,9 +58,12 @@ class GradientMethod(GeneralMethod):
         return work.PER_PRODUCT * min(ntk_products(affine, self._inputs, self.ensemble.architecture.outputs))
 
     def blocks(self, device: str) -> Blocks:
-        """Those of the forward pass alone, so that it draws the same, unless they would hold too much."""
-        fitting = work.block_size_within(MAX_VALUES_TAPED / (self._taped * self.outputs_at_once))
-        size = min(fitting, GeneralMethod(self.ensemble).blocks("cpu").size)
+        """Those of the forward pass alone, so that it draws the same, unless they would hold too much.
+
+        A chain's draws are others anyway. It gets more work a block, since autograd adds to torch's own for each call.
+        """
+        forward = GeneralMethod(self.ensemble).cpu_block_size(_CHAIN_WORK if self.ensemble.is_a_finite_chain else 1)
+        size = min(forward, work.block_size_within(MAX_VALUES_TAPED / (self._taped * self.outputs_at_once)))
         return Blocks(size, size)
 
     def forward_on(self, device: str) -> Callable[[range], Trace]:

@@ -1,4 +1,4 @@
-"""A forward pass that remembers what the backward pass needs. It draws just what `SampledRun` does."""
+"""A forward pass that remembers what the backward pass needs."""
 
 from typing import Any, NamedTuple
 
@@ -19,6 +19,8 @@ class TapedMap(NamedTuple):
     #: If the backend read the windows of `h` itself.
     window: Window | None
     z: Tensor
+    #: At how many columns `Backend.multiply` made the weights; None if `convolve` did, which has another order.
+    multiplied: int | None
 
     def read(self) -> Tensor:
         """What the weights multiplied, over (input, network, fan-in, *positions)."""
@@ -28,6 +30,7 @@ class TapedMap(NamedTuple):
 class TapedRun(SampledRun):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
+        self._is_chain = self._ensemble.is_a_finite_chain
         #: In the order of the network's maps.
         self.maps: list[TapedMap] = []
         #: What entered each activation of finite width, with its ties and twins exact.
@@ -36,14 +39,19 @@ class TapedRun(SampledRun):
     def affine(self, affine: Affine, h: Tensor) -> Tensor:
         draw = self._random_map(affine, h.dtype)
         z = super().affine(affine, h)
-        self.maps.append(TapedMap(draw, h, None, z))
+        columns = len(h) * affine.uses
+        self.maps.append(TapedMap(draw, h, None, z, columns if columns == 1 or self._is_chain else None))
         return z
+
+    def _independent(self, draw: RandomMap, x: Tensor) -> Tensor:
+        """Other networks draw just what `SampledRun` does. A chain cannot anyway, so it takes the quicker kernel."""
+        return draw.whole(x) if self._is_chain else draw.in_one_tile(x)
 
     def convolve(self, affine: Affine, h: Tensor, window: Window) -> Tensor:
         draw = self._random_map(affine, h.dtype)
         z = super().convolve(affine, h, window)
         if len(self.maps) < self.maps_drawn:  # it did not go through `affine`
-            self.maps.append(TapedMap(draw, h, window, z))
+            self.maps.append(TapedMap(draw, h, window, z, None))
         return z
 
     def activate(self, activation: Activation, z: Tensor, shape: Shape) -> Tensor:

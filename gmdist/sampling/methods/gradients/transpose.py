@@ -15,38 +15,37 @@ import torch
 from torch import Tensor
 
 from gmdist.network import Affine
-from gmdist.sampling.backends.cpu.backend import FusedCpu
+from gmdist.sampling.backends.cpu.backward import from_own_basis, multiply_back, rotate_back, with_projection
 from gmdist.sampling.methods.general.layout import as_columns
 from gmdist.sampling.methods.general.maps import goes_by_factor
 from gmdist.sampling.methods.gradients.tape import TapedMap
-from gmdist.sampling.methods.random_map import RandomMap, thin_factor
+from gmdist.sampling.methods.random_map import thin_factor
 
 
 def transposed(taped: TapedMap, delta: Tensor, spare_index: int, *, is_only_pass: bool) -> Tensor:
     """`spare_index` names streams that no map of the network uses. Several passes must all see one W."""
     draw, affine = replace(taped.draw, dtype=delta.dtype), taped.draw.layer
-    backend, columns = draw.backend, len(taped.h) * affine.uses
-    assert isinstance(backend, FusedCpu)
     by_factor = goes_by_factor(affine, len(taped.h))
-    rank = columns if by_factor else affine.fan_in
+    rank = len(taped.h) * affine.uses if by_factor else affine.fan_in
+
+    def unseen(x: Tensor, width: int, gain: float) -> Tensor:
+        """A fresh map of the same law, with weights of variance gain / len(x)."""
+        layer = Affine(len(x), width, replace(affine.laws, weight_variance=gain, bias_variance=0.0))
+        fresh = replace(draw, index=spare_index, layer=layer)
+        if is_only_pass and goes_by_factor(layer, x.shape[1]):
+            x = thin_factor([x], draw.backend)
+        return fresh.whole(x) if draw.weight_law.independent else fresh.rotated(x)
+
     if draw.weight_law.independent:
-        seen, scale = backend.empty((rank, *delta.shape[1:]), delta.dtype), math.sqrt(affine.weight_variance)
-        of_convolve = columns > 1 or taped.window is not None  # as `in_one_tile` chose
-        backend.transposed(draw.weight_law, delta, scale, seen, draw.weights_address, of_convolve=of_convolve)
-        rest, gain = delta, affine.weight_variance * affine.width
-    else:
-        mirrors, scale = draw.mirrors(rank)
-        turned = backend.rotate_back(mirrors, delta, scale, rank)
-        seen, rest, gain = turned[:rank], turned[rank:], scale**2
+        seen, scale = draw.backend.empty((rank, *delta.shape[1:]), delta.dtype), math.sqrt(affine.weight_variance)
+        multiply_back(draw.weight_law, delta, scale, seen, draw.weights_address, taped.multiplied)
+        if not by_factor:
+            return seen
+        fresh = unseen(delta, affine.fan_in, affine.weight_variance * affine.width)
+        return with_projection(as_columns(taped.h), seen, fresh)
+    mirrors, scale = draw.mirrors(rank)
+    turned = rotate_back(mirrors, delta, scale, rank)
     if not by_factor:
-        return seen
-    laws = replace(affine.laws, weight_variance=gain, bias_variance=0.0)
-    unseen = replace(draw, index=spare_index, layer=Affine(len(rest), affine.fan_in - rank, laws))
-    in_basis = torch.cat([seen, _applied(unseen, rest, may_factor=is_only_pass)])
-    return backend.from_own_basis(as_columns(taped.h), in_basis)
-
-
-def _applied(draw: RandomMap, x: Tensor, *, may_factor: bool) -> Tensor:
-    if may_factor and goes_by_factor(draw.layer, x.shape[1]):
-        x = thin_factor([x], draw.backend)
-    return draw.in_one_tile(x) if draw.weight_law.independent else draw.rotated(x)
+        return turned[:rank]
+    rest = unseen(turned[rank:], affine.fan_in - rank, scale**2)
+    return from_own_basis(as_columns(taped.h), torch.cat([turned[:rank], rest]))
