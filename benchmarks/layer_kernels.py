@@ -20,6 +20,7 @@ import gmdist
 from benchmarks import layer_kernels_floor as floor
 from benchmarks.layer_kernels_cases import TUNED, UNTUNED
 from benchmarks.timing import duration, hardware, header, one_thread, ratio, row
+from gmdist.theory.kernels.layered import one_norm
 
 ROWS = (*TUNED, *UNTUNED)
 KINDS = ("nngp", "ntk")
@@ -57,7 +58,13 @@ def ours(case, kind, dtype, budget):
     kernel = partial(function, gmdist.Network(layers=case.layers), dtype=dtype, progress=False)
     x1, x2 = case.two_sets()
     kernel(x1[:4], x2[:16])  # compiles
-    pairs = case.inputs**2 if case.inputs else 64
+    if case.inputs:  # the kernel of one set with itself, as for training
+        kernel(x2[:1000])
+        one_norm._table.cache_clear()  # making the table is part of the work
+        start = time.process_time()
+        kernel(x1[: case.inputs])
+        return (time.process_time() - start) / case.inputs**2, kernel(x1[:1000], x2[:1000])[:4, :4]
+    pairs = 64
     while True:
         columns = min(16 * math.ceil(pairs**0.5 / 16), len(x1))
         rows = min(math.ceil(pairs / columns), len(x1))

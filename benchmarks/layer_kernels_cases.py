@@ -23,7 +23,7 @@ class Case:
     batches: tuple
     #: How closely the two sides must agree in float64. The peer's NTK is only that good where ReLU's inputs are equal.
     tolerance: float = 1e-6
-    #: The number of our inputs on each side, if the title states it.
+    #: The number of inputs, if the title states it. Their kernel is symmetric; the peer computes both halves.
     inputs: int | None = None
 
     def two_sets(self):
@@ -88,6 +88,7 @@ _HIDDEN = [*convs(2), {"layer": "global_avg_pool"}, dense(), RELU, dense()]
 _SMALL = (None, (3, 16, 16))
 
 UNTUNED = {
+    "unequal": Case("Dense, depth 20, unequal norms", _DENSE, None, (784,), (125, 250, 500, 1000, 2000)),
     "mnist": Case("Myrtle-5, 28 × 28", myrtle(2, 1, 1), *MNIST, (2, 4, 8)),
     "five": Case("Two 5 × 5 valid convs with pools, 28 × 28", _LENET, *MNIST, (2, 4, 8, 16)),
     "strides": Case("4 convs, two of stride 2, 28 × 28", _STRIDED, *MNIST, (2, 4, 8)),

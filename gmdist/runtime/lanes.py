@@ -17,15 +17,15 @@ LANES = 16
 
 
 class Lanes(types.Type):
-    def __init__(self, dtype: Any) -> None:
-        self.dtype = dtype
-        super().__init__(f"Lanes({dtype})")
+    def __init__(self, dtype: Any, count: int = LANES) -> None:
+        self.dtype, self.count = dtype, count
+        super().__init__(f"Lanes({dtype}, {count})")
 
 
 @register_model(Lanes)
 class _LanesModel(models.PrimitiveModel):
     def __init__(self, manager: Any, lanes: Lanes) -> None:
-        super().__init__(manager, lanes, ir.VectorType(manager.lookup(lanes.dtype).get_value_type(), LANES))
+        super().__init__(manager, lanes, ir.VectorType(manager.lookup(lanes.dtype).get_value_type(), lanes.count))
 
 
 def _spread(context: Any, builder: Any, value: Any, source: Any, lanes: Lanes) -> Any:
@@ -34,7 +34,7 @@ def _spread(context: Any, builder: Any, value: Any, source: Any, lanes: Lanes) -
         return value
     empty = ir.Constant(context.get_value_type(lanes), ir.Undefined)
     first = builder.insert_element(empty, context.cast(builder, value, source, lanes.dtype), ir.IntType(32)(0))
-    return builder.shuffle_vector(first, empty, ir.Constant(ir.VectorType(ir.IntType(32), LANES), None))
+    return builder.shuffle_vector(first, empty, ir.Constant(ir.VectorType(ir.IntType(32), lanes.count), None))
 
 
 def _define(operation: Callable[..., Any], on_integers: str | None, on_floats: str | None) -> None:
@@ -70,34 +70,43 @@ _define(operator.lshift, "shl", None)
 _define(operator.rshift, "lshr", None)
 
 
-def _address(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+def _address(context: Any, builder: Any, signature: Any, args: Any, lanes: Lanes) -> Any:
     array = context.make_array(signature.args[0])(context, builder, args[0])
-    vector = context.get_value_type(Lanes(signature.args[0].dtype))
-    return builder.bitcast(builder.gep(array.data, [args[1]]), vector.as_pointer())
+    return builder.bitcast(builder.gep(array.data, [args[1]]), context.get_value_type(lanes).as_pointer())
 
 
-@intrinsic
-def load(_: Any, array: Any, offset: Any) -> Any:
-    """The lanes that start at a flat offset of a contiguous array."""
+def load_and_full(count: Callable[[int], int]) -> tuple[Any, Any]:
+    """The two ways to make lanes. `count` gives their number from the bits of each."""
 
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.load(_address(context, builder, signature, args), align=4)
+    @intrinsic
+    def load(_: Any, array: Any, offset: Any) -> Any:
+        """The lanes that start at a flat offset of a contiguous array."""
+        lanes = Lanes(array.dtype, count(array.dtype.bitwidth))
 
-    return Lanes(array.dtype)(array, types.intp), generate
+        def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            return builder.load(_address(context, builder, signature, args, lanes), align=4)
+
+        return lanes(array, types.intp), generate
+
+    @intrinsic
+    def full(_: Any, value: Any, dtype: Any) -> Any:
+        lanes = Lanes(dtype.dtype, count(dtype.dtype.bitwidth))
+        return lanes(value, dtype), lambda context, builder, _, args: _spread(context, builder, args[0], value, lanes)
+
+    return load, full
+
+
+load, full = load_and_full(lambda bits: LANES)
 
 
 @intrinsic
 def store(_: Any, array: Any, offset: Any, value: Any) -> Any:
+    lanes = Lanes(array.dtype, getattr(value, "count", LANES))
+
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        builder.store(args[2], _address(context, builder, signature, args), align=4)
+        builder.store(args[2], _address(context, builder, signature, args, lanes), align=4)
 
-    return types.none(array, types.intp, Lanes(array.dtype)), generate
-
-
-@intrinsic
-def full(_: Any, value: Any, dtype: Any) -> Any:
-    lanes = Lanes(dtype.dtype)
-    return lanes(value, dtype), lambda context, builder, _, args: _spread(context, builder, args[0], value, lanes)
+    return types.none(array, types.intp, lanes), generate
 
 
 @intrinsic
@@ -114,7 +123,7 @@ def convert(_: Any, value: Any, dtype: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return getattr(builder, instruction)(args[0], context.get_value_type(signature.return_type))
 
-    return Lanes(target)(value, dtype), generate
+    return Lanes(target, value.count)(value, dtype), generate
 
 
 @intrinsic
@@ -124,16 +133,16 @@ def view(_: Any, value: Any, dtype: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.bitcast(args[0], context.get_value_type(signature.return_type))
 
-    return Lanes(dtype.dtype)(value, dtype), generate
+    return Lanes(dtype.dtype, value.count)(value, dtype), generate
 
 
 def _llvm_function(name: str) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        dtype = signature.return_type.dtype
+        dtype, count = signature.return_type.dtype, signature.return_type.count
         element = f"{'f' if isinstance(dtype, types.Float) else 'i'}{dtype.bitwidth}"
         kind = ir.FunctionType(args[0].type, [arg.type for arg in args])
         return builder.call(
-            cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}.v{LANES}{element}"), args
+            cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}.v{count}{element}"), args
         )
 
     if name == "copysign":
@@ -168,7 +177,7 @@ def if_less(_: Any, left: Any, right: Any, then: Any, otherwise: Any) -> Any:
 def any_above(_: Any, value: Any, bound: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         above = builder.fcmp_ordered(">", args[0], _spread(context, builder, args[1], bound, value))
-        return builder.icmp_unsigned("!=", builder.bitcast(above, ir.IntType(LANES)), ir.IntType(LANES)(0))
+        return builder.icmp_unsigned("!=", builder.bitcast(above, ir.IntType(value.count)), ir.IntType(value.count)(0))
 
     return types.boolean(value, bound), generate
 

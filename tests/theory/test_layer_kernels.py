@@ -13,6 +13,8 @@ import gmdist
 from gmdist import Network
 from gmdist.network import activations
 from gmdist.network.layers.base import KINDS
+from gmdist.theory.kernels import angles
+from gmdist.theory.kernels.kernel import Kernel
 from tests import reference
 from tests.literal_layer_kernels import RULES, literal_kernels, smooth
 from tests.pretend_cuda import pretend_cuda
@@ -292,3 +294,28 @@ def test_the_order_of_inputs_channels_and_axes_does_not_matter(name, kind, order
     expected = kernel(kind, network, x)[np.ix_(order, order)]
     found = kernel(kind, network, x[order][:, channels].swapaxes(2, 3))
     assert_close(found, expected, sizes_of(expected), TOLERANCE[kind, "float64"])
+
+
+@pytest.mark.parametrize("activation", ["relu", "tanh", "sign"])
+def test_the_table_of_angles_gives_what_the_layers_do(activation, monkeypatch):
+    block = {"layer": "residual", "branch": ["layer_norm", activation, "dense"]}
+    net = Network(width=7, bias_variance=0.1, layers=["dense", block, activation, "dense"])
+    x = np.random.default_rng(0).normal(size=(300, 5))
+    x[1], x[2] = x[0], -x[0]
+    x *= 3 / np.linalg.norm(x, axis=1, keepdims=True)
+
+    def kernels():
+        both = Kernel(net, "ntk", "standard").points(x).tiles(None)
+        return [
+            *both,
+            gmdist.ntk_kernel(net, x[:9], x),
+            gmdist.ntk_kernel(net, x[:9], 2 * x),
+            gmdist.nngp_kernel(net, x),
+        ]
+
+    expected, used = kernels(), []
+    monkeypatch.setattr("gmdist.theory.kernels.layered.one_norm._LEAST_ENTRIES", 1)
+    monkeypatch.setattr(angles, "look_up", lambda *given, real=angles.look_up: used.append(real(*given)))
+    for found, right in zip(kernels(), expected, strict=True):
+        assert np.abs(found - right).max() < 1e-9 * np.abs(right).max()
+    assert used or activation == "sign"

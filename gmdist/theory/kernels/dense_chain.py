@@ -6,6 +6,7 @@ K⁰ = σb² + σw² x·x′/d, and Kˡ = σb² + σw² E[φ(u)φ(v)] under Kˡ�
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,16 +15,13 @@ import torch
 from gmdist.errors import GmdistError
 from gmdist.network import Chain
 from gmdist.runtime.progress import Advance, no_progress
-from gmdist.runtime.threads import in_threads
-from gmdist.theory.kernels import cpu_loops, torch_loops
+from gmdist.theory.kernels import angles, torch_loops
 from gmdist.theory.kernels.correlation import Scales, mean_square, propagate
 
-_ROWS_AT_ONCE = 256
 #: The side of the tiles in which a card makes a whole kernel.
 _CARD_TILE = 2048
 #: Inputs of equal norm need the layers only at a table of angles, which pays from this many entries.
 _TABLE_FROM = 200_000
-_TABLE_ERROR = 1e-11
 _COSINES_AT_ONCE = 4096
 
 
@@ -83,21 +81,17 @@ class Points:
         return {name: value for name, value in vars(self).items() if name != "_uploaded"}
 
     def has_one_norm_with(self, other: Points) -> bool:
-        first = np.r_[self.scales.variances[0], other.scales.variances[0]]
-        return bool(np.ptp(first) <= 1e-13 * first[0] and first[0] > 0)
+        return angles.are_equal(np.r_[self.scales.variances[0], other.scales.variances[0]])
 
 
 def prepare(chain: Chain, x: np.ndarray, partners: int = 0) -> Points:
     """`partners` is how many other inputs each will be paired with."""
-    peak = np.maximum(np.maximum(x.max(axis=1), -x.min(axis=1)), 1e-300)
-    directions = x / peak[:, None]
-    norm = np.sqrt(np.einsum("ij,ij->i", directions, directions))
-    directions /= np.maximum(norm, 1e-300)[:, None]
+    directions, powers = angles.directions_and_powers(x)
     with np.errstate(over="ignore", invalid="ignore"):
-        scales = _scales(chain, (norm * peak) ** 2 / x.shape[1], norm > 0, x.shape[1])
+        scales = _scales(chain, powers, np.count_nonzero(directions, axis=1) > 0, x.shape[1])
     points = Points(chain, directions, scales)
     if len(x) * partners >= _TABLE_FROM and points.has_one_norm_with(points):
-        return Points(chain, directions, scales, _angle_table(points))
+        return Points(chain, directions, scales, angles.angle_table(partial(_at_cosines, points)))
     return points
 
 
@@ -132,17 +126,6 @@ def _at_cosines(points: Points, cosines: np.ndarray) -> np.ndarray:
     return np.concatenate(values).reshape(cosines.shape)
 
 
-def _angle_table(points: Points) -> np.ndarray:
-    """A cubic through four points of each interval. One that misses a fifth is NaN, and is not used."""
-    x, intervals = np.array([0, 0.25, 0.75, 1, 0.5]), cpu_loops.TABLE_INTERVALS
-    sizes = 1 - ((np.arange(intervals)[:, None] + x) / intervals) ** 2
-    values = _at_cosines(points, np.r_[sizes, -sizes])
-    powers = np.vander(x, 4, increasing=True)
-    table = np.ascontiguousarray(np.linalg.solve(powers[:4], values[:, :4].T).T)
-    table[np.abs(table @ powers[4] - values[:, 4]) > _TABLE_ERROR] = np.nan
-    return table
-
-
 def _table_for(rows: Points, columns: Points) -> np.ndarray | None:
     table = next((each.table for each in (rows, columns) if each.table is not None), None)
     return table if table is not None and rows.has_one_norm_with(columns) else None
@@ -158,27 +141,17 @@ def kernel_tile(rows: Points, columns: Points | None, device: str, threads: int 
 
 
 def _fill_on_cpu(out: np.ndarray, rows: Points, columns: Points | None, threads: int, advance: Advance) -> None:
-    symmetric = columns is None
-    columns = columns or rows
-    std, others_std = np.sqrt(rows.variance), np.sqrt(columns.variance)
-    table = _table_for(rows, columns)
+    others = columns or rows
+    table = _table_for(rows, others)
 
-    def fill(start: int) -> None:
-        stop = min(start + _ROWS_AT_ONCE, len(rows))
-        end = stop if symmetric else len(columns)
-        c = rows.directions[start:stop] @ columns.directions[:end].T
+    def correlate(c: np.ndarray, down: slice, across: slice) -> None:
         if table is None:
-            propagate(rows.chain.nonlinearity, torch.from_numpy(c), rows.scales[start:stop], columns.scales[:end])
+            propagate(rows.chain.nonlinearity, torch.from_numpy(c), rows.scales[down], others.scales[across])
         else:
-            missed = cpu_loops.look_up(c, table)
-            if missed.any():
-                c[missed] = _at_cosines(rows, c[missed])
-        cpu_loops.place(c, std, others_std, out, start, symmetric)
-        advance(len(c) * (end - (len(c) - 1) / 2 if symmetric else end))
+            angles.look_up(c, table, partial(_at_cosines, rows))
 
-    in_threads(fill, range(0, len(rows), _ROWS_AT_ONCE)[::-1], threads)  # a triangle's longest rows go first
-    if symmetric:
-        np.fill_diagonal(out, rows.variance)
+    target = angles.Target(out, correlate, rows.variance, others.variance)
+    angles.fill_from_cosines([target], rows.directions, columns.directions if columns else None, threads, advance)
 
 
 def _tile_on_card(rows: Points, columns: Points, device: str, *, symmetric: bool) -> torch.Tensor:

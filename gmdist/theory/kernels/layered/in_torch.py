@@ -38,11 +38,11 @@ class TorchPass:
         self._values: dict[int, Tensor] = {}
         self._are_equal = rows.names[:, None] == self._as_column(columns.names)
 
-    def outputs(self) -> Tensor:
-        """Over (output and its pairs, kind, row, column), in the kernels' true units."""
+    def outputs(self, gram: Tensor | None = None) -> Tensor:
+        """Over (output and its pairs, kind, row, column), in true units. `gram` replaces the first value."""
         found = {}
         for index in self._frames:
-            self.step(index)
+            self.step(index, None if index else gram)
             if index in self._program.outputs:
                 found[index] = self._values[index].flatten(0, 1)
         units = self._outer(self._rows.units.T, self._columns.units.T)

@@ -10,6 +10,7 @@ import torch
 from gmdist.runtime.progress import Advance, no_progress
 from gmdist.runtime.threads import default_threads
 from gmdist.theory.kernels.layered.blocks import Blocks
+from gmdist.theory.kernels.layered.one_norm import fill_by_angle
 from gmdist.theory.kernels.layered.program import Program
 from gmdist.theory.kernels.layered.rules import Request, write_program
 
@@ -49,10 +50,10 @@ class LayeredPoints:
 
     def fill(self, out: Any, columns: "LayeredPoints | None", device: str, threads: int, advance: Advance) -> None:
         """`out` is over (output, kind, row, column), and may lack the first of the kinds."""
-        blocks = self._blocks(out.shape[1], device, threads, advance).between(
-            self.x, None if columns is None else columns.x
-        )
-        for down, across, values in blocks:
+        others = None if columns is None else columns.x
+        if device == "cpu" and fill_by_angle(out, self.program, self.x, others, threads, advance):
+            return
+        for down, across, values in self._blocks(out.shape[1], device, threads, advance).between(self.x, others):
             if isinstance(out, np.ndarray) and isinstance(values, torch.Tensor):
                 values = values.cpu().numpy()
             out[:, :, down, across] = values

@@ -10,9 +10,10 @@ from numpy.polynomial import Chebyshev, Polynomial
 
 from gmdist.runtime.elementary import at_least, at_most
 from gmdist.runtime.jit import INLINE, borrowing_kernel, inline
-from gmdist.runtime.lanes import absolute, copy_sign, full, if_less, sqrt
+from gmdist.runtime.lanes import absolute, any_above, copy_sign, if_less, sqrt
 from gmdist.theory.kernels import cpu_loops, hermite
 from gmdist.theory.kernels.layered.cpu.lookup import (
+    as_one_row,
     entry_scales,
     get,
     of_column,
@@ -22,6 +23,7 @@ from gmdist.theory.kernels.layered.cpu.lookup import (
     row_scales,
     shared_product,
 )
+from gmdist.theory.kernels.layered.cpu.width import full
 
 #: `cpu_loops.SAME`, for float32.
 SAME_IN_FLOAT32 = 5e-7
@@ -57,12 +59,15 @@ _arcsine = _fitted(lambda square: np.arcsin(np.sqrt(square)) / np.sqrt(square), 
 
 
 @inline
-def _polynomial(x: Any, coefficients: Any) -> Any:
-    """By Horner's rule in x², for the even and the odd terms apart, since one chain would wait on each step."""
+def _polynomial(x: Any, coefficients: Any, factor: Any) -> Any:
+    """By Horner's rule in x², for the even and the odd terms apart, since one chain would wait on each step.
+
+    It is multiplied by `factor`, at no cost: the compiler scales the coefficients before the loop that calls this.
+    """
     square, last = x * x, len(coefficients) - 1
-    even, odd = full(coefficients[last - 1], x.dtype), full(coefficients[last], x.dtype)
+    even, odd = (full(coefficients[last - 1] * factor, x.dtype), full(coefficients[last] * factor, x.dtype))
     for k in range(last - 2, 0, -2):
-        even, odd = even * square + coefficients[k - 1], odd * square + coefficients[k]
+        even, odd = even * square + coefficients[k - 1] * factor, odd * square + coefficients[k] * factor
     return odd * x + even
 
 
@@ -86,24 +91,46 @@ def _correlation(arena: Any, entry: Any, sides: Any, p: Any, q: Any, snapping: A
     return c, if_less(at_equal_positions if p == q + row_start else usual, size, 1.0, size)
 
 
+@inline
+def _arc_cosine_row(
+    arena: Any, tables: Any, sides: Any, plane: Any, i: Any, snapping: Any, shape: Any, has_ntk: bool
+) -> None:
+    """In two passes, since the CPU cannot look far enough ahead to overlap the entries of one long formula."""
+    (opposite, kink), row = shape, row_scales(tables, sides, plane, i, 2)
+    slope = shared_product(sides, i, plane.start - 1)
+    source, target = plane.source + i * plane.pitch, plane.target + i * plane.pitch
+    for j in range(plane.width):
+        p, q = entry_scales(tables, plane, row, j, 2)
+        c, size = _correlation(arena, source + j, sides, p, q, snapping)
+        put(arena, plane.pitch + j, 1.0 - size)
+        put(arena, target + j, c)
+    for j in range(plane.width):
+        p, q = entry_scales(tables, plane, row, j, 2)
+        c, u = get(arena, target + j), get(arena, plane.pitch + j)
+        root, side = sqrt(u), if_less(c, 0.0, opposite, 1.0)
+        after = (side - side * u) + root * u * _polynomial(u, _remainder(u), kink)
+        put(arena, target + j, after * product(sides, p + 1, q + 1))
+        if has_ntk:  # the derivative of that in c
+            slopes = (side - root * _polynomial(u, _angle(u), kink)) * if_less(c, 0.0, 0.0 - slope, slope)
+            put(arena, target + j + plane.to_ntk, get(arena, source + j + plane.to_ntk) * slopes)
+
+
 @borrowing_kernel
 def arc_cosine(arena: Any, tables: Any, sides: Any, plane: Any, opposite: float, kink: float) -> None:
-    """(inverse, size), and one slope before the first position. `cpu_loops` has the formula's source."""
-    if_negative, weight = full(opposite, arena.dtype), full(kink, arena.dtype)
+    """(inverse, size), and one slope before the first position. `cpu_loops` has the formula's source.
+
+    Most of the time is spent here, so the usual case is compiled apart, with no choice left in its loop: one row
+    against columns that all differ from it.
+    """
+    shape, one_row = (opposite, kink), as_one_row(sides)
     for i in range(plane.height):
-        row, snapping = row_scales(tables, sides, plane, i, 2), _snapping(sides, i)
-        slope = shared_product(sides, i, plane.start - 1)
-        source, target = plane.source + i * plane.pitch, plane.target + i * plane.pitch
-        for j in range(plane.width):
-            p, q = entry_scales(tables, plane, row, j, 2)
-            c, size = _correlation(arena, source + j, sides, p, q, snapping)
-            u, side = 1.0 - size, if_less(c, 0.0, if_negative, 1.0)
-            root = sqrt(u) * weight
-            after = side * size + root * u * _polynomial(u, _remainder(u))
-            put(arena, target + j, after * product(sides, p + 1, q + 1))
-            if plane.to_ntk:  # the derivative of that in c
-                slopes = (side - root * _polynomial(u, _angle(u))) * if_less(c, 0.0, 0.0 - slope, slope)
-                put(arena, target + j + plane.to_ntk, get(arena, source + j + plane.to_ntk) * slopes)
+        snapping = at_equal_positions, usual, _ = _snapping(sides, i)
+        if not sides.is_one_row or any_above(usual - at_equal_positions, 0.0):
+            _arc_cosine_row(arena, tables, sides, plane, i, snapping, shape, plane.to_ntk > 0)
+        elif plane.to_ntk:
+            _arc_cosine_row(arena, tables, one_row, plane, i, (usual, usual, 0), shape, True)
+        else:
+            _arc_cosine_row(arena, tables, one_row, plane, i, (usual, usual, 0), shape, False)
 
 
 @borrowing_kernel
@@ -116,7 +143,7 @@ def step(arena: Any, tables: Any, sides: Any, plane: Any, opposite: float) -> No
             p, q = entry_scales(tables, plane, row, j, 2)
             c, size = _correlation(arena, source + j, sides, p, q, snapping)
             u = 1.0 - size
-            fall = sqrt(u) * _polynomial(u, _angle(u)) * ((1 - opposite) / math.pi)
+            fall = sqrt(u) * _polynomial(u, _angle(u), (1 - opposite) / math.pi)
             put(arena, target + j, if_less(c, 0.0, fall + opposite, 1.0 - fall) * product(sides, p + 1, q + 1))
             if plane.to_ntk:
                 put(arena, target + j + plane.to_ntk, full(0.0, arena.dtype))
@@ -127,7 +154,7 @@ def _arcsine_ratio(x: Any) -> Any:
     """asin(x) / x. Past a half, asin |x| = π/2 − 2 asin √((1 − |x|) / 2)."""
     size = at_most(absolute(x), 1.0)
     square = if_less(size, 0.5, size * size, 0.5 - 0.5 * size)
-    ratio = _polynomial(square, _arcsine(x))
+    ratio = _polynomial(square, _arcsine(x), 1.0)
     return if_less(size, 0.5, ratio, (math.pi / 2 - 2.0 * sqrt(square) * ratio) / size)
 
 

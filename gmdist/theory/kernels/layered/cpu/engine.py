@@ -7,7 +7,6 @@ from functools import partial
 import numpy as np
 
 from gmdist.runtime.jit import kernel
-from gmdist.runtime.lanes import LANES
 from gmdist.runtime.memory import require_memory
 from gmdist.runtime.progress import Advance
 from gmdist.runtime.threads import in_threads
@@ -15,6 +14,7 @@ from gmdist.theory.kernels.layered.cost import seconds_per_pair
 from gmdist.theory.kernels.layered.cpu import machine
 from gmdist.theory.kernels.layered.cpu.packing import Packed, Packing
 from gmdist.theory.kernels.layered.cpu.schedule import schedule
+from gmdist.theory.kernels.layered.cpu.width import lanes_of
 from gmdist.theory.kernels.layered.program import Program
 from gmdist.theory.kernels.layered.scales import Scales
 
@@ -34,10 +34,10 @@ class Engine:
 
     def __init__(self, program: Program, packing: Packing, kinds: int, threads: int) -> None:
         self._program, self._packing, self._kinds, self._dtype = program, packing, kinds, packing.dtype
-        self._seconds = seconds_per_pair(program)
+        self._seconds, self._lanes = seconds_per_pair(program), lanes_of(self._dtype)
         self._code = schedule(program, 1)
         self._block_code = schedule(program, _FLAT_ROWS_AT_ONCE) if program.is_flat else self._code
-        self._arena_size = max(self._code.to_ntk, self._block_code.to_ntk) * program.kinds * LANES
+        self._arena_size = max(self._code.to_ntk, self._block_code.to_ntk) * program.kinds * self._lanes
         arena_bytes = self._arena_size * self._dtype.itemsize
         require_memory("inputs", arena_bytes, "a pair of them", "use smaller ones, or a stride before the first pool")
         self._threads = max(1, min(threads, int(_ARENA_BYTES // arena_bytes)))
@@ -50,24 +50,22 @@ class Engine:
             self._local.arena[code.rows_at_once] = _aligned(self._arena_size, self._dtype)
         machine.run(code, self._packing.layouts, job, self._local.arena[code.rows_at_once], results)
 
-    def _results(self, row_units: np.ndarray, column_units: np.ndarray) -> machine.Results:
-        outputs, shape = len(self._code.outputs), (row_units.shape[1], column_units.shape[1])
-        down, across = (
-            np.array(np.broadcast_to(each, (outputs, each.shape[1])), order="C") for each in (row_units, column_units)
-        )
+    def _results(self, row_units: np.ndarray, columns: int) -> machine.Results:
+        outputs, shape = len(self._code.outputs), (row_units.shape[1], columns)
+        units = np.array(np.broadcast_to(row_units, (outputs, shape[0])), order="C")
         bounds = np.zeros(shape if self._packing.layouts["is_cut"].any() else (0, 0))
-        return machine.Results(np.zeros((outputs, self._kinds, *shape)), down, across, bounds)
+        return machine.Results(np.zeros((outputs, self._kinds, *shape)), units, bounds)
 
     def block(self, rows: Scales, columns: Scales | None, advance: Advance) -> tuple[np.ndarray, np.ndarray]:
         """Over (output, kind, row, column). With no `columns`, the rows' own block, of which the lower half is sure."""
         at_once, height, width = self._block_code.rows_at_once, len(rows), len(columns or rows)
-        own = self._packing.packed(rows, max(at_once, LANES if columns is None else 1))
-        others = own if columns is None else self._packing.packed(columns, LANES)
-        results = self._results(own.units, others.units)
+        own = self._packing.packed(rows, max(at_once, self._lanes if columns is None else 1))
+        others = own if columns is None else self._packing.packed(columns, self._lanes)
+        results = self._results(own.units, len(others.numbers))
         is_left = np.tri(height, dtype=bool) if columns is None else np.ones((height, width), bool)
-        # One row against 16 columns is the quickest. Pairs that would leave lanes idle are gathered, if that pays.
+        # One row against full lanes is the quickest. Pairs that would leave lanes idle are gathered, if that pays.
         gathers = at_once == 1 and self._seconds > 4 * _SECONDS_A_COPY * self._packing.size
-        end = width // LANES * LANES if gathers else _rounded_up(width, LANES)
+        end = width // self._lanes * self._lanes if gathers else _rounded_up(width, self._lanes)
         panel, rows_a_call = self._panel_and_rows(own)
 
         def against(across: slice, top: int, bottom: int) -> None:
@@ -88,31 +86,38 @@ class Engine:
 
         jobs: list[Callable[[], None]] = []
         for left in range(0, end, panel):
-            top, step = 0 if columns else left + (LANES - 1 if gathers else 0), 4 * rows_a_call
+            top, step = 0 if columns else left + (self._lanes - 1 if gathers else 0), 4 * rows_a_call
             across, bottom = slice(left, min(left + panel, end)), _rounded_up(height, at_once)
             jobs += [partial(against, across, each, min(each + step, bottom)) for each in range(top, bottom, step)]
         in_threads(lambda job: job(), jobs, self._threads)
+        with np.errstate(over="ignore", invalid="ignore"):  # a value out of range is reported later
+            np.multiply(results.values, others.units[:, None, None], out=results.values)
         i, j = is_left.nonzero() if gathers else np.empty((2, 0), int)
-        jobs = [partial(gathered, i[at : at + LANES], j[at : at + LANES]) for at in range(0, len(i), LANES)]
+        jobs = [
+            partial(gathered, i[at : at + self._lanes], j[at : at + self._lanes])
+            for at in range(0, len(i), self._lanes)
+        ]
         in_threads(lambda job: job(), jobs, self._threads)
         return results.values[..., :height, :width], results.bounds[:height, :width]
 
     def _panel_and_rows(self, own: Packed) -> tuple[int, int]:
         """The columns and the rows of one call."""
         places = own.features.shape[1]
-        panel = _PRODUCT_COLUMNS if self._program.is_flat else LANES
+        panel = _PRODUCT_COLUMNS if self._program.is_flat else self._lanes
         rows = min(_SECONDS_A_CALL / self._seconds / panel, _PRODUCT_ENTRIES / panel / max(places, 0.01) ** 2)
         return panel, _rounded_up(max(int(rows), 1), self._block_code.rows_at_once)
 
     def _paired(self, own: Packed, i: np.ndarray, others: Packed, j: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Up to 16 pairs: their values over (output, kind, pair), and their bounds."""
-        count, i, j = len(i), np.resize(i, LANES), np.resize(j, LANES)
+        """As many pairs as there are lanes, or fewer: their values over (output, kind, pair), and their bounds."""
+        count, i, j = len(i), np.resize(i, self._lanes), np.resize(j, self._lanes)
         products = np.ascontiguousarray((own.features[i] @ others.features[j].mT).transpose(1, 2, 0))
-        products = products.reshape(len(products), len(products) * LANES)
+        products = products.reshape(len(products), len(products) * self._lanes)
         job = machine.Job(_in_lanes(own.numbers[i]), False, _in_lanes(others.numbers[j]), products, 0, 0)
-        results = self._results(np.ones((1, 1)), own.units[:, i] * others.units[:, j])
+        results = self._results(np.ones((1, 1)), self._lanes)
         self._run(self._code, job, results)
-        return results.values[:, :, 0, :count], results.bounds.ravel()[:count]
+        with np.errstate(over="ignore", invalid="ignore"):
+            values = results.values[:, :, 0] * (own.units[:, i] * others.units[:, j])[:, None]
+        return values[..., :count], results.bounds.ravel()[:count]
 
     def diagonal(self, rows: Scales, advance: Advance) -> tuple[np.ndarray, np.ndarray]:
         """Each row with itself, over (output, kind, row)."""
@@ -120,12 +125,12 @@ class Engine:
         values, bounds = np.zeros((len(self._code.outputs), self._kinds, len(rows))), np.zeros(len(rows))
 
         def some(start: int) -> None:
-            inputs = np.arange(start, min(start + LANES, len(rows)))
+            inputs = np.arange(start, min(start + self._lanes, len(rows)))
             values[:, :, inputs], errors = self._paired(own, inputs, own, inputs)
             bounds[inputs] = errors if errors.size else 0
             advance(len(inputs))
 
-        in_threads(some, range(0, len(rows), LANES), self._threads)
+        in_threads(some, range(0, len(rows), self._lanes), self._threads)
         return values, bounds
 
 
@@ -140,8 +145,8 @@ def _aligned(size: int, dtype: np.dtype) -> np.ndarray:
 
 
 def _in_lanes(numbers: np.ndarray) -> np.ndarray:
-    """From (input, number) to (group of 16 inputs, number and lane)."""
-    lanes = _aligned(numbers.size, numbers.dtype).reshape(len(numbers) // LANES, -1)
+    """From (input, number) to (group of inputs, number and lane)."""
+    lanes = _aligned(numbers.size, numbers.dtype).reshape(len(numbers) // lanes_of(numbers), -1)
     _transpose(numbers, lanes)
     return lanes
 
@@ -150,5 +155,5 @@ def _in_lanes(numbers: np.ndarray) -> np.ndarray:
 def _transpose(numbers: np.ndarray, lanes: np.ndarray) -> None:
     for group in range(len(lanes)):
         for number in range(numbers.shape[1]):
-            for lane in range(LANES):
-                lanes[group, number * LANES + lane] = numbers[group * LANES + lane, number]
+            for lane in range(lanes_of(numbers)):
+                lanes[group, number * lanes_of(numbers) + lane] = numbers[group * lanes_of(numbers) + lane, number]

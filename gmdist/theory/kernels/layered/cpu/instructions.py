@@ -1,8 +1,8 @@
 """What `schedule.py` hands to the compiled loops of `machine.py`.
 
-An *entry* is one kernel value for each of 16 pairs of inputs. All entries lie in one array, the arena, with the NTK's
-a fixed distance after the NNGP's. A *plane* holds the entries of one class of pairs down and one class across, row by
-row. A *store* holds all of a value's entries, for a later stage to read.
+An *entry* is one kernel value for each of 8 or 16 pairs of inputs. All entries lie in one array, the arena, with
+the NTK's a fixed distance after the NNGP's. A *plane* holds the entries of one class of pairs down and one class
+across, row by row. A *store* holds all of a value's entries, for a later stage to read.
 
 A *listing* has a row of whole numbers for each pair along an axis. In the array of tables it starts with (where its
 rows begin, how many they are) for each class.

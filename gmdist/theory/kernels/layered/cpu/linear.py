@@ -3,34 +3,40 @@
 from typing import Any
 
 from gmdist.runtime.jit import borrowing_kernel, inline
-from gmdist.runtime.lanes import LANES, full, load
 from gmdist.theory.kernels.layered.cpu.lookup import (
+    Sides,
+    as_one_row,
     entry_scales,
     get,
     listed,
-    of_column,
     of_row,
     product,
     put,
     row_scales,
     shared_product,
 )
+from gmdist.theory.kernels.layered.cpu.width import full, lanes_of, load
+
+
+@inline
+def _gram(arena: Any, tables: Any, sides: Any, plane: Any, channels: int) -> None:
+    for i in range(plane.height):
+        row, target = row_scales(tables, sides, plane, i, channels), plane.target + i * plane.pitch
+        for j in range(plane.width):
+            p, q = entry_scales(tables, plane, row, j, channels)
+            total = product(sides, p, q)
+            for k in range(1, channels):
+                total = total + product(sides, p + k, q + k)
+            put(arena, target + j, total)
 
 
 @borrowing_kernel
 def gram(arena: Any, tables: Any, sides: Any, plane: Any, channels: int) -> None:
     """It writes no NTK, which would be zero. The map that reads it knows that."""
-    for i in range(plane.height):
-        row, target = row_scales(tables, sides, plane, i, channels), plane.target + i * plane.pitch
-        for j in range(plane.width):
-            p, q = entry_scales(tables, plane, row, j, channels)
-            if channels == 3:  # colour images, for which a loop would cost more than the sum
-                total = product(sides, p, q) + product(sides, p + 1, q + 1) + product(sides, p + 2, q + 2)
-            else:
-                total = full(0.0, arena.dtype)
-                for k in range(channels):
-                    total = total + product(sides, p + k, q + k)
-            put(arena, target + j, total)
+    if channels == 3 and sides.is_one_row:  # colour images, for which a loop would cost more than the sum
+        _gram(arena, tables, as_one_row(sides), plane, 3)
+    else:
+        _gram(arena, tables, sides, plane, channels)
 
 
 @borrowing_kernel
@@ -41,7 +47,7 @@ def given_gram(arena: Any, tables: Any, sides: Any, plane: Any, products: Any, s
         row, target = (i if sides.row_step else p, q), plane.target + i * plane.pitch
         for j in range(plane.width):
             p, q = entry_scales(tables, plane, row, j, 1)
-            put(arena, target + j, load(products, p * stride + q * LANES))
+            put(arena, target + j, load(products, p * stride + q * lanes_of(arena)))
 
 
 @inline
@@ -107,13 +113,56 @@ def _sum_taps(arena: Any, tables: Any, sides: Any, plane: Any, taps: Any, read: 
             put(arena, row + j, nngp)
 
 
+@inline
+def _column_sum(arena: Any, rows: Any, column: Any) -> Any:
+    return full(0.0, arena.dtype) if column < 0 else _three(arena, rows[0], rows[1], rows[2], column)
+
+
+@inline
+def _slide_along(arena: Any, tables: Any, plane: Any, rows: Any, target: Any, factors: Any, is_ntk: bool) -> None:
+    """One row of a 3 × 3 filter. Neighbours share two of their three column sums, which stay in registers."""
+    weight, bias, gain = factors
+    left = middle = right = full(0.0, arena.dtype)
+    expected = -2
+    for j in range(plane.width):
+        at = plane.across + 3 * j
+        if listed(tables, at) == expected - 1 and listed(tables, at + 1) == expected:
+            left, middle = middle, right
+        else:
+            left, middle = (
+                _column_sum(arena, rows, listed(tables, at)),
+                _column_sum(arena, rows, listed(tables, at + 1)),
+            )
+        last = listed(tables, at + 2)
+        right = _column_sum(arena, rows, last)
+        expected = last if listed(tables, at + 1) == last - 1 else -2
+        if is_ntk:
+            ntk = get(arena, target + j) * gain + bias
+            put(arena, target + j + plane.to_ntk, (left + middle + right) * weight + ntk)
+        else:
+            put(arena, target + j, (left + middle + right) * weight + bias)
+
+
+@inline
+def _three_by_three(arena: Any, tables: Any, sides: Any, plane: Any, gain: Any, old_ntk: Any) -> None:
+    weight, bias, ntk_bias = _factors(sides, 0, plane.start, gain)
+    for i in range(plane.height):
+        at, target = plane.down + 3 * i, plane.target + i * plane.pitch
+        a, b = _row_start(tables, at, plane.source, plane.pitch), _row_start(tables, at + 1, plane.source, plane.pitch)
+        c = _row_start(tables, at + 2, plane.source, plane.pitch)
+        _slide_along(arena, tables, plane, (a, b, c), target, (weight, bias, gain), False)
+        if plane.to_ntk:
+            rows = (a + old_ntk, b + old_ntk, c + old_ntk) if old_ntk else (0, 0, 0)
+            _slide_along(arena, tables, plane, rows, target, (weight, ntk_bias, gain), True)
+
+
 @borrowing_kernel
 def sum_taps(arena: Any, tables: Any, sides: Any, plane: Any, instruction: Any, read: int) -> None:
     """A filter or a pool, on a source whose rows have `read` entries."""
     taps, gain = (instruction.taps_down, instruction.taps_across), full(instruction.gain, arena.dtype)
     old_ntk = 0 if instruction.reads_gram else plane.to_ntk
-    if taps[0] == taps[1] == 3:  # the usual case is compiled apart, with no loops over taps
-        _sum_taps(arena, tables, sides, plane, (3, 3), read, gain, old_ntk)
+    if taps[0] == taps[1] == 3:
+        _three_by_three(arena, tables, sides, plane, gain, old_ntk)
     else:
         _sum_taps(arena, tables, sides, plane, taps, read, gain, old_ntk)
 
@@ -157,28 +206,29 @@ def normalise(arena: Any, tables: Any, sides: Any, plane: Any) -> None:
 
 
 @inline
-def _attention_weight(sides: Any, at: Any, of_the_row: bool) -> Any:
-    return of_row(sides, at) if of_the_row else of_column(sides, at)
+def _mix(arena: Any, weights: Any, is_shared: bool, at: Any, size: Any, source: Any, target: Any) -> None:
+    """In blocks of 2 × 2 that stay in registers. At an edge, a block repeats its last row."""
+    zero, last = full(0.0, arena.dtype), size - 1
+    of_weights = Sides(weights, weights, is_shared, 0)
+    for j in range(0, size, 2):
+        j1 = min(j + 1, last)
+        left, right = source + j * size, source + j1 * size
+        for i in range(0, size, 2):
+            i1 = min(i + 1, last)
+            a0 = a1 = b0 = b1 = zero
+            for k in range(size):
+                x, y = get(arena, left + k), get(arena, right + k)
+                a, b = of_row(of_weights, at + i * size + k), of_row(of_weights, at + i1 * size + k)
+                a0, a1, b0, b1 = a0 + a * x, a1 + a * y, b0 + b * x, b1 + b * y
+            for row, first, second in ((i, a0, a1), (i1, b0, b1)):
+                put(arena, target + row * size + j, first)
+                put(arena, target + row * size + j1, second)
 
 
 @borrowing_kernel
 def mix(arena: Any, sides: Any, at: Any, size: Any, source: Any, target: Any, of_the_row: bool) -> None:
-    """target = A sourceᵀ, in blocks of 4 × 2 that stay in registers. At an edge, a block repeats its last row."""
-    zero, last = full(0.0, arena.dtype), size - 1
-    for j in range(0, size, 2):
-        j1 = min(j + 1, last)
-        left, right = source + j * size, source + j1 * size
-        for i in range(0, size, 4):
-            i1, i2, i3 = min(i + 1, last), min(i + 2, last), min(i + 3, last)
-            a0 = a1 = b0 = b1 = c0 = c1 = d0 = d1 = zero
-            for k in range(size):
-                x, y = get(arena, left + k), get(arena, right + k)
-                a = _attention_weight(sides, at + i * size + k, of_the_row)
-                b = _attention_weight(sides, at + i1 * size + k, of_the_row)
-                c = _attention_weight(sides, at + i2 * size + k, of_the_row)
-                d = _attention_weight(sides, at + i3 * size + k, of_the_row)
-                a0, a1, b0, b1 = a0 + a * x, a1 + a * y, b0 + b * x, b1 + b * y
-                c0, c1, d0, d1 = c0 + c * x, c1 + c * y, d0 + d * x, d1 + d * y
-            for row, first, second in ((i, a0, a1), (i1, b0, b1), (i2, c0, c1), (i3, d0, d1)):
-                put(arena, target + row * size + j, first)
-                put(arena, target + row * size + j1, second)
+    """target = A sourceᵀ, with A the attention matrix of the row or of the columns."""
+    if of_the_row and sides.is_one_row:
+        _mix(arena, sides.rows, True, at, size, source, target)
+    else:
+        _mix(arena, sides.rows if of_the_row else sides.columns, False, at, size, source, target)

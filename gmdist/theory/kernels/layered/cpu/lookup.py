@@ -5,11 +5,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gmdist.runtime.jit import inline
-from gmdist.runtime.lanes import LANES, full, load, store
+from gmdist.runtime.lanes import store
+from gmdist.theory.kernels.layered.cpu.width import full, lanes_of, load
 
 
 class Sides(NamedTuple):
-    """The numbers of the two inputs of each pair. Those of 16 inputs are over (number, lane)."""
+    """The numbers of the two inputs of each pair. Those of a group of inputs are over (number, lane)."""
 
     rows: np.ndarray
     columns: np.ndarray
@@ -38,12 +39,12 @@ class Plane(NamedTuple):
 
 @inline
 def get(arena: Any, entry: Any) -> Any:
-    return load(arena, entry * LANES)
+    return load(arena, entry * lanes_of(arena))
 
 
 @inline
 def put(arena: Any, entry: Any, value: Any) -> None:
-    store(arena, entry * LANES, value)
+    store(arena, entry * lanes_of(arena), value)
 
 
 @inline
@@ -52,15 +53,21 @@ def listed(tables: Any, at: Any) -> Any:
 
 
 @inline
+def as_one_row(sides: Any) -> Any:
+    """For a loop that runs only if `is_one_row`. It then compiles with no test of that."""
+    return Sides(sides.rows, sides.columns, True, sides.row_step)
+
+
+@inline
 def of_row(sides: Any, at: Any) -> Any:
     if sides.is_one_row:
         return full(sides.rows[np.uint64(at)], sides.rows.dtype)
-    return load(sides.rows, at * LANES)
+    return load(sides.rows, at * lanes_of(sides.rows))
 
 
 @inline
 def of_column(sides: Any, at: Any) -> Any:
-    return load(sides.columns, at * LANES)
+    return load(sides.columns, at * lanes_of(sides.columns))
 
 
 @inline

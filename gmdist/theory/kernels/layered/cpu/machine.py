@@ -5,14 +5,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gmdist.runtime.jit import borrowing_kernel, inline
-from gmdist.runtime.lanes import LANES, convert, full, load, store
+from gmdist.runtime.lanes import convert, store
 from gmdist.theory.kernels.layered.cpu import activations, linear
 from gmdist.theory.kernels.layered.cpu import instructions as codes
 from gmdist.theory.kernels.layered.cpu.lookup import Plane, Sides, get, listed, put
+from gmdist.theory.kernels.layered.cpu.width import full, lanes_of
 
 
 class Job(NamedTuple):
-    """Some rows against some groups of 16 columns."""
+    """Some rows against some groups of columns, which fill the lanes."""
 
     #: Over (row, number); or if not `is_one_row`, one group like those of `columns`.
     rows: np.ndarray
@@ -31,9 +32,8 @@ class Results(NamedTuple):
 
     #: Over (output, kind, row, column), for the last kinds.
     values: np.ndarray
-    #: Over (output, row) and (output, column). They multiply the values.
+    #: Over (output, row). They multiply the values.
     row_units: np.ndarray
-    column_units: np.ndarray
     #: Over (row, column): a bound on the errors of series. It is empty if every series has converged.
     bounds: np.ndarray
 
@@ -118,10 +118,10 @@ def _report(arena: Any, code: Any, results: Any, top: int, left: int) -> None:
     _, kinds, height, width = results.values.shape
     for i in range(code.rows_at_once):
         for output, entry in enumerate(code.outputs):
-            units = load(results.column_units, output * width + left) * results.row_units[output, top + i]
             for kind in range(kinds):
+                at = ((output * kinds + kind) * height + top + i) * width + left
                 value = convert(get(arena, entry + i + (code.kinds - kinds + kind) * code.to_ntk), np.float64)
-                store(results.values, ((output * kinds + kind) * height + top + i) * width + left, value * units)
+                store(results.values, at, value * results.row_units[output, top + i])
         if len(results.bounds):
             store(results.bounds, (top + i) * width + left, convert(get(arena, 2 * code.pitch + i), np.float64))
             put(arena, 2 * code.pitch + i, full(0.0, arena.dtype))
@@ -135,7 +135,7 @@ def run(code: codes.Code, layouts: np.ndarray, job: Job, arena: np.ndarray, resu
         for group in range(len(job.columns)):
             # The loops read on from these rows into the next ones, which follow them in memory.
             sides = Sides(job.rows[row], job.columns[group], job.is_one_row, row_step)
-            given = job.products[row * places][group * LANES * places :], stride
+            given = job.products[row * places][group * lanes_of(arena) * places :], stride
             for stage in code.stages:
                 _on_stores(arena, sides, layouts, code, stage.first, stage.planes)
                 for down in range(stage.classes_down):
@@ -143,4 +143,4 @@ def run(code: codes.Code, layouts: np.ndarray, job: Job, arena: np.ndarray, resu
                         for at in range(stage.planes, stage.after):
                             _on_a_plane(arena, sides, layouts, code, code.instructions[at], (down, across), given)
                 _on_stores(arena, sides, layouts, code, stage.after, stage.end)
-            _report(arena, code, results, job.top + row, job.left + group * LANES)
+            _report(arena, code, results, job.top + row, job.left + group * lanes_of(arena))

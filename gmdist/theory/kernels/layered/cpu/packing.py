@@ -8,10 +8,10 @@ import numpy as np
 
 from gmdist.network import Activation
 from gmdist.network.derivative import derivative
-from gmdist.runtime.lanes import LANES
 from gmdist.theory.kernels import hermite
 from gmdist.theory.kernels.correlation import two_sided
 from gmdist.theory.kernels.layered.cpu import instructions as codes
+from gmdist.theory.kernels.layered.cpu.width import lanes_of
 from gmdist.theory.kernels.layered.demand import entries, frames_between_inputs
 from gmdist.theory.kernels.layered.program import Activate, Gram, Program
 from gmdist.theory.kernels.layered.scales import ActivationScales, Scales
@@ -37,9 +37,9 @@ class Packed(NamedTuple):
     units: np.ndarray
 
     def features_in_lanes(self, inputs: slice) -> np.ndarray:
-        """Over (channel, group of 16 inputs and position and lane)."""
+        """Over (channel, group of inputs and position and lane)."""
         count, places, channels = (features := self.features[inputs]).shape
-        by_lane = features.reshape(count // LANES, LANES, places, channels).swapaxes(1, 2)
+        by_lane = features.reshape(count // lanes_of(features), lanes_of(features), places, channels).swapaxes(1, 2)
         return by_lane.reshape(count * places, channels).T
 
 
