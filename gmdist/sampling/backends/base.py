@@ -181,9 +181,19 @@ class Backend:
         norm = h.double().square().sum(0)
         return torch.maximum(norm, h.abs().amax(0).clamp(max=LEAST_NORM)) if h.dtype == torch.float64 else norm
 
+    def gram(self, h: Tensor) -> Tensor:
+        """Σ h hᵀ over units, in float64, over (input, input2, network)."""
+        columns = h.double().permute(2, 0, 1)
+        return (columns.mT @ columns).permute(1, 2, 0)
+
     def root_fourths(self, h: Tensor, norms: Tensor) -> Tensor:
         """√Σh⁴ over units, given Σh²."""
         return (h.double().square() / norms.clamp(min=LEAST_NORM)).square().sum(0).sqrt() * norms
+
+    def share_sums(self, h: Tensor, norms: Tensor) -> Tensor:
+        """Σp², Σp³ and Σp⁴ over units, along a first axis, where p is h² over the given Σh²."""
+        shares = h.double().square() / norms.clamp(min=LEAST_NORM)
+        return torch.stack([(shares**power).sum(0) for power in (2, 3, 4)])
 
     def nearest(self, h: Tensor, norms: Tensor, offset: float, *, signed: bool, tie: float = 0.0) -> Nearest:
         """Distances are relative to √(Σh² + offset), and zero below `tie`. With `signed`, −h counts as near too."""

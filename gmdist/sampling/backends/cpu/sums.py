@@ -1,4 +1,4 @@
-"""What the CPU reads off a layer: its norms, whether they are in range, and its exact ties."""
+"""What the CPU reads off a layer: its norms and products, whether they are in range, and its exact ties."""
 
 from typing import Any
 
@@ -9,6 +9,7 @@ from gmdist.runtime.elementary import at_least, at_most
 from gmdist.runtime.floats import LEAST_NORM
 from gmdist.runtime.jit import inline, kernel
 from gmdist.runtime.lanes import LANES, absolute, any_above, convert, full, if_less, load, sqrt, store
+from gmdist.sampling.backends.cpu.products import ROWS_AT_ONCE, aligned, copy_lanes
 
 
 @inline
@@ -34,6 +35,28 @@ def root_fourth(h: np.ndarray, at: int, stride: int, rows: int, norm: Any) -> An
     return sqrt(total) * norm
 
 
+@inline
+def store_share_sums(h: np.ndarray, at: int, stride: int, rows: int, norm: Any, out: np.ndarray, column: int) -> None:
+    """Σp², Σp³ and Σp⁴ of the shares p = h² / norm, into a column of the three rows of `out`."""
+    second = third = fourth = full(0.0, float64)
+    inverse = 1.0 / at_least(norm, LEAST_NORM)
+    for row in range(rows):
+        value = convert(load(h, at + row * stride), float64)
+        share = value * value * inverse
+        square = share * share
+        second, third, fourth = second + square, third + square * share, fourth + square * square
+    columns = out.size // 3
+    store(out, column, second)
+    store(out, columns + column, third)
+    store(out, 2 * columns + column, fourth)
+
+
+@kernel
+def share_sums(h: np.ndarray, norms: np.ndarray, out: np.ndarray) -> None:
+    for column in range(0, norms.size, LANES):
+        store_share_sums(h, column, norms.size, len(h), load(norms, column), out, column)
+
+
 @kernel
 def squared_norms(h: np.ndarray, out: np.ndarray) -> None:
     for column in range(0, out.size, LANES):
@@ -44,6 +67,36 @@ def squared_norms(h: np.ndarray, out: np.ndarray) -> None:
 def root_fourths(h: np.ndarray, norms: np.ndarray, out: np.ndarray) -> None:
     for column in range(0, out.size, LANES):
         store(out, column, root_fourth(h, column, out.size, len(h), load(norms, column)))
+
+
+@kernel
+def add_gram(h: np.ndarray, out: np.ndarray) -> None:
+    """Add Σ h hᵀ over units to a symmetric `out`, over (input, input2, network)."""
+    units, inputs, networks = h.shape
+    step = ROWS_AT_ONCE * LANES
+    packed = aligned((inputs + 1) * step, float64)
+    for top in range(0, units, ROWS_AT_ONCE):
+        rows = min(ROWS_AT_ONCE, units - top)
+        for network in range(0, networks, LANES):
+            for i in range(inputs):
+                copy_lanes(h, (top * inputs + i) * networks + network, inputs * networks, packed, i * step, LANES, rows)
+                for j in range(0, i + 1, 2):
+                    even = odd = full(0.0, float64)
+                    for row in range(0, rows * LANES, LANES):
+                        value = load(packed, i * step + row)
+                        even = even + value * load(packed, j * step + row)
+                        odd = odd + value * load(packed, (j + 1) * step + row)
+                    _add_both_ways(out, i, j, network, even)
+                    if j < i:
+                        _add_both_ways(out, i, j + 1, network, odd)
+
+
+@inline
+def _add_both_ways(out: np.ndarray, i: int, j: int, network: int, value: Any) -> None:
+    inputs, _, networks = out.shape
+    total = load(out, (i * inputs + j) * networks + network) + value
+    store(out, (i * inputs + j) * networks + network, total)
+    store(out, (j * inputs + i) * networks + network, total)
 
 
 @inline

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from gmdist.runtime.floats import FLOAT32_NORMS, TIE
+from gmdist.runtime.floats import FLOAT32_NORMS, LEAST_NORM, TIE
 from gmdist.sampling.backends.base import Backend, Nearest
 from gmdist.sampling.gaps import NeedsFloat64
 from gmdist.sampling.methods.chain.blocks import card_block_size, factors_first
@@ -20,6 +20,7 @@ from gmdist.sampling.methods.chain.plan import ChainPlan
 from gmdist.sampling.methods.chain.separation import Separations, input_relations, with_lost_inputs_apart
 from gmdist.sampling.methods.chain.trace import ChainTrace
 from gmdist.sampling.methods.random_map import Purpose, RandomMap, thin_factor
+from gmdist.sampling.observables import keeps_share_sums
 from gmdist.sampling.probe import slopes_for
 from gmdist.sampling.trace import Trace
 from gmdist.theory.mixing import has_exact_mixing, needs_fourth_powers
@@ -76,13 +77,21 @@ class _Incoming:
     """A layer's tiles, which are summed as they pass."""
 
     def __init__(
-        self, tiles: Iterable[_Tile], backend: Backend, separations: Separations | None, *, fourth_powers: bool
+        self,
+        tiles: Iterable[_Tile],
+        backend: Backend,
+        separations: Separations | None,
+        *,
+        fourth_powers: bool,
+        products: bool,
     ) -> None:
         self._rest, self._backend, self._fourth_powers = iter(tiles), backend, fourth_powers
-        self._separations = separations
+        self._separations, self._products = separations, products
         #: `norm` is Σh² of the tiles so far, which is the first one until the rest are read.
         self.first, self.norm = next(self._rest)
         self.fourth: Tensor | None = None
+        #: Σ h hᵀ between the inputs, with `products`.
+        self.gram: Tensor | None = None
 
     def __iter__(self) -> Iterator[Tensor]:
         for number, (h, norm) in enumerate(chain([(self.first, self.norm)], self._rest)):
@@ -93,7 +102,27 @@ class _Incoming:
             if self._fourth_powers:
                 root = self._backend.root_fourths(h, norm)
                 self.fourth = root if self.fourth is None else torch.hypot(self.fourth, root)
+            if self._products:
+                gram = self._backend.gram(h)
+                self.gram = gram if self.gram is None else self.gram + gram
             yield h
+
+
+def _with_share_sums(tiles: Iterable[_Tile], backend: Backend, found: list[_Tile]) -> Iterator[_Tile]:
+    """The same tiles. As each passes, `found` gets its share sums and its Σh²."""
+    for h, norm in tiles:
+        found.append((backend.share_sums(h, norm), norm))
+        yield h, norm
+
+
+def _of_the_whole_layer(found: list[_Tile], norm: Tensor) -> Tensor:
+    """A unit's share of its layer is its share of its tile, times the tile's."""
+    total = torch.zeros_like(found[0][0])
+    for sums, own_norm in found:
+        share = own_norm / norm.clamp(min=LEAST_NORM)
+        square = share * share
+        total += sums * torch.stack([square, square * share, square * square])
+    return total
 
 
 def _forward(
@@ -107,8 +136,12 @@ def _forward(
     for index, layer in enumerate(layers):
         for_mixing = index == last and needs_fourth_powers(plan.ending)
         for_orthogonal_readout = index > last and not chain.weight_law.independent
+        tile_sums: list[_Tile] = []
+        if index > last and keeps_share_sums(plan.ensemble):
+            tiles = _with_share_sums(tiles, backend, tile_sums)
         hidden = separations if index else None  # the inputs themselves were compared beforehand
-        incoming = _Incoming(tiles, backend, hidden, fourth_powers=for_mixing or for_orthogonal_readout)
+        fourth_powers, products = for_mixing or for_orthogonal_readout, trace.keeps_kernel(index)
+        incoming = _Incoming(tiles, backend, hidden, fourth_powers=fourth_powers, products=products)
         # Going on from here, and not starting again, keeps the choice from depending on what is yet to be drawn.
         if hidden and hidden.measure(layer, incoming.first, incoming.norm):
             dtype = torch.float64
@@ -123,7 +156,10 @@ def _forward(
             raise NeedsFloat64
         if index >= last or not in_range:
             fourth = None if incoming.fourth is None else _kept(incoming.fourth, backend)
-            trace.enter(index, _kept(incoming.norm, backend), fourth, checked=in_range)
+            shares = _kept(_of_the_whole_layer(tile_sums, incoming.norm), backend) if tile_sums else None
+            trace.enter(index, _kept(incoming.norm, backend), fourth, shares, checked=in_range)
+        if incoming.gram is not None:
+            trace.keep_kernel(index, _kept(incoming.gram, backend))
         probed = index == last and not has_exact_mixing(plan.ending)
         q = layer.weight_variance * incoming.norm + layer.bias_variance if probed or ties else None
         if q is not None and ties:

@@ -3,6 +3,7 @@
 import math
 from contextlib import suppress
 from dataclasses import replace
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -13,50 +14,69 @@ from gmdist.network.layers.sequence import Step, steps_through
 from gmdist.sampling.backends.base import Backend
 from gmdist.sampling.ensemble import Ensemble
 from gmdist.sampling.gaps import NeedsFloat64
+from gmdist.sampling.methods.general.kernels import StepKernels
 from gmdist.sampling.methods.general.layout import as_units
 from gmdist.sampling.methods.general.precision import Precision
 from gmdist.sampling.methods.general.run import SampledRun
+from gmdist.sampling.observables import keeps_share_sums
 from gmdist.sampling.probe import Probe, probe_units, slopes_for
 from gmdist.sampling.trace import Sums, Trace
 from gmdist.theory.mixing import has_exact_mixing, needs_fourth_powers
 
+_Run = TypeVar("_Run", bound=SampledRun)
+
 
 @torch.inference_mode()
 def forward(ensemble: Ensemble, backend: Backend, networks: range) -> Trace:
+    return forward_with(SampledRun, ensemble, backend, networks)[0]
+
+
+def forward_with(kind: type[_Run], ensemble: Ensemble, backend: Backend, networks: range) -> tuple[Trace, _Run]:
+    """By any kind of run, which is returned too."""
     needs_float64 = backend.by_index or ensemble.network.has_infinite_layers or ensemble.architecture.can_tie
     if ensemble.is_moderate and not needs_float64:
         with suppress(NeedsFloat64):
-            return _forward(ensemble, backend, networks, torch.float32)
-    return _forward(ensemble, backend, networks, torch.float64)
+            return _forward(kind, ensemble, backend, networks, torch.float32)
+    return _forward(kind, ensemble, backend, networks, torch.float64)
 
 
-def _forward(ensemble: Ensemble, backend: Backend, networks: range, dtype: torch.dtype) -> Trace:
+def _forward(
+    kind: type[_Run], ensemble: Ensemble, backend: Backend, networks: range, dtype: torch.dtype
+) -> tuple[Trace, _Run]:
     architecture, precision, trace = ensemble.architecture, Precision(ensemble, backend), Trace(ensemble)
-    run, steps, ending = SampledRun(ensemble, backend, networks, precision), architecture.steps, architecture.ending
+    run, steps, ending = kind(ensemble, backend, networks, precision), architecture.steps, architecture.ending
     recorded = set(architecture.hidden if ensemble.by_layer else ())
-    h = run.inputs(dtype)
+    h, kernels = run.inputs(dtype), StepKernels(ensemble, backend)
     for index, step in enumerate(steps):
+        kernels.enter(index, h)
         if ending and index == len(steps) - 3:
             trace.before_last = _sums(backend, h, fourth_powers=needs_fourth_powers(ending))
         if architecture.readout and index == len(steps) - 1:
-            trace.before_readout = _sums(backend, h, fourth_powers=bool(ending and ending.has_dependent_units))
+            for_pairs = bool(ending and ending.has_dependent_units)
+            trace.before_readout = _sums(backend, h, fourth_powers=for_pairs, shares=keeps_share_sums(ensemble))
         if ending and index == len(steps) - 3 and not has_exact_mixing(ending):
             h, trace.probe = _probed(run, step, h, ending, probe_units(architecture))
         else:
             h = run.step(step, h)
+        kernels.leave(index, h)
         if index in recorded:
             trace.preactivations.append(_on_host(run.one_unit(h, step.output_shape)))
     if run.maps_drawn != len(architecture.affines):
         raise TypeError(f"the layers applied {run.maps_drawn} affine maps, but declared {len(architecture.affines)}")
     trace.output = _on_host(as_units(h))
+    trace.kernels = {index: _on_host(kernel) for index, kernel in kernels.found.items()}
     trace.out_of_range, trace.loss = precision.out_of_range(h), precision.lost_gaps.loss()
-    return trace
+    return trace, run
 
 
-def _sums(backend: Backend, h: Tensor, *, fourth_powers: bool) -> Sums:
+def _sums(backend: Backend, h: Tensor, *, fourth_powers: bool, shares: bool = False) -> Sums:
     units = as_units(h)
     norms = backend.squared_norms(units)
-    return Sums(_on_host(norms), _on_host(backend.root_fourths(units, norms)) if fourth_powers else None)
+    return Sums(
+        _on_host(norms),
+        _on_host(backend.root_fourths(units, norms)) if fourth_powers else None,
+        _on_host(backend.share_sums(units, norms)) if shares else None,
+    )
 
 
 def _probed(run: SampledRun, step: Step, h: Tensor, ending: Ending, units: int) -> tuple[Tensor, Probe]:
