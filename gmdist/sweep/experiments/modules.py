@@ -19,9 +19,12 @@ from gmdist.io.own_code.names import resolve
 from gmdist.network.inputs import MAX_INPUT_VALUES
 from gmdist.runtime.devices import resolve_device
 from gmdist.sampling.ensemble import MAX_SAMPLES, MIN_SAMPLES
+from gmdist.sampling.modules.api import dims_of, long_name
 from gmdist.sampling.modules.inputs import as_module_inputs
+from gmdist.sampling.modules.observe import Watch
+from gmdist.sampling.modules.record import checked_record
 from gmdist.sampling.modules.repeats import refuse_repeats, stretch_digests
-from gmdist.sampling.modules.sampler import BLOCK, ModuleEnsemble, checked_record, dims_of, long_name
+from gmdist.sampling.modules.sampler import BLOCK, ModuleEnsemble
 from gmdist.stats.reduction import Statistic
 from gmdist.summary.passes import check_columns, module_extents, module_statistics
 from gmdist.summary.result import CellResult
@@ -138,7 +141,9 @@ class ModuleExperiment:
         return self
 
     def cell(self, point: Point) -> ModuleCell:
-        return ModuleCell(ModuleEnsemble(self._factory(), self._inputs, self._seed, self._record, self._fixed | point))
+        return ModuleCell(
+            ModuleEnsemble(self._factory(), self._inputs, self._seed, Watch(self._record), self._fixed | point)
+        )
 
     def cell_identity(self, point: Point, network_table: Mapping[str, Any] | None = None) -> dict[str, Any]:
         return {"grid": point}

@@ -1,0 +1,87 @@
+"""`sample_module`: draws of a user's module, as a Dataset."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from torch import nn
+
+from gmdist.errors import GmdistError, whole_number
+from gmdist.runtime.devices import resolve_device
+from gmdist.sampling.ensemble import MAX_SAMPLES, MAX_SEED
+from gmdist.sampling.modules.inputs import as_module_inputs
+from gmdist.sampling.modules.observe import Watch
+from gmdist.sampling.modules.record import checked_record
+from gmdist.sampling.modules.repeats import refuse_repeats, stretch_digests
+from gmdist.sampling.modules.sampler import ENOUGH_TO_TELL, ModuleEnsemble, is_constant
+
+
+def dims_of(name: str, ndim: int) -> tuple[str, ...]:
+    return ("input", "unit" if name == "output" else f"{name}_unit")[:ndim]
+
+
+def sample_module(
+    factory: Callable[[], nn.Module],
+    n: int,
+    *,
+    inputs: Any,
+    seed: int = 0,
+    record: Sequence[str] = (),
+    device: object = "cpu",
+) -> xr.Dataset:
+    """Build `n` modules, and evaluate each on `inputs`, in the mode that `factory` leaves it in.
+
+    The caller's random state is left as it was.
+
+    Parameters
+    ----------
+    factory : callable
+        It builds a new `torch.nn.Module` each time that it is called, and sets no seed.
+    n : int
+        The number of modules.
+    inputs : array_like, tuple or dict
+        A batch, a tuple of positional arguments or a dict of keywords.
+    seed : int, default 0
+        With the same seed, a larger `n` starts with the same draws.
+    record : list of str, optional
+        The names of submodules whose outputs are kept too.
+    device : str, default "cpu"
+        Where the modules run: "cpu", "cuda" or "auto".
+
+    Returns
+    -------
+    xarray.Dataset
+        `output` is over (sample, input), and `unit` too if there are several outputs. Each submodule named in
+        `record` adds a variable of that name.
+
+    Examples
+    --------
+    >>> import gmdist
+    >>> from torch import nn
+    >>> def factory():
+    ...     return nn.Sequential(nn.Linear(2, 8), nn.Tanh(), nn.Linear(8, 1))
+    >>> draws = gmdist.sample_module(factory, 100, inputs=[[1.0, 0.5]], record=["0"])
+    >>> draws.output.shape, draws["0"].shape
+    ((100, 1), (100, 1, 8))
+    """
+    if isinstance(factory, nn.Module) or not callable(factory):
+        raise GmdistError("factory: must be a function that builds a new module, such as `lambda: MyModel(8)`")
+    ensemble = ModuleEnsemble(
+        factory, as_module_inputs(inputs), whole_number("seed", seed, 0, MAX_SEED), Watch(checked_record(record))
+    )
+    values = ensemble.draw(range(whole_number("n", n, 1, MAX_SAMPLES)), resolve_device(device))
+    if n >= ENOUGH_TO_TELL and all(map(is_constant, values.values())) and values["output"].any():
+        raise GmdistError(f"factory: all {n:,} draws are the same; nothing random reaches the output, so set no seed")
+    refuse_repeats(stretch_digests(values["output"]))
+    return xr.Dataset(
+        {
+            name: (("sample", *dims_of(name, array.ndim - 1)), array, {"long_name": long_name(name)})
+            for name, array in values.items()
+        },
+        {"input": np.arange(ensemble.inputs.rows)},
+    )
+
+
+def long_name(name: str) -> str:
+    return "output of the module" if name == "output" else f"output of the submodule {name}"
