@@ -108,6 +108,12 @@ def laplace_sums(sums: np.ndarray, s: np.ndarray) -> np.ndarray:
     return _laplace(moments, _centres(sums.shape[1])[occupied], np.minimum(s, 16 / _OFFSET))
 
 
+def laplace_sum(sums: np.ndarray, s: np.ndarray) -> np.ndarray:
+    """The same for one set of sums, over (bin, order), at `s` over nodes."""
+    moments = (sums * INVERSE_FACTORIALS)[None]
+    return np.asarray(_laplace(moments, _centres(len(sums)), np.minimum(s, 16 / _OFFSET)[None])[0])
+
+
 def components(sums: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Variances, in units of their mean, and weights: two for each bin, which keep its mean and spread."""
     total = sums.sum(axis=0)

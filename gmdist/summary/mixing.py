@@ -15,7 +15,6 @@ from gmdist.network import Affine
 from gmdist.network.quadrature import bias_rule
 from gmdist.sampling.ensemble import Ensemble
 from gmdist.summary.declaration import PER_INPUT, Missing, Sums, once
-from gmdist.theory.mixing import has_exact_mixing
 
 if TYPE_CHECKING:
     from gmdist.stats.mixture import GaussianMixture
@@ -33,43 +32,28 @@ class Noise(NamedTuple):
     cubes: float
 
 
-def _binned(part: Part, variance: str, weights: np.ndarray | None = None) -> np.ndarray:
+def binned(part: Part, variance: str, weights: np.ndarray | None = None) -> np.ndarray:
     from gmdist.stats.scale_mixture import scale_sums
 
     return scale_sums(part.values[variance], part.at.extent(variance), part.folds, weights)
 
 
-def _over_the_mean_of_v(part: Part, values: np.ndarray) -> np.ndarray:
+def over_the_mean_of_v(part: Part, values: np.ndarray) -> np.ndarray:
     return values / (part.at.extent("mixing_variance").mean or math.inf)
 
 
 def _readout_bins(part: Part) -> np.ndarray | None:
-    return _binned(part, "readout_variance") if part.at.subject.has_gaussian_readout else None
+    return binned(part, "readout_variance") if part.at.subject.has_gaussian_readout else None
 
 
 def _noise(part: Part) -> Noise:
-    squares = _over_the_mean_of_v(part, part.values["mixing_variance_se"]) ** 2
-    return Noise(_binned(part, "mixing_variance", squares), squares @ np.sqrt(squares))
+    squares = over_the_mean_of_v(part, part.values["mixing_variance_se"]) ** 2
+    return Noise(binned(part, "mixing_variance", squares), squares @ np.sqrt(squares))
 
 
-def _excess_bins(part: Part) -> np.ndarray | None:
-    """U − V in the bins of V, where its mean is zero in each.
-
-    It is not if V is estimated from the units that give U, nor if orthogonal rows tie a unit's law to the width.
-    """
-    ending = part.at.subject.ending
-    if not ending.readout.is_gaussian or not has_exact_mixing(ending):
-        return None
-    if not (ending.last.is_gaussian or ending.last.laws.weight_law.independent):
-        return None
-    excess = part.values["readout_variance"] - part.values["mixing_variance"]
-    return _binned(part, "mixing_variance", _over_the_mean_of_v(part, excess))
-
-
-MIXING_BINS = Sums(PER_INPUT, ("mixing_variance",), lambda part: _binned(part, "mixing_variance"))
+MIXING_BINS = Sums(PER_INPUT, ("mixing_variance",), lambda part: binned(part, "mixing_variance"))
 READOUT_BINS = Sums(PER_INPUT, ("readout_variance",), _readout_bins)
 NOISE = Sums(PER_INPUT, ("mixing_variance", "mixing_variance_se"), _noise)
-EXCESS_BINS = Sums(PER_INPUT, ("mixing_variance", "readout_variance"), _excess_bins)
 
 
 @once

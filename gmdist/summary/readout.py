@@ -141,22 +141,27 @@ def _transform_sums(part: Part) -> TransformSums | None:
 #: None for a Gaussian readout, which has READOUT_BINS, and for draws that lack the sums that their law needs.
 READOUT_TRANSFORM = Sums(PER_INPUT, ("readout_variance",), _transform_sums)
 
+#: What `follows_from_last_layer` needs.
+READOUT_SUMS = (READOUT_BINS, READOUT_TRANSFORM)
+
 
 @once
 def transform_doubt(at: Site) -> np.ndarray | None:
     """Over frequencies, what READOUT_TRANSFORM leaves open, as a standard error: two of them cover all of it."""
-    from gmdist.stats.scale_mixture import FREQUENCIES
-
     if (sums := at.total(READOUT_TRANSFORM)) is None:
         return None
-    return np.asarray(np.abs(sums.doubts).sum(axis=0) * np.abs(bias_transform(at, FREQUENCIES)) / (2 * at.count))
+    return np.asarray(np.abs(sums.doubts).sum(axis=0) * np.abs(bias_transform(at)) / (2 * at.count))
 
 
-def bias_transform(at: Site, t: np.ndarray) -> np.ndarray:
-    """Of the output's bias, in units of `reference_std`."""
+@once
+def bias_transform(at: Site) -> np.ndarray:
+    """Of the output's bias, at the frequencies of READOUT_TRANSFORM."""
+    from gmdist.stats.scale_mixture import FREQUENCIES
+
     readout = at.subject.architecture.readout
     assert readout is not None
-    return characteristic_function(readout.laws.bias_law, t * (math.sqrt(readout.bias_variance) / reference_std(at)))
+    ratio = math.sqrt(readout.bias_variance) / reference_std(at)
+    return characteristic_function(readout.laws.bias_law, FREQUENCIES * ratio)
 
 
 def size_of(transform: np.ndarray) -> float:
@@ -167,7 +172,7 @@ def size_of(transform: np.ndarray) -> float:
 
 
 def follows_from_last_layer(at: Site) -> bool:
-    """Whether distances use the last hidden layer, and not the outputs. It needs READOUT_BINS and READOUT_TRANSFORM.
+    """Whether distances use the last hidden layer, and not the outputs.
 
     Where a few units dominate, the sums may leave more open than the outputs' noise would.
     """

@@ -9,7 +9,7 @@ import numpy as np
 
 from gmdist.stats.companions import RESOLVED_AT
 from gmdist.summary.declaration import PER_UNIT, Descriptive, Estimated, Missing, Sums, declare, once
-from gmdist.summary.mixing import READOUT_BINS
+from gmdist.summary.readout import READOUT_SUMS, follows_from_last_layer
 from gmdist.summary.tails import OUTPUT, READOUT
 
 if TYPE_CHECKING:
@@ -58,16 +58,16 @@ def _mmd2(at: Site) -> Estimate | Missing:
 
     if not at.extent("output").std:
         return CONSTANT_OUTPUT
-    if at.total(READOUT_BINS) is not None:
+    if follows_from_last_layer(at):
         return readout_to_gaussian(at.input)
     return Estimate(_test(at).mmd2, _test(at).se, at.moments("output").is_reliable(2))
 
 
 def output_transform_is_seen(at: Site) -> bool:
-    """The verdict for a distance from the output. With a Gaussian readout that averages over U, and uses no output."""
+    """The verdict for a distance from the output. One that averages over the last hidden layer uses no output."""
     if at.subject.ensemble is not None and at.count < LEAST_FOR_A_DISTANCE:
         return False
-    return (READOUT if at.subject.has_gaussian_readout else OUTPUT).mean_is_seen(at)
+    return (READOUT if follows_from_last_layer(at) else OUTPUT).mean_is_seen(at)
 
 
 def _samples_for_mmd2(at: Site) -> float | None:
@@ -75,7 +75,7 @@ def _samples_for_mmd2(at: Site) -> float | None:
     kurtosis = at.exact("excess_kurtosis")
     if at.subject.first_order_kurtosis is not None:
         kurtosis = at.subject.first_order_kurtosis[at.index[0]]
-    if kurtosis is None or at.subject.has_gaussian_readout:
+    if kurtosis is None or follows_from_last_layer(at):
         return None
     mmd2 = _MMD2_PER_KURTOSIS2 * kurtosis**2 if abs(kurtosis) < _NEAR_GAUSSIAN else math.nan
     return 4 * RESOLVED_AT**2 * _EVEN_EIGENVALUE / mmd2
@@ -93,7 +93,7 @@ declare(
         name="mmd2",
         description="MMD² of the output to a Gaussian",
         dims=PER_UNIT,
-        sums=(STANDARD_BINS, READOUT_BINS),
+        sums=(STANDARD_BINS, *READOUT_SUMS),
         finish=_mmd2,
         moments=OUTPUT.moments_up_to(2),
         verdict=output_transform_is_seen,

@@ -7,18 +7,27 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from gmdist.summary.declaration import PER_INPUT, PER_UNIT, Descriptive, Estimated, Missing, declare, has_an_ending
+from gmdist.summary.declaration import (
+    PER_INPUT,
+    PER_UNIT,
+    Descriptive,
+    Estimated,
+    Missing,
+    declare,
+    has_an_ending,
+    once,
+)
+from gmdist.summary.last_layer import DEPARTURE, EXCESS, FROM_UNITS
 from gmdist.summary.mixing import (
-    EXCESS_BINS,
     INFINITE_MIXING,
     MIXING_BINS,
     NOISE,
-    READOUT_BINS,
     has_constant_mixing,
     mean_noise,
     with_bias,
     without_noise,
 )
+from gmdist.summary.readout import READOUT_SUMS, follows_from_last_layer
 from gmdist.summary.statistics.gaussian_mmd import (
     CONSTANT_OUTPUT,
     HISTOGRAM_EDGES,
@@ -27,7 +36,7 @@ from gmdist.summary.statistics.gaussian_mmd import (
     output_transform_is_seen,
 )
 from gmdist.summary.statistics.mixing_spreads import SPREAD_SUMS, ties_hide_no_spread
-from gmdist.summary.tails import MIXING, OUTPUT
+from gmdist.summary.tails import MIXING, OUTPUT, READOUT
 
 if TYPE_CHECKING:
     from gmdist.stats.jackknife import Estimate
@@ -50,7 +59,17 @@ def _mmd2_mixture(at: Site) -> Estimate | Missing:
         return CONSTANT_OUTPUT
     if missing := _why_missing(at):
         return missing
-    return output_to_mixture(at, bins) if at.total(READOUT_BINS) is None else readout_to_mixture(at.input)
+    return readout_to_mixture(at.input) if follows_from_last_layer(at) else output_to_mixture(at, bins)
+
+
+@once
+def _leading_order(at: Site) -> float | None:
+    """Without a fourth moment in the last hidden layer, the distance falls more slowly than that."""
+    from gmdist.summary.transforms import leading_order
+
+    if at is not at.input:
+        return _leading_order(at.input)
+    return None if READOUT.index(at) <= 4 or not at.has_finite("output") else leading_order(at)
 
 
 def _mmd2_limit(at: Site) -> Estimate | Missing:
@@ -87,10 +106,12 @@ declare(
         description="MMD² of the output to the limit mixture",
         dims=PER_UNIT,
         needs=has_an_ending,
-        sums=(STANDARD_BINS, READOUT_BINS, MIXING_BINS, NOISE, EXCESS_BINS),
+        sums=(STANDARD_BINS, *READOUT_SUMS, MIXING_BINS, NOISE, EXCESS, FROM_UNITS, DEPARTURE),
         finish=_mmd2_mixture,
         moments=OUTPUT.moments_up_to(2),
         verdict=lambda at: output_transform_is_seen(at) and MIXING.mean_is_seen(at),
+        first_order=_leading_order,
+        samples_needed=lambda at: None,  # the noise of a square does not fall as 1/√n near zero
         is_a_square=True,
     )
 )
@@ -100,7 +121,7 @@ declare(
         description="MMD² of the limit mixture to a Gaussian",
         dims=PER_INPUT,
         needs=has_an_ending,
-        sums=(READOUT_BINS, MIXING_BINS, *SPREAD_SUMS),
+        sums=(*READOUT_SUMS, MIXING_BINS, EXCESS, *SPREAD_SUMS),
         finish=_mmd2_limit,
         moments=MIXING.moments_up_to(2),
         verdict=_mixture_is_seen,
