@@ -76,9 +76,10 @@ def sample(
     n = whole_number("n", n, 1, MAX_SAMPLES)
     seed = whole_number("seed", seed, 0, MAX_SEED)
     ensemble = Ensemble(network, as_inputs(inputs), seed, by_layer, checked_keep(keep))
-    method_for(ensemble)  # which refuses a network that cannot be drawn
+    method = method_for(ensemble)  # which refuses a network that cannot be drawn
     sizes = kept_sizes(ensemble)
-    size = 8 * n * sum(math.prod(each.values()) for each in sizes.values())
+    held = n + 2 * method.blocks("cpu").size * bool(ensemble.keep)  # a block's kernels are copied as they are gathered
+    size = 8 * held * sum(math.prod(each.values()) for each in sizes.values())
     require_memory("n", size, f"a sample of {n:,}", "draw fewer, or run a sweep")
     values, loss = draw_with_loss(ensemble, range(n), str(device), default_threads())
     if loss is not None and loss.wrong.any():

@@ -25,7 +25,8 @@ _GPU_SECONDS_PER_LAYER = 5e-4
 
 def seconds_per_network(method: Method) -> float:
     """A rough cost on one core."""
-    return method.workload().work * SECONDS_PER_WORK
+    load = method.workload()
+    return (load.work + load.kernel_work) * SECONDS_PER_WORK
 
 
 def gpu_seconds_per_network(method: Method) -> float:
@@ -36,6 +37,8 @@ def gpu_seconds_per_network(method: Method) -> float:
     cores = _GPU_CORES_BY_WEIGHTS if load.is_by_weights else _GPU_CORES_BY_FACTORS
     memory = _GPU_SECONDS_PER_UNIT * load.values
     launches = _GPU_SECONDS_PER_LAYER * load.affine_maps / method.card_blocks().size
+    # A kernel comes from a factor there, and each entry crosses to the host, so it is counted at a core's pace.
+    memory += load.kernel_work * SECONDS_PER_WORK
     return load.gpu_work * SECONDS_PER_WORK / cores + memory + launches + _HOST_SECONDS_PER_RESULT * load.outputs
 
 

@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
+
 from gmdist.network import Architecture
 from gmdist.sampling.ensemble import Ensemble
 from gmdist.theory.mixing import has_exact_mixing
@@ -142,3 +144,16 @@ def kept_sizes(ensemble: Ensemble) -> dict[str, dict[str, int]]:
         sizes["unit"] = architecture.outputs
     kept = (each for each in OBSERVABLES.values() if each.is_kept(ensemble))
     return {each.name: {dim: sizes[dim] for dim in each.dims if dim in sizes} for each in kept}
+
+
+def copy_input(variables: dict[str, np.ndarray], twin: int, partner: int, factor: float = 1.0) -> None:
+    """Give an input the values that it has if every layer is its partner's times `factor`. It works in place."""
+    for name, values in variables.items():
+        observable = OBSERVABLES[name]
+        # A matrix between the inputs takes half of its degree from each of them.
+        views = [values, values.swapaxes(1, 2)] if "input2" in observable.dims else [values]
+        for view in views:
+            copied = view[:, partner]
+            for _ in range(observable.degree // len(views)):  # the factor's square could overflow
+                copied = copied * factor
+            view[:, twin] = np.where(np.isnan(view[:, twin]), np.nan, copied)  # a spoilt output stays marked

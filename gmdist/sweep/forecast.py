@@ -112,7 +112,7 @@ def worker_bytes(plan: Plan) -> float:
     geometry, peak = plan.layout.geometry, 0.0
     for cell, needs in plan.needs.items():
         values, count = sum(map(math.prod, needs.shapes.values())), int(plan.layout.n_samples[cell])
-        at_once = min(geometry.chunks_at_once, geometry.chunks(count)) * geometry.chunk_length
+        at_once = min(geometry.most_chunks_for(needs.block), geometry.chunks(count)) * geometry.chunk_length
         # A block's results exist twice while they are gathered, and draws twice while they are cut into sections.
         sampling = needs.working_bytes + 8 * values * (at_once + 2 * needs.block)
         reducing = 16 * min(values * count, MOST_VALUES) + min(1000 * needs.result_bytes, 2 * MOST_SUMMARY_BYTES)

@@ -220,7 +220,7 @@ class Plan:
                 missing, group = self._to_write_on(cell, on_gpus=on_gpus), int(groups[position])
                 missing = missing[(dealt[position] - 1 - missing // group) % shard[1] == shard[0]]
                 unit = 1 if on_gpus and self.needs[cell].gpu_block == 1 else group
-                longest = unit * int(np.clip(target // (unit * seconds), 1, geometry.chunks_at_once // unit))
+                longest = unit * int(np.clip(target // (unit * seconds), 1, max(geometry.chunks_at_once // unit, 1)))
                 for stretch in np.split(missing, np.flatnonzero(np.diff(missing) > 1) + 1):
                     for first in range(0, len(stretch), longest):
                         part = stretch[first : first + longest]
@@ -233,7 +233,7 @@ class Plan:
         geometry, needs = self.layout.geometry, self.needs[cell]
         gpu_block = needs.gpu_block if cell in self.routing.cells else 1
         whole = math.lcm(needs.block, gpu_block, geometry.chunk_length) // geometry.chunk_length
-        return min(whole, geometry.chunks_at_once)
+        return min(whole, geometry.most_chunks_for(needs.block))
 
     def _run(self, cell: int, chunks: range) -> Run:
         start, stop = (end * self.layout.geometry.chunk_length for end in (chunks.start, chunks.stop))

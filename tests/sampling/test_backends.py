@@ -13,6 +13,7 @@ from gmdist.network import Architecture, Shape
 from gmdist.network.activations import NAMES, activation
 from gmdist.sampling.backends.base import FAR, Backend
 from gmdist.sampling.backends.cpu.backend import FusedCpu
+from gmdist.sampling.backends.cpu.backward import with_projection
 from gmdist.sampling.probe import slopes_for
 from tests.literal import draw_law, literal, literal_outputs
 
@@ -135,3 +136,22 @@ def test_the_mixing_variance_has_the_last_layers_mean_and_spread(name, weights):
     squares = 0.7 * activation(name).function(z).numpy() ** 2
     for ours, theirs in ((v, squares.mean(axis=1)), (v * v - error**2, squares[:, 0] * squares[:, 1])):
         assert abs(ours.mean() - theirs.mean()) < 4 * np.hypot(ours.std(), theirs.std()) / n**0.5
+
+
+@given(st.integers(1, 70), st.integers(1, 20), seeds)
+def test_the_gram_matrix(rows, inputs, seed):
+    h = normals(seed, rows, inputs, 32).float()
+    np.testing.assert_allclose(FUSED.gram(h), PLAIN.gram(h), atol=1e-12)
+
+
+@given(st.integers(2, 6), sizes, seeds, st.sampled_from([0, 1e-4, 0.02, 1]))
+def test_a_tall_layer_has_one_factor_and_one_basis_however_clear_its_columns_are(inputs, columns, seed, gap):
+    """The Gram matrix serves the first networks, and reflections the rest."""
+    h, wanted = normals(seed, 60, inputs, 48).float(), normals(seed + 1, inputs, columns, 48).float()
+    h[:, 1, 20] = h[:, 0, 20] + gap * h[:, 1, 20]
+    r = FUSED.triangular_factor(h)
+    np.testing.assert_allclose(r, FUSED.triangular_factor(h.double()), atol=1e-9)
+    y = with_projection(h, wanted, normals(seed + 2, 60, columns, 48).float())
+    np.testing.assert_allclose(
+        *(torch.einsum("uin,ujn->ijn", a, b) for a, b in ((h, y), (r.float(), wanted))), atol=1e-3
+    )

@@ -189,3 +189,24 @@ def test_the_cpu_draws_gradients_whichever_device_is_named():
     with pretend_cuda():
         named = gmdist.sample(network, 20, inputs=inputs(2, 3), keep=ALL, device="cuda")
     assert named.identical(gmdist.sample(network, 20, inputs=inputs(2, 3), keep=ALL))
+
+
+@pytest.mark.parametrize("start", [[], ["flatten"]])
+def test_equal_inputs_have_equal_gradients(start):
+    x = inputs(2, 3)[[0, 1, 0]]
+    draws = gmdist.sample(Network(layers=[*start, *chain((30, 30, 30), "tanh")]), 16, inputs=x, keep=ALL)
+    for values in draws.data_vars.values():
+        np.testing.assert_array_equal(values[:, 2], values[:, 0])
+    np.testing.assert_array_equal(draws.ntk, draws.ntk.values.swapaxes(1, 2))
+
+
+def test_a_redrawn_input_is_the_same_on_the_way_back():
+    """The output is ±x², so its slope follows from it."""
+
+    class Squared(gmdist.layers.Flatten):
+        def forward(self, h, shape, run):
+            return h * h
+
+    network = Network(layers=[Squared(), dense(1)], weights="rademacher", weight_variance=1)
+    draws = gmdist.sample(network, 16, inputs="normal", keep=["jacobian_norm"])
+    np.testing.assert_allclose(draws.jacobian_norm, 4 * abs(draws.output), rtol=1e-6)

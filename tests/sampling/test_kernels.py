@@ -8,6 +8,10 @@ from scipy import stats
 
 import gmdist
 from gmdist import GmdistError, Network
+from gmdist.network.inputs import as_inputs
+from gmdist.sampling.cost import seconds_per_network
+from gmdist.sampling.ensemble import Ensemble
+from gmdist.sampling.methods.choice import method_for
 from tests.network.test_layers import conv, dense, inputs, residual
 from tests.pretend_cuda import pretend_cuda
 from tests.pretend_triton import pretend_triton
@@ -115,3 +119,10 @@ def test_a_card_keeps_it(layers, card):
 def test_other_names_are_refused(keep, cause):
     with pytest.raises(GmdistError, match=f"keep: .*{cause}"):
         gmdist.sample(Network((2,)), 10, keep=keep)
+
+
+def test_a_block_s_kernels_take_bounded_memory_and_count_in_its_cost():
+    network, x = Network((2, 2)), as_inputs(inputs(512, 2))
+    plain, kept = (method_for(Ensemble(network, x, 0, keep=keep)) for keep in ((), ("kernel",)))
+    assert kept.blocks("cpu").size == 16 < plain.blocks("cpu").size
+    assert seconds_per_network(kept) > 10 * seconds_per_network(plain)

@@ -43,6 +43,8 @@ class Workload(NamedTuple):
     outputs: int
     #: Whether the CPU draws it, whichever device is named.
     host_only: bool = False
+    #: The work of the kernels that are kept. It is no part of `work`, so that keeping them changes no block.
+    kernel_work: float = 0
 
 
 class Method(Protocol):

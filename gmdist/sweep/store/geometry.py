@@ -16,6 +16,8 @@ from gmdist.sweep.store.arrays import ArraySpec
 
 #: The most float64 values in a chunk, and in what a sampling task holds of one array.
 MAX_CHUNK_VALUES = 2**20
+#: A task may hold this many times as much, if a block has that much anyway.
+_ROOM_FOR_A_BLOCK = 16
 CHECKSUM_BYTES = 4
 
 
@@ -98,6 +100,10 @@ class Geometry:
     def chunks_at_once(self) -> int:
         largest = max(math.prod(spec.shape) for spec in self.arrays.values())
         return max(1, MAX_CHUNK_VALUES // (largest * self.chunk_length))
+
+    def most_chunks_for(self, block: int) -> int:
+        """How many chunks a task may draw at once. It takes more than usual to use a whole block of large draws."""
+        return min(max(self.chunks_at_once, self.chunks(block)), _ROOM_FOR_A_BLOCK * self.chunks_at_once)
 
     def coordinates(self) -> dict[str, np.ndarray]:
         return {

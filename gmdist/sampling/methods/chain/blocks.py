@@ -45,7 +45,7 @@ def fixed_block_size(plan: ChainPlan, device: str) -> int:
         most_networks, most_values, most_work = BLOCK_SIZES[-1], 2**26, 2e10
     values = plan.inputs.count * (plan.chain.outputs if in_cache else units_held(plan))
     fitting = min(most_networks, most_values / values, most_work / work_per_network(plan))
-    return work.block_size_within(fitting)
+    return work.block_size_within(min(fitting, work.most_networks_with_kernels(plan.ensemble)))
 
 
 def units_held(plan: ChainPlan) -> int:

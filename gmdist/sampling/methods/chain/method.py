@@ -20,7 +20,7 @@ from gmdist.sampling.methods.chain.blocks import (
 )
 from gmdist.sampling.methods.chain.by_norms import forward_norms
 from gmdist.sampling.methods.chain.plan import ChainPlan
-from gmdist.sampling.methods.work import BLOCK_SIZES
+from gmdist.sampling.methods.work import BLOCK_SIZES, of_kernels
 from gmdist.sampling.trace import Trace
 
 
@@ -52,6 +52,7 @@ class ChainMethod:
             affine_maps=len(plan.layers),
             outputs=inputs * plan.chain.outputs,
             host_only=plan.norm_only,
+            kernel_work=of_kernels(plan.ensemble) if inputs > 1 else 0,
         )
 
     def forward_on(self, device: str) -> Callable[[range], Trace]:

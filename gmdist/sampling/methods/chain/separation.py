@@ -13,7 +13,7 @@ from gmdist.network.inputs import Inputs
 from gmdist.sampling.backends.base import FAR, Backend, Nearest
 from gmdist.sampling.gaps import EPSILON, RUINED_IN_FLOAT32, LostGaps, NeedsFloat64, least_gap
 from gmdist.sampling.methods.chain.plan import ChainPlan
-from gmdist.sampling.observables import OBSERVABLES
+from gmdist.sampling.observables import copy_input
 
 
 def _is_odd(plan: ChainPlan) -> bool:
@@ -86,15 +86,7 @@ def copy_related_inputs(plan: ChainPlan, variables: dict[str, np.ndarray]) -> No
     for j, factor in enumerate(twins.factors[:, 0].tolist()):
         scales_through = phi.homogeneous and (factor > 0 or phi.odd)
         if factor == 1 or (factor == -1 and phi.odd) or (factor and scales_through):
-            for name, values in variables.items():
-                observable = OBSERVABLES[name]
-                # A matrix between the inputs takes half of its degree from each of them.
-                views = [values, values.swapaxes(1, 2)] if "input2" in observable.dims else [values]
-                for view in views:
-                    copied = view[:, int(twins.partners[j])]
-                    for _ in range(observable.degree // len(views)):  # the factor's square could overflow
-                        copied = copied * factor
-                    view[:, j] = np.where(np.isnan(view[:, j]), np.nan, copied)  # a spoilt output stays marked
+            copy_input(variables, j, int(twins.partners[j]), factor)
 
 
 class Separations:

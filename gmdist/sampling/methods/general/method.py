@@ -63,7 +63,8 @@ class GeneralMethod:
         by_weights = sum(self._work(each) for each in affines if not goes_by_factor(each, self._inputs))
         held = max(*map(self._values_held, steps), self._inputs * self.ensemble.architecture.input_shape.size)
         outputs = self._inputs * self.ensemble.architecture.outputs
-        return Workload(total, total, 2 * by_weights > total, sum(values), held, len(affines), outputs)
+        load = Workload(total, total, 2 * by_weights > total, sum(values), held, len(affines), outputs)
+        return load._replace(kernel_work=work.of_kernels(self.ensemble))
 
     def blocks(self, device: str) -> Blocks:
         if device == "cpu":
@@ -71,6 +72,7 @@ class GeneralMethod:
         else:
             load = self.workload()
             size = work.block_size_within(min(10_000, 2**26 / load.values_held, 2e9 / load.work))
+        size = work.block_size_within(min(size, work.most_networks_with_kernels(self.ensemble)))
         return Blocks(size, size)
 
     def cpu_block_size(self, work_factor: float = 1) -> int:

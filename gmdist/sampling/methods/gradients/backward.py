@@ -89,7 +89,7 @@ class _Backward(Run):
     def _pass_from(self, outputs: range) -> None:
         self._maps = (each for each in self._tape.maps if each.draw.layer.width != math.inf)
         self._preactivations = iter(self._tape.preactivations[self._activations_skipped() :])
-        x = self._repeated(self._tape.inputs(self._dtype)).requires_grad_("jacobian_norm" in self._sums)
+        x = self._repeated(self._tape.x).requires_grad_("jacobian_norm" in self._sums)
         y = self.through(self._ensemble.architecture.steps[self._first_step :], x)
         picks = torch.zeros(math.prod(y.shape[2:]), self._copies, self._inputs, self._networks, dtype=self._dtype)
         for copy, output in enumerate(outputs):
@@ -111,7 +111,8 @@ class _Backward(Run):
 
     def activate(self, activation: Activation, z: Tensor, shape: Shape) -> Tensor:
         taped = next(self._preactivations).to(self._dtype)
-        if activation.sides is not None:  # autograd is quick and exact here, and says what the slope is at a kink
+        # For ReLU and its built-in kin autograd is quick and exact, and it says what the slope is at a kink.
+        if activation.sides is not None and not activation.witness:
             return activation.function(_Taped.apply(z, self._anchor, self._repeated(taped), lambda delta, _: delta))
         h = self._repeated(like(taped, self._backend.activate(activation, as_units(taped))))
         return _Taped.apply(z, self._anchor, h, partial(self._through_activation, activation, taped))

@@ -13,9 +13,13 @@ from gmdist.runtime.memory import reuse_freed_arrays
 from gmdist.sampling.ensemble import Ensemble
 from gmdist.sampling.methods import work
 from gmdist.sampling.methods.base import Blocks, Workload
+from gmdist.sampling.methods.chain.method import ChainMethod
 from gmdist.sampling.methods.general.method import GeneralMethod
+from gmdist.sampling.observables import copy_input
 
 if TYPE_CHECKING:
+    import numpy as np
+
     from gmdist.sampling.trace import Trace
 
 #: Every layer is held until the backward pass. This is the most values of one network, and of a block of more than 16.
@@ -63,7 +67,8 @@ class GradientMethod(GeneralMethod):
         A chain's draws are others anyway. It gets more work a block, since autograd adds to torch's own for each call.
         """
         forward = GeneralMethod(self.ensemble).cpu_block_size(_CHAIN_WORK if self.ensemble.is_a_finite_chain else 1)
-        size = min(forward, work.block_size_within(MAX_VALUES_TAPED / (self._taped * self.outputs_at_once)))
+        fitting = MAX_VALUES_TAPED / (self._taped * self.outputs_at_once)
+        size = work.block_size_within(min(forward, fitting, work.most_networks_with_kernels(self.ensemble)))
         return Blocks(size, size)
 
     def forward_on(self, device: str) -> Callable[[range], Trace]:
@@ -71,6 +76,16 @@ class GradientMethod(GeneralMethod):
 
         reuse_freed_arrays()
         return partial(forward_and_backward, self.ensemble, self.outputs_at_once)
+
+    def finish(self, draws: dict[str, np.ndarray]) -> None:
+        """A thin factor of the gradients rounds equal columns differently."""
+        if self.ensemble.is_a_finite_chain:
+            ChainMethod(self.ensemble).finish(draws)
+        elif (rows := self.ensemble.inputs.rows) is not None:
+            firsts: dict[bytes, int] = {}
+            for index, row in enumerate(rows):
+                if (first := firsts.setdefault(row.tobytes(), index)) != index:
+                    copy_input(draws, index, first)
 
 
 def ntk_products(affine: Affine, inputs: int, outputs: int) -> tuple[float, float]:
@@ -89,6 +104,8 @@ def _check_infinite_layers(ensemble: Ensemble) -> None:
                 f"keep: jacobian_norm needs the gradient through layers[{step.place}], which is infinite; "
                 "give it a width"
             )
+        if is_infinite and ensemble.inputs.rows is None:
+            raise GmdistError(f"keep: ntk needs fixed inputs, since layers[{step.place}] is infinite; give their rows")
         if is_infinite and follows_a_finite_layer:
             raise GmdistError(
                 f"keep: ntk needs the gradient through layers[{step.place}], which is infinite; give it a width, "

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from gmdist.network import Activation, Affine, Shape
@@ -31,10 +32,15 @@ class TapedRun(SampledRun):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._is_chain = self._ensemble.is_a_finite_chain
+        self.x: Tensor
         #: In the order of the network's maps.
         self.maps: list[TapedMap] = []
         #: What entered each activation of finite width, with its ties and twins exact.
         self.preactivations: list[Tensor] = []
+
+    def inputs(self, dtype: torch.dtype) -> Tensor:
+        self.x = super().inputs(dtype)
+        return self.x
 
     def affine(self, affine: Affine, h: Tensor) -> Tensor:
         draw = self._random_map(affine, h.dtype)
