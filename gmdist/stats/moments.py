@@ -157,10 +157,14 @@ def least_error_of_a_variance(variance: float, n: float) -> float:
 
 
 def fraction(hits: int, n: int) -> Estimate:
-    """A binomial proportion, with the error that it would have after two more hits and two more misses.
+    return Estimate(hits / n, float(error_of_a_fraction(hits, n)))
+
+
+def error_of_a_fraction(hits: int | np.ndarray, n: int | np.ndarray) -> np.ndarray:
+    """The error that a binomial proportion would have after two more hits and two more misses.
 
     That is from Agresti and Coull, "Approximate is better than 'exact' for interval estimation of binomial
     proportions", The American Statistician 52 (1998).
     """
     smoothed = (hits + 2) / (n + 4)
-    return Estimate(hits / n, math.sqrt(smoothed * (1 - smoothed) / n))
+    return np.sqrt(smoothed * (1 - smoothed) / n)

@@ -11,31 +11,29 @@ from gmdist.stats.jackknife import folds_of
 from gmdist.stats.moments import power_sums
 from gmdist.stats.reduction import Statistic
 from gmdist.summary.declaration import (
+    NOT_FINITE,
     PER_INPUT,
     PER_LAYER,
     PER_UNIT,
-    Descriptive,
+    AtASite,
     Estimated,
     Missing,
+    OverPairs,
     Sums,
     site_dims,
 )
-from gmdist.summary.extents import Extents, columns_at, for_kernels
-from gmdist.summary.marks import estimate_at, with_companions
+from gmdist.summary.extents import Extents, columns_at, dims_at_a_site, for_kernels
+from gmdist.summary.marks import estimate_at, of_the_diagonal, with_companions
 from gmdist.summary.result import CellResult
 from gmdist.summary.sections import Cut, Draws
 from gmdist.summary.site import Part, Site, Totals
 from gmdist.summary.subject import Subject
 
-_NOT_FINITE = Missing("some draws leave float64's range, or are NaN")
-
 
 class AtSites:
     """`subject` and `extents` are of this section's inputs alone."""
 
-    def __init__(
-        self, declarations: list[Estimated | Descriptive], subject: Subject, extents: Extents, units: range
-    ) -> None:
+    def __init__(self, declarations: list[AtASite], subject: Subject, extents: Extents, units: range) -> None:
         self._subject, self._extents, self._units = subject, extents, units
         # What does not depend on the unit is left to the section that has the first.
         self._declarations = [each for each in declarations if units.start == 0 or site_dims(each) == PER_UNIT]
@@ -48,8 +46,9 @@ class AtSites:
 
     def cut(self, inputs: slice) -> Cut:
         """What it reads of the draws, given where its inputs lie among them all."""
-        names = [name for name in self._extents[0] if self._has_layers or OBSERVABLES[name].dims != PER_LAYER]
-        cut: dict[str, tuple[int | slice, ...]] = dict.fromkeys(names, (inputs,))
+        names = [name for name in self._extents[0] if self._has_layers or dims_at_a_site(name) != PER_LAYER]
+        diagonal = (np.arange(inputs.start, inputs.stop),) * 2
+        cut: dict[str, Any] = {name: diagonal if "input2" in OBSERVABLES[name].dims else (inputs,) for name in names}
         if self._subject.units > 1:
             cut["output"] = (inputs, slice(self._units_read.start, self._units_read.stop))
         return cut
@@ -103,14 +102,14 @@ class AtSites:
         arrays = {each.name + suffix: self._as_array(each, listed) for (each, suffix), listed in values.items()}
         return CellResult(self._subject.count, arrays, self._note(reasons))
 
-    def _as_array(self, declaration: Estimated | Descriptive, by_site: list[Any]) -> np.ndarray:
+    def _as_array(self, declaration: AtASite, by_site: list[Any]) -> np.ndarray:
         array = np.array(by_site)
         if site_dims(declaration) == PER_INPUT:
             return array
         return array.reshape(self._subject.inputs, -1, *array.shape[1:])
 
     def _note(self, reasons: dict[str, dict[str, None]]) -> str:
-        everything = len(self._declarations)
+        everything = sum(not isinstance(each, OverPairs) for each in self._declarations)
         return "; ".join(
             f"{'all' if len(names) == everything else ', '.join(names)}: {why}" for why, names in reasons.items()
         )
@@ -125,13 +124,15 @@ def _totals(part: Part) -> Totals:
     )
 
 
-def _variables(declaration: Estimated | Descriptive, at: Site) -> tuple[dict[str, Any], Missing | None]:
+def _variables(declaration: AtASite, at: Site) -> tuple[dict[str, Any], Missing | None]:
     """A statistic's variables at one site, by their suffixes; and why it is NaN, if it is."""
+    if isinstance(declaration, OverPairs):
+        return of_the_diagonal(declaration, at), None
     is_finite = at.has_finite("output")
     if isinstance(declaration, Estimated):
-        estimate = estimate_at(declaration, at) if is_finite else _NOT_FINITE
+        estimate = estimate_at(declaration, at) if is_finite else NOT_FINITE
         return with_companions(declaration, at, estimate), estimate if isinstance(estimate, Missing) else None
-    value = declaration.finish(at) if is_finite else _NOT_FINITE
+    value = declaration.finish(at) if is_finite else NOT_FINITE
     if isinstance(value, Missing):
         return {"": np.full(declaration.shape, np.nan)}, value
     return {"": value}, None

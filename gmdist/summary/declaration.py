@@ -15,7 +15,9 @@ if TYPE_CHECKING:
     import numpy as np
 
     from gmdist.stats.jackknife import Estimate
+    from gmdist.stats.random_kernels import Estimates
     from gmdist.summary.extents import Extents
+    from gmdist.summary.pairs import PairPart, Pairs
     from gmdist.summary.result import CellResult
     from gmdist.summary.sections import Section
     from gmdist.summary.site import Part, Site
@@ -23,11 +25,15 @@ if TYPE_CHECKING:
 
 Total = TypeVar("Total")
 Value = TypeVar("Value")
+Where = TypeVar("Where", "Site", "Pairs")
 
 # The sites at which a statistic can have its values.
 PER_INPUT = ("input",)
 PER_UNIT = ("input", "unit")
 PER_LAYER = ("input", "layer")
+# A kept kernel has its values at pairs of inputs. At a site, its diagonal stands for it.
+PER_PAIR = ("input", "input2")
+PER_LAYER_PAIR = ("input", "input2", "layer")
 
 
 def always(subject: Subject) -> bool:
@@ -40,10 +46,18 @@ def has_an_ending(subject: Subject) -> bool:
     return subject.ensemble is not None and subject.architecture.ending is not None
 
 
+def keeps(*observables: str) -> Callable[[Subject], bool]:
+    """The draws have one of these."""
+    return lambda subject: not subject.kept.isdisjoint(observables)
+
+
 class Missing(NamedTuple):
     """What a `finish` returns where its statistic does not exist. That is then NaN, and the note gives the reason."""
 
     reason: str
+
+
+NOT_FINITE = Missing("some draws leave float64's range, or are NaN")
 
 
 @dataclass(frozen=True, eq=False)
@@ -112,6 +126,38 @@ class AcrossInputs(Declaration):
     join: Callable[[list[Any], Mapping[str, np.ndarray]], CellResult]
 
 
+@dataclass(frozen=True, eq=False)
+class PairSums(Generic[Total]):
+    """As `Sums`, for many entries of a kernel at once. `Pairs.total` gives the result."""
+
+    add_up: Callable[[Pairs, PairPart], Total]
+    #: Roughly what the sums of one entry take, given the number of draws.
+    entry_bytes: Callable[[int], float]
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class OverPairs(Declaration):
+    """An estimate, or an array of them, at each entry of a kept kernel. An array's own dimension is last in `dims`."""
+
+    #: The kernel. Its own dims, PER_PAIR or PER_LAYER_PAIR, are the first of `dims`.
+    observable: str
+    shape: tuple[int, ...] = ()
+    pair_sums: tuple[PairSums[Any], ...]
+    finish: Callable[[Pairs], Estimates | Missing]
+    #: Its values at (b, a), if they are not those at (a, b).
+    mirrored: Callable[[Pairs], Estimates] | None = None
+    infinite_width: Callable[[Pairs], np.ndarray | None] | None = None
+    #: For the note, if `finish` gives NaN.
+    why_nan: str = "it lies outside float64's range"
+    #: The rest are as in `Estimated`, and are asked at the sites of the diagonal. A pair takes the worse of its two.
+    sums: tuple[Sums[Any], ...] = ()
+    moments: Callable[[Site], float] | None = None
+    verdict: Callable[[Site], bool] | None = None
+    exact: Callable[[Site], float | None] | None = None
+
+
+#: Those that have something to do at each site.
+AtASite = Estimated | Descriptive | OverPairs
 DECLARED: dict[str, Declaration] = {}
 
 
@@ -125,15 +171,19 @@ def declare(declaration: Declaration) -> None:
 
 def site_dims(declaration: Declaration) -> tuple[str, ...]:
     """Its dimensions, less those of the array that it has at one site."""
-    own = len(declaration.shape) if isinstance(declaration, Descriptive) else 0
-    return declaration.dims[: len(declaration.dims) - own]
+    own = len(declaration.shape) if isinstance(declaration, Descriptive | OverPairs) else 0
+    return on_the_diagonal(declaration.dims[: len(declaration.dims) - own])
 
 
-def once(function: Callable[[Site], Value]) -> Callable[[Site], Value]:
+def on_the_diagonal(dims: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(dim for dim in dims if dim != "input2")
+
+
+def once(function: Callable[[Where], Value]) -> Callable[[Where], Value]:
     """For a step that several statistics share: it is computed once at each site."""
 
     @functools.wraps(function)
-    def remembered(at: Site) -> Value:
+    def remembered(at: Where) -> Value:
         if function not in at.remembered:
             at.remembered[function] = function(at)
         value: Value = at.remembered[function]

@@ -16,15 +16,19 @@ from gmdist.stats.companions import (
     SE,
 )
 from gmdist.stats.jackknife import Estimate
-from gmdist.summary.declaration import Estimated, Missing
+from gmdist.summary.declaration import Estimated, Missing, OverPairs
 from gmdist.summary.site import Site
+
+INFINITE_MOMENT = Missing("a moment that it needs is infinite under this law")
+#: The suffix under which `of_the_diagonal` passes on a declaration's `moments`. No Dataset has it.
+TIMES_OVER = "_times_over"
 
 
 def estimate_at(declaration: Estimated, at: Site) -> Estimate | Missing:
     """With `reliable` decided. A statistic needs moments up to some order to exist, and twice that for its error."""
     times_over = declaration.moments(at) if declaration.moments else math.inf
     if times_over <= 1:
-        return Missing("a moment that it needs is infinite under this law")
+        return INFINITE_MOMENT
     estimate = declaration.finish(at)
     if isinstance(estimate, Missing):
         return estimate
@@ -35,6 +39,18 @@ def estimate_at(declaration: Estimated, at: Site) -> Estimate | Missing:
     if reliable and declaration.verdict:
         reliable = declaration.verdict(at)
     return Estimate(float(value), float(se), bool(reliable))
+
+
+def of_the_diagonal(declaration: OverPairs, at: Site) -> dict[str, float]:
+    """What one input decides for all its pairs, by suffix. `TIMES_OVER` is NaN if some draw is not finite."""
+    times_over = declaration.moments(at) if declaration.moments else math.inf
+    if not at.has_finite(declaration.observable):
+        times_over = math.nan
+    reliable = times_over > 2 and (declaration.verdict is None or declaration.verdict(at))
+    variables = {TIMES_OVER: times_over, RELIABLE: bool(reliable)}
+    if declaration.exact and (known := declaration.exact(at)) is not None:
+        variables[EXACT] = known
+    return variables
 
 
 def with_companions(declaration: Estimated, at: Site, estimate: Estimate | Missing) -> dict[str, float]:

@@ -9,10 +9,13 @@ import numpy as np
 
 from gmdist.sampling.ensemble import Ensemble
 from gmdist.sampling.observables import kept_sizes
+from gmdist.stats.companions import EXACT, RELIABLE
 from gmdist.stats.reduction import Statistic
+from gmdist.summary.at_pairs import AtPairs
 from gmdist.summary.at_sites import AtSites
-from gmdist.summary.declaration import AcrossInputs, Descriptive, Estimated
-from gmdist.summary.extents import Extents, extents_pass
+from gmdist.summary.declaration import AcrossInputs, AtASite, Declaration, OverPairs
+from gmdist.summary.extents import Extents, FirstPass, extents_pass
+from gmdist.summary.marks import TIMES_OVER
 from gmdist.summary.result import CellResult
 from gmdist.summary.sections import Draws, Pass, Section, ranges_over
 from gmdist.summary.subject import JointSettings, Subject
@@ -24,16 +27,16 @@ _COLUMNS_PER_SECTION = 16
 _SUMMARY_BYTES = 2.5e6
 
 
-def network_extents(ensemble: Ensemble) -> Pass[Extents]:
+def network_extents(ensemble: Ensemble) -> Pass[FirstPass]:
     return extents_pass(kept_sizes(ensemble))
 
 
 def network_statistics(
-    ensemble: Ensemble, extents: Extents, joint: JointSettings, separation_note: Callable[[], str]
+    ensemble: Ensemble, first: FirstPass, joint: JointSettings, separation_note: Callable[[], str]
 ) -> Pass[CellResult]:
     """`separation_note` says whether rounding has lost the difference between two inputs."""
-    statistics = _statistics(ensemble, extents, joint)
-    if len(extents) == 1:
+    statistics = _statistics(ensemble, first, joint)
+    if len(first.at_sites) == 1:
         return statistics
     noted = Statistic[Draws, str](lambda draws, start: 0, lambda _: separation_note())
 
@@ -44,38 +47,54 @@ def network_statistics(
     return Pass([*statistics.sections, Section({"output": (0,)}, lambda: noted)], join)
 
 
-def module_extents(shape: tuple[int, ...]) -> Pass[Extents]:
+def module_extents(shape: tuple[int, ...]) -> Pass[FirstPass]:
     """For outputs alone, of shape (input[, unit])."""
     check_columns(shape)
     return extents_pass(["output"])
 
 
-def module_statistics(extents: Extents) -> Pass[CellResult]:
-    return _statistics(None, extents, JointSettings())
+def module_statistics(first: FirstPass) -> Pass[CellResult]:
+    return _statistics(None, first, JointSettings())
 
 
-def _statistics(ensemble: Ensemble | None, extents: Extents, joint: JointSettings) -> Pass[CellResult]:
+def _statistics(ensemble: Ensemble | None, first: FirstPass, joint: JointSettings) -> Pass[CellResult]:
+    extents = first.at_sites
     outputs = extents[0]["output"]
     subject = Subject(ensemble, outputs[0].count, len(extents), len(outputs), joint)
     declarations = declared_for(subject)
-    rows = _sections_at_sites(
-        [each for each in declarations if isinstance(each, Estimated | Descriptive)], subject, extents
-    )
-    across = {each: each.sections(subject, extents) for each in declarations if isinstance(each, AcrossInputs)}
+    rows = _sections_at_sites([each for each in declarations if isinstance(each, AtASite)], subject, extents)
+    across: dict[AcrossInputs | AtPairs, list[Section]] = {
+        each: each.sections(subject, extents) for each in declarations if isinstance(each, AcrossInputs)
+    }
+    across |= {each: each.sections() for each in _at_pairs(declarations, subject, first)}
+    # What sites say of a kernel's diagonal serves only its pairs.
+    unpublished = {
+        each.name + suffix
+        for each in declarations
+        if isinstance(each, OverPairs)
+        for suffix in (TIMES_OVER, RELIABLE, EXACT)
+    }
 
     def join(results: list[Any]) -> CellResult:
         rest = iter(results)
         at_sites = _side_by_side([_side_by_side(list(islice(rest, len(row))), axis=1) for row in rows], axis=0)
         others = [each.join(list(islice(rest, len(own))), at_sites.values) for each, own in across.items()]
-        values = {name: value for each in (at_sites, *others) for name, value in each.values.items()}
+        values = {name: value for name, value in at_sites.values.items() if name not in unpublished}
+        values |= {name: value for each in others for name, value in each.values.items()}
         return CellResult(subject.count, values, _one_note([each.note for each in (at_sites, *others)]))
 
     return Pass([section for sections in (*rows, *across.values()) for section in sections], join)
 
 
-def _sections_at_sites(
-    declarations: list[Estimated | Descriptive], subject: Subject, extents: Extents
-) -> list[list[Section]]:
+def _at_pairs(declarations: list[Declaration], subject: Subject, first: FirstPass) -> list[AtPairs]:
+    by_kernel = defaultdict(list)
+    for each in declarations:
+        if isinstance(each, OverPairs):
+            by_kernel[each.observable].append(each)
+    return [AtPairs(own, subject, first.of_kernels[name]) for name, own in by_kernel.items()]
+
+
+def _sections_at_sites(declarations: list[AtASite], subject: Subject, extents: Extents) -> list[list[Section]]:
     """A table of sections: each row has a few inputs, and each section in it a few of their units."""
     rows = []
     for inputs in ranges_over(subject.inputs, max(_COLUMNS_PER_SECTION // subject.units, 1)):

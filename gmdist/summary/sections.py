@@ -20,7 +20,7 @@ Draws = Mapping[str, np.ndarray]
 #: The shape of one sample of each variable.
 Shapes = Mapping[str, tuple[int, ...]]
 #: Some variables, each with an index into its axes after `sample`.
-Cut = Mapping[str, tuple[int | slice, ...]]
+Cut = Mapping[str, tuple[int | slice | np.ndarray, ...]]
 #: Gives the named variables at a range of samples, as consecutive pieces of rows.
 Reader = Callable[[Sequence[str], range], Iterable[Draws]]
 

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from gmdist.sampling.observables import OBSERVABLES
 from gmdist.stats.moments import Extent, Moments
 from gmdist.summary.declaration import PER_INPUT, PER_LAYER, Sums
+from gmdist.summary.extents import dims_at_a_site
 from gmdist.summary.subject import Subject
 
 Total = TypeVar("Total")
@@ -42,7 +41,7 @@ class Site:
     first_unit: Site | None = None
     totals: Totals = field(init=False)
     #: For `once`.
-    remembered: dict[Callable[..., Any] | str, Any] = field(default_factory=dict)
+    remembered: dict[object, Any] = field(default_factory=dict)
 
     @property
     def input(self) -> Site:
@@ -55,7 +54,7 @@ class Site:
 
     @property
     def own_observables(self) -> list[str]:
-        return [name for name in self.extents if OBSERVABLES[name].dims == self.dims]
+        return [name for name in self.extents if dims_at_a_site(name) == self.dims]
 
     def extent(self, observable: str) -> Extent:
         """Its mean, standard deviation and range over all the draws."""
@@ -63,7 +62,7 @@ class Site:
 
     def column(self, observable: str) -> int:
         """Which of the observable's units or layers this site means."""
-        dims = OBSERVABLES[observable].dims
+        dims = dims_at_a_site(observable)
         assert dims in (PER_INPUT, self.dims), f"{observable} is over {dims}, so it has no one value at {self.dims}"
         return 0 if dims == PER_INPUT else self.index[1]
 
@@ -71,7 +70,7 @@ class Site:
         """Whether it is kept, and finite in every draw: here, or else in all its units or layers."""
         if observable not in self.extents:
             return False
-        if OBSERVABLES[observable].dims == self.dims:
+        if dims_at_a_site(observable) == self.dims:
             return self.extent(observable).finite
         return all(each.finite for each in self.extents[observable])
 
@@ -83,7 +82,7 @@ class Site:
 
     def moments(self, observable: str) -> Moments:
         """Over the jackknife's replicates. The observable must be finite."""
-        site = self if OBSERVABLES[observable].dims == self.dims else self.input
+        site = self if dims_at_a_site(observable) == self.dims else self.input
         if observable not in site.remembered:
             site.remembered[observable] = Moments(site.totals.powers[observable], site.extent(observable))
         moments: Moments = site.remembered[observable]

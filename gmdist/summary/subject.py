@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -11,7 +11,11 @@ import numpy as np
 from gmdist.network import Architecture, Chain, Ending
 from gmdist.network.inputs import Inputs
 from gmdist.sampling.ensemble import Ensemble
+from gmdist.sampling.observables import kept_sizes
+from gmdist.summary.declaration import Missing
+from gmdist.summary.wide_limit import wide_kernel
 from gmdist.theory.moments import exact_moments, has_exact_moments
+from gmdist.theory.ntk_moments import exact_ntk_moments
 
 if TYPE_CHECKING:
     from gmdist.theory.tails import Verdicts
@@ -37,6 +41,7 @@ class Subject:
     inputs: int
     units: int
     joint: JointSettings = JointSettings()
+    _wide_kernels: dict[tuple[str, bool], np.ndarray | Missing] = field(default_factory=dict, init=False, repr=False)
 
     def at_inputs(self, some: range) -> Subject:
         """The same at some of the inputs, so that theory is worked out for those alone."""
@@ -60,6 +65,29 @@ class Subject:
         return self.ensemble is not None and self.architecture.has_gaussian_readout
 
     @cached_property
+    def kept(self) -> frozenset[str]:
+        """The names of the observables that the draws have."""
+        return frozenset(kept_sizes(self.ensemble) if self.ensemble else ["output"])
+
+    def wide_kernel(self, observable: str, *, diagonal: bool) -> np.ndarray | Missing:
+        """The limit of `kernel`, `layer_kernel` or `ntk`, over (input[, input2], layer)."""
+        assert self.ensemble is not None
+        if (observable, diagonal) not in self._wide_kernels:
+            kind, by_layer = "ntk" if observable == "ntk" else "nngp", observable == "layer_kernel"
+            found = wide_kernel(self.ensemble, kind, diagonal=diagonal, by_layer=by_layer)
+            self._wide_kernels[observable, diagonal] = found
+        return self._wide_kernels[observable, diagonal]
+
+    @cached_property
+    def wide_log_jacobian_norms(self) -> list[tuple[float, float]] | None:
+        """For each input, the mean and the variance."""
+        from gmdist.theory.wide_jacobian import log_jacobian_norms
+
+        if self.ensemble is None or self.chain is None or (rows := self.ensemble.inputs.rows) is None:
+            return None
+        return log_jacobian_norms(self.chain, rows)
+
+    @cached_property
     def chain(self) -> Chain | None:
         """The network as the exact theory reads it, if it is a chain."""
         chain = self.ensemble.network.chain if self.ensemble else None
@@ -78,7 +106,11 @@ class Subject:
         if self.ensemble is None or self.chain is None or not has_exact_moments(self.chain):
             return {}
         moments = exact_moments(self.chain, self.ensemble.inputs)
+        if "ntk" in self.kept:
+            moments |= exact_ntk_moments(self.chain, self.ensemble.inputs)
         if self.ensemble.network.has_infinite_layers:
+            for name in moments.keys() & {"kernel_fluctuation", "layer_kernel_fluctuation", "ntk_fluctuation"}:
+                moments[name][moments[name] ** 2 < _LEFT_BY_VAST_WIDTHS] = 0
             for name in ("excess_kurtosis", "layer_excess_kurtosis", "mixing_cv2"):
                 moments[name][np.abs(moments[name]) < _LEFT_BY_VAST_WIDTHS] = 0
             for name in ("cov_y2", "cov_z2"):

@@ -78,7 +78,7 @@ def _kurtosis_of_values(observable: str, at: Site) -> float:
     return _bounded(excess_kurtosis(at).value + 3) if at.extent(observable).std > 0 else math.nan
 
 
-def _kurtosis_from_variances(observable: str, at: Site) -> float:
+def kurtosis_from_variances(observable: str, at: Site) -> float:
     """N(0, v), mixed over v, has the kurtosis 3 E v² / (E v)²."""
     extent = at.extent(observable)
     return _bounded(3 * (1 + (extent.std / extent.mean) ** 2)) if extent.mean > 0 else math.nan
@@ -111,17 +111,17 @@ LAYER = Tail(
 READOUT = Tail(
     partial(index_before, steps=1),
     lambda found, at: found.readout,
-    partial(_kurtosis_from_variances, "readout_variance"),
+    partial(kurtosis_from_variances, "readout_variance"),
 )
 #: V, the mixing variance.
 MIXING = Tail(
     lambda at: _through_the_activation(at, index_before(at, steps=3)),
     lambda found, at: found.mixing,
-    partial(_kurtosis_from_variances, "mixing_variance"),
+    partial(kurtosis_from_variances, "mixing_variance"),
 )
 #: q, the variance of a pre-activation in the last hidden layer.
 LAST_HIDDEN = Tail(
     partial(index_before, steps=3),
     lambda found, at: found.preactivation,
-    partial(_kurtosis_from_variances, "preactivation_variance"),
+    partial(kurtosis_from_variances, "preactivation_variance"),
 )

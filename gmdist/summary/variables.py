@@ -11,8 +11,10 @@ import numpy as np
 from gmdist.errors import GmdistError
 from gmdist.network.inputs import MAX_INPUTS
 from gmdist.sampling.ensemble import Ensemble
+from gmdist.sampling.observables import kept_sizes
 from gmdist.stats.companions import COMPANIONS
-from gmdist.summary.declaration import DECLARED, Declaration, Descriptive, always, has_an_ending
+from gmdist.summary.declaration import DECLARED, PER_PAIR, Declaration, Descriptive, OverPairs, always, has_an_ending
+from gmdist.summary.statistics.correlations import QUANTILES, THRESHOLDS
 from gmdist.summary.statistics.gaussian_mmd import HISTOGRAM_EDGES  # importing the folder declares them all
 from gmdist.summary.subject import JointSettings as JointSettings
 from gmdist.summary.subject import Subject
@@ -24,6 +26,9 @@ if TYPE_CHECKING:
 
 #: A column is one output unit at one input.
 MAX_COLUMNS = 2048
+#: Of a kept kernel that gets statistics: inputs² × layers. Those of one entry take about 400 bytes.
+MAX_ENTRIES = 2**19
+_DROPPED_IF_SINGLE = ("input", "input2", "unit")
 #: What every cell has, beside its statistics.
 _OF_A_CELL = {"n_samples": "number of samples that the statistics use", "note": "why any statistic of this cell is NaN"}
 #: Each variable's own dimensions, and its description.
@@ -38,7 +43,9 @@ ALL_NAMES = {*_VARIABLES, *_OF_A_CELL} - {_MEAN}
 
 
 def _is_one_estimate(declaration: Declaration) -> bool:
-    """Whether it is one number with an error bar for each input and unit, so that a precision can be asked of it."""
+    """Whether it is one number with an error bar for each input, unit or pair: a precision can be asked of it."""
+    if isinstance(declaration, OverPairs):
+        return declaration.dims == PER_PAIR
     return not isinstance(declaration, Descriptive) and set(declaration.dims) <= {"input", "unit"}
 
 
@@ -66,6 +73,14 @@ def check_columns(shape: tuple[int, ...]) -> None:
         )
 
 
+def kernel_result_bytes(ensemble: Ensemble) -> int:
+    """Roughly what the statistics of one cell's kept kernels take."""
+    sizes = kept_sizes(ensemble)
+    over_pairs = (each for each in DECLARED.values() if isinstance(each, OverPairs) and each.observable in sizes)
+    counts = ((math.prod(sizes[each.observable].values()), math.prod(each.shape)) for each in over_pairs)
+    return sum(30 * entries * values for entries, values in counts if entries <= MAX_ENTRIES)
+
+
 def result_bytes(inputs: int, layers: int = 0) -> int:
     """Roughly what the statistics of one cell take, for each output unit."""
     return 8 * inputs * (100 + 2 * len(HISTOGRAM_EDGES) + 2 * inputs + 18 * layers)
@@ -84,11 +99,11 @@ def assemble(results: Sequence[CellResult], grid: Mapping[str, Any]) -> xr.Datas
         for suffix in ("", *COMPANIONS):
             data.pop(_MEAN + suffix, None)
     for name, (dims, values, attributes) in data.items():
-        single = tuple(axis for axis, dim in enumerate(dims) if dim in ("input", "unit") and values.shape[axis] == 1)
+        single = tuple(axis for axis, dim in enumerate(dims) if dim in _DROPPED_IF_SINGLE and values.shape[axis] == 1)
         kept = tuple(dim for axis, dim in enumerate(dims) if axis not in single)
         data[name] = (kept, values.squeeze(single), attributes)
     sizes = {dim: size for dims, values, _ in data.values() for dim, size in zip(dims, values.shape, strict=True)}
-    return xr.Dataset(data, {**grid, **_coordinates(sizes)})
+    return xr.Dataset(data, {**grid, **_coordinates({dim: size for dim, size in sizes.items() if dim not in grid})})
 
 
 def gather(
@@ -126,6 +141,8 @@ def _coordinates(sizes: dict[str, int]) -> dict[str, Any]:
         "input2": ("input2", np.arange(sizes.get("input2", 0)), "row of the inputs"),
         "unit": ("unit", np.arange(sizes.get("unit", 0)), "output unit"),
         "layer": ("layer", np.arange(sizes.get("layer", 0)) + 1, "hidden layer"),
+        "quantile": ("quantile", QUANTILES, "share of networks below the quantile"),
+        "threshold": ("threshold", THRESHOLDS, "threshold of the correlation"),
         "bin": ("bin", (low + high) / 2, "centre of the bin, in standard deviations"),
         "bin_width": ("bin", high - low, "width of the bin, in standard deviations"),
     }

@@ -28,7 +28,7 @@ def tail_verdicts(ensemble: Ensemble, n: int) -> list[Verdicts]:
         return [verdicts(chain.finite(), row, n, by_layer=by_layer) for row in ([None] if rows is None else rows)]
     if n < MIN_EFFECTIVE_SAMPLES:  # no estimate from so few draws is reliable
         layers = [_DOUBTED] * len(ensemble.architecture.hidden) * by_layer
-        return [Verdicts(_DOUBTED, _DOUBTED, _DOUBTED, _DOUBTED, layers)] * ensemble.inputs.count
+        return [Verdicts(_DOUBTED, _DOUBTED, _DOUBTED, _DOUBTED, layers, layers)] * ensemble.inputs.count
     activations, shape = tuple(network.nonlinearities), ensemble.inputs.shape
     if rows is None:
         return [_by_a_pilot(network, activations, None, shape, n, by_layer)]
@@ -90,7 +90,12 @@ def _by_a_pilot(
         may_vanish = architecture.can_tie or not architecture.ending.last.bias_variance
         if v and q and not is_fixed and may_vanish and _looks_constant(v) and not _looks_constant(q):
             mixing = _DOUBTED
-    return Verdicts(output, mixing, readout, preactivation, [units.get(index, _DOUBTED) for index in recorded])
+    layers = [units.get(index, _DOUBTED) for index in recorded]
+    kernels = [
+        _of_a_variance(variances[index], n, is_fixed=index == recorded[0]) if index in variances else of_its_unit
+        for index, of_its_unit in zip(recorded, layers, strict=True)
+    ]
+    return Verdicts(output, mixing, readout, preactivation, layers, kernels)
 
 
 def _of_a_variance(law: Atoms | None, n: int, *, is_fixed: bool) -> Trust:

@@ -8,7 +8,7 @@ from gmdist.network import Chain
 from gmdist.network.inputs import Inputs
 
 # Wide networks cancel many digits, and deep ones leave float64's range on the way.
-_ROOMY = Context(prec=60, Emin=-(10**9), Emax=10**9, traps=[])
+ROOMY = Context(prec=60, Emin=-(10**9), Emax=10**9, traps=[])
 
 
 def has_exact_moments(chain: Chain) -> bool:
@@ -18,21 +18,25 @@ def has_exact_moments(chain: Chain) -> bool:
 def exact_moments(chain: Chain, inputs: Inputs) -> dict[str, np.ndarray]:
     """Each known statistic, over inputs. Names that start with `layer_` are over (input, layer)."""
     rows = [None] if inputs.rows is None else list(inputs.rows)
-    with localcontext(_ROOMY):
+    with localcontext(ROOMY):
         each = [_at_one_input(chain, row) for row in rows]
     return {name: np.array([values[name] for values in each], dtype=float) for name in each[0]}
+
+
+def input_moments(row: np.ndarray | None) -> tuple[Decimal, Decimal, Decimal]:
+    """E Σx², Var Σx² and E Σx⁴. None stands for one normal number."""
+    if row is None:
+        return Decimal(1), Decimal(2), Decimal(3)
+    peak = float(np.abs(row).max()) or 1.0
+    squares, fourth_powers = (Decimal(float(np.sum((row / peak) ** k))) * Decimal(peak) ** k for k in (2, 4))
+    return squares, Decimal(0), fourth_powers
 
 
 def _at_one_input(chain: Chain, row: np.ndarray | None) -> dict[str, object]:
     """With A = Σh² and B = Σh⁴, the three numbers E A, Var A and E B close under a layer."""
     activation = chain.nonlinearity
     second, fourth = (Decimal(activation.side_moment(order)) for order in (2, 4))
-    if row is None:
-        mean_a, var_a, mean_b = Decimal(1), Decimal(2), Decimal(3)
-    else:
-        peak = float(np.abs(row).max()) or 1.0
-        mean_a, mean_b = (Decimal(float(np.sum((row / peak) ** k))) * Decimal(peak) ** k for k in (2, 4))
-        var_a = Decimal(0)
+    mean_a, var_a, mean_b = input_moments(row)
     layers = chain.affines(1 if row is None else len(row))
     variances, kurtoses, spreads, zeros = [], [], [], []
     zero = Decimal(mean_a == 0)
@@ -55,7 +59,10 @@ def _at_one_input(chain: Chain, row: np.ndarray | None) -> dict[str, object]:
             zero += (1 - zero) / Decimal(2) ** min(layer.width, 10_000)
     if chain.can_tie:
         zeros = [Decimal("NaN")] * len(zeros)
+    fluctuations = [abs(spread).sqrt() / mean for spread, mean in zip(spreads, variances, strict=True)]
     return {
+        "kernel_fluctuation": fluctuations[-1],
+        "layer_kernel_fluctuation": fluctuations[:-1],
         "variance": variances[-1],
         "excess_kurtosis": kurtoses[-1],
         "zero_fraction": zeros[-1],

@@ -37,8 +37,9 @@ class Verdicts(NamedTuple):
     mixing: Trust
     readout: Trust
     preactivation: Trust
-    #: Of z² in each hidden layer, if they were asked for.
+    #: Of z² in each hidden layer, and of its conditional variance, if they were asked for.
     layers: list[Trust]
+    layer_kernels: list[Trust]
 
 
 def verdicts(chain: Chain, row: np.ndarray | None, n: int, *, by_layer: bool) -> Verdicts:
@@ -71,6 +72,7 @@ def _verdicts(
         of_a_variance(readout.q, n),
         of_a_variance(q, n),
         [of_a_unit(scale.squares(), n) for scale in hidden if by_layer],
+        [of_a_variance(scale.q, n) for scale in hidden if by_layer],
     )
 
 

@@ -11,7 +11,7 @@ import pytest
 import gmdist
 from gmdist import Network
 from gmdist.network.inputs import as_inputs
-from gmdist.sampling.ensemble import Ensemble
+from gmdist.sampling.ensemble import KEEPABLE, Ensemble
 from gmdist.stats import mixture
 from gmdist.stats.companions import OF_EVERY_ESTIMATE
 from gmdist.summary import api
@@ -28,7 +28,7 @@ def python(code):
 
 @pytest.fixture(scope="module")
 def draws():
-    return gmdist.sample(Network((4, 4), outputs=2), 1000, inputs=[[1.0], [2.0]], by_layer=True)
+    return gmdist.sample(Network((4, 4), outputs=2), 1000, inputs=[[1.0], [2.0]], by_layer=True, keep=KEEPABLE)
 
 
 @pytest.mark.parametrize("name", DECLARED)
@@ -42,7 +42,8 @@ def test_a_statistic_is_as_it_is_declared_and_stands_alone(name, draws, monkeypa
         assert result[name + suffix].dims == declaration.dims
         assert result[name + suffix].long_name.endswith(declaration.description)
         assert np.isfinite(result[name + suffix]).all()
-    assert f"`{name}`" in (Path(__file__).parents[2] / "docs/statistics.md").read_text()
+    pages = (Path(__file__).parents[2] / "docs" / page for page in ("statistics.md", "kernel-statistics.md"))
+    assert any(f"`{name}`" in page.read_text() for page in pages)
 
 
 def test_the_declarations_are_cheap_to_import():

@@ -21,7 +21,15 @@ from gmdist.sampling.identity import canonical_form
 from gmdist.sampling.methods.choice import method_for
 from gmdist.sampling.observables import OBSERVABLES, kept_sizes
 from gmdist.summary.result import CellResult
-from gmdist.summary.variables import ALL_NAMES, JointSettings, assemble, check_columns, estimates_of, result_bytes
+from gmdist.summary.variables import (
+    ALL_NAMES,
+    JointSettings,
+    assemble,
+    check_columns,
+    estimates_of,
+    kernel_result_bytes,
+    result_bytes,
+)
 from gmdist.sweep.experiments.base import Needs
 from gmdist.sweep.spec.grid import Point, checked_axes, distinct, points
 from gmdist.sweep.spec.schema import Spec
@@ -54,7 +62,7 @@ class PriorCell:
             seconds_per_network(method),
             method.blocks("cpu").size,
             bytes_per_block(method),
-            architecture.outputs * result_bytes(ensemble.inputs.count, layers),
+            architecture.outputs * result_bytes(ensemble.inputs.count, layers) + kernel_result_bytes(ensemble),
             ensemble.network.witnesses(),
             gpu_seconds_per_network(method),
             host_only=method.workload().host_only,
@@ -92,6 +100,7 @@ class PriorExperiment:
         self._keep = spec.keep
         if spec.keep:  # a store that keeps nothing does not say so
             self.identity["keep"] = list(spec.keep)
+            self.reserved |= {"quantile", "threshold"}
         self.description = self.identity | {"joint": spec.joint.model_dump(exclude_none=True)}
 
     @cached_property

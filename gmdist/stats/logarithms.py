@@ -1,0 +1,56 @@
+"""The mean and the variance of log x, for samples that are never negative. Zeros are left out, and counted."""
+
+import math
+
+import numpy as np
+
+from gmdist.runtime.jit import kernel
+from gmdist.stats.jackknife import FOLDS, Estimate, plug_in, replicates
+from gmdist.stats.moments import MIN_EFFECTIVE_SAMPLES, least_error_of_a_variance
+
+#: A smaller variance is that of rounding.
+_LEAST_VARIANCE = 1e-16
+
+
+def log_sums(x: np.ndarray, centre: float, folds: np.ndarray) -> np.ndarray:
+    """Over (fold, power): the powers 0 to 4 of log x − centre."""
+    sums = np.zeros((FOLDS, 5))
+    with np.errstate(divide="ignore"):
+        _add_powers(np.log(x), centre, folds, sums)
+    return sums
+
+
+@kernel
+def _add_powers(logs: np.ndarray, centre: float, folds: np.ndarray, sums: np.ndarray) -> None:
+    for i in range(len(logs)):
+        if logs[i] > -math.inf:
+            y, power = logs[i] - centre, 1.0
+            for order in range(5):
+                sums[folds[i], order] += power
+                power *= y
+
+
+class LogMoments:
+    def __init__(self, sums: np.ndarray, centre: float) -> None:
+        sums = replicates(sums)
+        self._centre, self._counts = centre, sums[:, 0]
+        self._raw = sums.T / np.maximum(self._counts, 1)
+        self._variance = np.maximum(self._raw[2] - self._raw[1] ** 2, 0)
+        #: How many samples are not zero.
+        self.size = int(self._counts[0])
+
+    def mean(self) -> Estimate:
+        value, se, reliable = plug_in(self._raw[1], self._counts, self._is_reliable())
+        return Estimate(self._centre + value, se, reliable)
+
+    def variance(self) -> Estimate:
+        unbiased = self._variance * self._counts / np.maximum(self._counts - 1, 1)
+        value, se, reliable = plug_in(unbiased, self._counts, self._is_reliable())
+        return Estimate(value, max(se, least_error_of_a_variance(value, self.size), _LEAST_VARIANCE), reliable)
+
+    def _is_reliable(self) -> bool:
+        """Whether enough samples share the variance."""
+        _, mean, second, third, fourth = self._raw[:, 0]
+        central = fourth - 4 * mean * third + 6 * mean**2 * second - 3 * mean**4
+        kurtosis = central / self._variance[0] ** 2 if self._variance[0] > _LEAST_VARIANCE else 1
+        return bool(self.size >= MIN_EFFECTIVE_SAMPLES * max(kurtosis, 1))
