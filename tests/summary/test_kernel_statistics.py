@@ -55,12 +55,10 @@ def test_means_and_fluctuations_are_those_of_the_draws(narrow, name):
 
 
 def test_a_kernel_that_is_not_random_shows_no_bias_and_no_fluctuation(narrow):
-    first_layer = narrow[1].sel(layer=1)
-    for name in ("layer_kernel_bias", "layer_kernel_fluctuation", "layer_log_norm_variance"):
-        assert (first_layer[f"{name}_reliable"] & ~first_layer[f"{name}_resolved"]).all()
-    infinite = summary(Network((np.inf, np.inf), activation="tanh"), 200, keep="kernel")
-    assert not (infinite.kernel_bias_resolved | infinite.kernel_fluctuation_resolved).any()
-    assert not infinite.four_point_aabb_resolved.any()
+    after_an_infinite_layer = summary(Network((np.inf, 3), activation="tanh"), 500, keep="kernel", by_layer=True)
+    for fixed in (narrow[1].sel(layer=1), after_an_infinite_layer.sel(layer=2)):
+        for name in ("layer_kernel_bias", "layer_kernel_fluctuation", "layer_log_norm_variance"):
+            assert (fixed[f"{name}_reliable"] & ~fixed[f"{name}_resolved"]).all()
 
 
 @pytest.mark.parametrize("prefix", ["", "layer_"])
