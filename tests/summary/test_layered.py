@@ -119,7 +119,7 @@ def test_a_layer_that_no_activation_follows_has_no_dead_fraction():
 def test_a_layered_network_must_pass_both_theory_and_its_own_sample(monkeypatch):
     def reliable(depth, verdict):
         trust = Trust(verdict, verdict)
-        found = [Verdicts(trust, trust, trust, trust, [trust] * (depth + 2))]
+        found = [Verdicts(trust, trust, trust, trust, [trust] * (depth + 2), [])]
         monkeypatch.setattr("gmdist.summary.verdicts.tail_verdicts", lambda *_: None if verdict is None else found)
         network = Network(layers=[dense(50), *[dense(2)] * depth, dense(50), "relu", dense(1)])
         result = summary(network, 3000, by_layer=True).isel(layer=-1)
