@@ -1,5 +1,7 @@
 """Refusing work that would not fit, before it starts."""
 
+from functools import cache
+
 import numpy as np
 import psutil
 
@@ -26,6 +28,7 @@ def free_card_memory(device: str) -> int:
     return torch.cuda.mem_get_info(device)[0] + cached
 
 
+@cache
 def reuse_freed_arrays() -> None:
     """Ask glibc to keep freed arrays of a few MB, so that the next block does not fault their pages in again.
 

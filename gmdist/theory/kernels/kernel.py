@@ -87,7 +87,7 @@ class Kernel:
 
     def seconds_per_pair(self, shape: tuple[int, ...]) -> float:
         """Roughly, on one core."""
-        return cost.seconds_per_pair(self.program(shape)) * (0.6 if self.dtype == "float32" else 1)
+        return cost.seconds_per_pair(self.program(shape)) * (0.5 if self.dtype == "float32" else 1)
 
     def points(self, x: np.ndarray, partners: int = 0, *, by_layer: bool = False) -> Points:
         """`partners` is how many other inputs each will be paired with."""

@@ -5,10 +5,11 @@ from functools import lru_cache
 from gmdist.theory.kernels.layered.demand import entries, frame_read, frames_between_inputs
 from gmdist.theory.kernels.layered.program import Activate, Attend, Gram, Linear, Operation, Program
 
-#: For one entry of one kernel, in float64.
-_NANOSECONDS = {"arc": 0.35, "closed": 0.9, "series": 6.0, "taps": 0.2, "pointwise": 0.08, "product": 0.03}
+#: For one entry of one kernel, in float64. They lie between those of a core with AVX2 and one with AVX-512.
+_NANOSECONDS = {"arc": 0.9, "closed": 2.2, "series": 8.0, "taps": 0.45, "pointwise": 0.2, "product": 0.06}
 #: What an operation costs however few its entries are.
 _NANOSECONDS_TO_START = 1.0
+_NTK_FACTOR = 1.7
 
 
 def _nanoseconds_an_entry(operation: Operation) -> float:
@@ -28,4 +29,4 @@ def seconds_per_pair(program: Program) -> float:
     for index, frame in frames_between_inputs(program).items():
         operation = program.operations[index]
         total += _NANOSECONDS_TO_START + entries(frame_read(operation, frame)) * _nanoseconds_an_entry(operation)
-    return 1e-9 * total * program.kinds
+    return 1e-9 * total * (1 if program.kinds == 1 else _NTK_FACTOR)
