@@ -1,5 +1,7 @@
 """`keep` in a spec, in a store, and on the way into `summarize`."""
 
+import math
+
 import numpy as np
 import pytest
 import xarray as xr
@@ -7,6 +9,9 @@ import xarray as xr
 import gmdist
 from gmdist import GmdistError, Network
 from gmdist.summary.draws import unpack
+from gmdist.sweep.forecast import worker_bytes
+from gmdist.sweep.planner import plan_for
+from gmdist.sweep.request import make_request
 from tests.specs import draws_of
 from tests.stores import run_here
 
@@ -46,3 +51,15 @@ def test_a_selection_of_inputs_takes_its_own_part_of_each_kernel():
             np.testing.assert_array_equal(unpack(selection).draws.ntk, draws.ntk.isel(input=own, input2=own))
     assert unpack(draws.isel(input2=[0])).ensemble.keep == ("jacobian_norm",)
     assert gmdist.summarize(draws.isel(input=1)).variance.notnull().all()
+
+
+@pytest.mark.parametrize(("inputs", "depth"), [(30, 20), (512, 2)])
+def test_large_kernels_waste_few_draws_and_take_bounded_memory(inputs, depth, tmp_path):
+    x = np.random.default_rng(0).standard_normal((inputs, 2)).tolist()
+    spec = SPEC | {"samples": 800, "inputs": x, "keep": ["kernel"], "grid": {"depth": [depth]}}
+    plan = plan_for(make_request(spec, tmp_path / "s"))
+    length, block, drawn = plan.layout.geometry.chunk_length, plan.needs[0].block, 0
+    for run in (run for runs, _ in plan.sample_tasks(1) for run in runs):
+        drawn += block * (math.ceil(run.chunks.stop * length / block) - run.chunks.start * length // block)
+    assert drawn <= 2 * 800
+    assert 8 * block * inputs**2 * (depth + 2) < worker_bytes(plan) < 2e9

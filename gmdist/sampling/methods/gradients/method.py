@@ -44,6 +44,7 @@ class GradientMethod(GeneralMethod):
                 f"keep: gradients need every layer at once, which is {self._taped:,.0f} values for each network, past "
                 f"the limit of {MAX_VALUES_TAPED:,}; narrow the network, or use fewer inputs"
             )
+        self._as_a_chain = ChainMethod(ensemble) if ensemble.is_a_finite_chain else None
         passes = math.ceil(architecture.outputs / (MAX_VALUES_TAPED // self._taped))
         #: How many outputs one backward pass starts from.
         self.outputs_at_once = math.ceil(architecture.outputs / passes)
@@ -66,7 +67,7 @@ class GradientMethod(GeneralMethod):
 
         A chain's draws are others anyway. It gets more work a block, since autograd adds to torch's own for each call.
         """
-        forward = GeneralMethod(self.ensemble).cpu_block_size(_CHAIN_WORK if self.ensemble.is_a_finite_chain else 1)
+        forward = GeneralMethod(self.ensemble).cpu_block_size(_CHAIN_WORK if self._as_a_chain else 1)
         fitting = MAX_VALUES_TAPED / (self._taped * self.outputs_at_once)
         size = work.block_size_within(min(forward, fitting, work.most_networks_with_kernels(self.ensemble)))
         return Blocks(size, size)
@@ -79,8 +80,8 @@ class GradientMethod(GeneralMethod):
 
     def finish(self, draws: dict[str, np.ndarray]) -> None:
         """A thin factor of the gradients rounds equal columns differently."""
-        if self.ensemble.is_a_finite_chain:
-            ChainMethod(self.ensemble).finish(draws)
+        if self._as_a_chain:
+            self._as_a_chain.finish(draws)
         elif (rows := self.ensemble.inputs.rows) is not None:
             firsts: dict[bytes, int] = {}
             for index, row in enumerate(rows):
