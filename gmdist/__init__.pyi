@@ -9,6 +9,9 @@ from .inference.training import train_network as train_network
 from .io.datasets import LabelledData as LabelledData
 from .io.datasets import load_dataset as load_dataset
 from .network import Network as Network
+from .report.layers.findings import Finding as Finding
+from .report.layers.verdicts import LayerVerdicts as LayerVerdicts
+from .report.layers.verdicts import layer_verdicts as layer_verdicts
 from .sampling.api import sample as sample
 from .sampling.modules.api import sample_module as sample_module
 from .stats.mixture import GaussianMixture as GaussianMixture

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import count, islice
 
+import xarray as xr
 from dask.system import CPU_COUNT
 from dask.utils import format_bytes
 from rich import box
@@ -18,6 +19,7 @@ from rich.progress import (
 )
 from rich.table import Table
 
+from gmdist.report.layers.verdicts import has_layers, layer_verdicts
 from gmdist.report.table import summary_table
 from gmdist.runtime.threads import default_threads
 from gmdist.sweep.api import Outcome
@@ -30,7 +32,7 @@ from gmdist.sweep.routing import NoGpuError
 from gmdist.sweep.shards import ready_for_a_shard
 from gmdist.sweep.stages import Advance
 
-_ROWS = 10
+_ROWS, _VERDICTS = 10, 20
 _COUNTED_TASKS = 10_000
 
 
@@ -111,6 +113,13 @@ def progress_bar(stage: str, seconds: float, tiles: int = 0) -> Iterator[Advance
         bar.update(task, completed=seconds)
 
 
+def show_verdicts(stats: xr.Dataset) -> None:
+    lines = layer_verdicts(stats).lines()
+    print("verdict:", *(f"  {line}" for line in lines[:_VERDICTS]), sep="\n")
+    if more := len(lines[_VERDICTS:]):
+        print(f"  and {more:,} more, in the report")
+
+
 def show_outcome(outcome: Outcome) -> None:
     summary = summary_table(outcome.stats, _ROWS, brief=True)
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
@@ -127,6 +136,8 @@ def show_outcome(outcome: Outcome) -> None:
         print(f"{OUT_OF_BUDGET}, in {missed:,} of {outcome.stats['note'].size:,} cells")
     if outcome.tiles_computed:
         print(f"computed: {outcome.tiles_computed:,} tiles")
+    if has_layers(outcome.stats):
+        show_verdicts(outcome.stats)
     print(f"drawn: {outcome.chunks_drawn:,} chunks")
     print(f"store: {outcome.location}")
     if outcome.report is not None:

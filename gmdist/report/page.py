@@ -13,6 +13,8 @@ import xarray as xr
 from gmdist.io.attributes import table_in
 from gmdist.report.drawing import Plot, render
 from gmdist.report.folder import PAGE, check_folder, replace_report
+from gmdist.report.layers.table import layer_table
+from gmdist.report.layers.verdicts import has_layers, layer_verdicts
 from gmdist.report.table import summary_table
 
 _TABLE_ROWS = 1000
@@ -27,6 +29,7 @@ class Report:
 
 def plots_of(stats: xr.Dataset) -> list[Plot]:
     from gmdist.report.inference import inference_plots
+    from gmdist.report.layers.figures import layer_plots
     from gmdist.report.paper import paper_plots
     from gmdist.report.phases import phase_plots
     from gmdist.report.prior import prior_plots
@@ -37,7 +40,8 @@ def plots_of(stats: xr.Dataset) -> list[Plot]:
     first = stats.isel(dict.fromkeys([*single, "input", "input2", "unit"], 0), missing_dims="ignore")
     if "test_error" in stats:
         return list(inference_plots(first))
-    return [*prior_plots(first), *paper_plots(first)]
+    of_layers = layer_plots(stats, layer_verdicts(stats)) if has_layers(stats) else ()
+    return [*of_layers, *prior_plots(first), *paper_plots(first)]
 
 
 def write_report(
@@ -52,6 +56,7 @@ def write_report(
     spec = table_in(stats.attrs, "spec")
     if isinstance(rows := spec.get("inputs"), list) and np.size(rows) > _SHOWN_INPUT_VALUES:
         spec["inputs"] = f"an array of shape {np.shape(rows)}, in the store's attributes"
+    verdicts = layer_verdicts(stats) if has_layers(stats) else None
     page = (
         Environment(loader=PackageLoader("gmdist.report", "."), autoescape=True)
         .get_template("page.html")
@@ -61,6 +66,8 @@ def write_report(
             figures=[
                 (plot, base64.b64encode(files["png"]).decode()) for plot, files in zip(plots, rendered, strict=True)
             ],
+            verdicts=verdicts and verdicts.lines(),
+            layers=verdicts and layer_table(stats, verdicts, _TABLE_ROWS),
             table=summary_table(stats, _TABLE_ROWS),
             notes=sorted(set(stats["note"].values.ravel().tolist()) - {""}),
             spec={key: json.dumps(value, ensure_ascii=False) for key, value in spec.items()},

@@ -79,6 +79,8 @@ def prior_plots(stats: xr.Dataset) -> Iterator[Plot]:
             partial(_heat_maps, shown, axes[0], axes[1], names),
             (1, len(names)),
         )
+    if "layer_rms" in stats:  # a module's layers have figures of their own
+        return
     if of_layers := with_values(stats, "layer_variance", "layer_excess_kurtosis", "layer_dead_fraction"):
         yield _moments_plot("layers", "Each hidden layer.", stats, "layer", of_layers)
 

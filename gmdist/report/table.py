@@ -74,14 +74,14 @@ def summary_table(stats: xr.Dataset, most_rows: int, *, brief: bool = False) -> 
             column(name + RESOLVED, True),
             column(name + RELIABLE, True),
         )
-        columns[name] = [_cell(*each) for each in zip(*parts, strict=True)]
+        columns[name] = [cell_text(*each) for each in zip(*parts, strict=True)]
     shown = f"{len(picked):,} of {total:,} rows. " if len(picked) < total else ""
     marks = "; ~ within noise of zero; ! the error bar cannot be trusted" if "mmd2" in stats else ""
     legend = shown.strip() if is_exact else f"{shown}± one standard error{marks}."
     return SummaryTable(list(columns), [list(row) for row in zip(*columns.values(), strict=True)], legend)
 
 
-def _cell(value: float | str, se: float, resolved: bool, reliable: bool) -> str:
+def cell_text(value: float | str, se: float, resolved: bool, reliable: bool) -> str:
     if isinstance(value, str):
         return value
     if isinstance(value, int):

@@ -1,6 +1,5 @@
 """Statistics of draws in memory."""
 
-from collections.abc import Iterator, Sequence
 from functools import partial
 
 import numpy as np
@@ -12,10 +11,11 @@ from gmdist.sampling.ensemble import Ensemble
 from gmdist.stats.mixture import GaussianMixture, JointGaussianMixture
 from gmdist.summary.draws import stored_joint_settings, unpack
 from gmdist.summary.mixing import has_constant_mixing, with_bias, without_noise
-from gmdist.summary.passes import module_extents, module_statistics, network_extents, network_statistics
-from gmdist.summary.sections import Draws, most_samples
+from gmdist.summary.modules import assemble_modules, summary_of_module
+from gmdist.summary.passes import network_extents, network_statistics
+from gmdist.summary.sections import reader_of
 from gmdist.summary.subject import JointSettings
-from gmdist.summary.variables import assemble, check_columns
+from gmdist.summary.variables import check_columns
 
 #: Draws whose V differ by under 1/64 share a component of the mixture.
 _COMPONENTS_PER_E_FOLD = 64
@@ -40,6 +40,7 @@ def summarize(
     -------
     xarray.Dataset
         The variables of docs/statistics.md, over `input` and `unit` if there are several. `note` explains any NaN.
+        A module's recorded layers have theirs over `layer`; see `gmdist.layer_verdicts`.
 
     Examples
     --------
@@ -50,7 +51,7 @@ def summarize(
     >>> bool(stats.unit_covariance_resolved), bool(stats.unit_square_covariance_resolved)
     (False, True)
     """
-    ensemble, draws, why_unknown = unpack(draws)
+    ensemble, draws, why_unknown, recorded = unpack(draws)
     stored = stored_joint_settings(draws)
     joint_bandwidth = stored.get("bandwidth") if joint_bandwidth is None else joint_bandwidth
     joint_noise = stored.get("noise", 0.0) if joint_noise is None else joint_noise
@@ -58,27 +59,21 @@ def summarize(
         joint_bandwidth if joint_bandwidth is None else finite_number("joint_bandwidth", joint_bandwidth),
         finite_number("joint_noise", joint_noise, allow_zero=True),
     )
-    count, shapes = draws.sizes["sample"], {str(name): array.shape[1:] for name, array in draws.items()}
-
-    def read(names: Sequence[str], samples: range) -> Iterator[Draws]:
-        """In steps, since the draws may be lazy."""
-        step = most_samples(sum(draws[name].size // count for name in names))
-        for start in samples[::step]:
-            yield {name: draws[name].variable[start : min(start + step, samples.stop)].values for name in names}
-
     if ensemble is None:
-        second = module_statistics(module_extents(shapes["output"]).over(read, shapes, count))
+        result = summary_of_module(draws["output"], recorded or xr.Dataset())
     else:
+        count, shapes = draws.sizes["sample"], {str(name): array.shape[1:] for name, array in draws.items()}
         check_columns(shapes["output"])
+        read = reader_of({str(name): array.variable for name, array in draws.items()})
         extents = network_extents(ensemble).over(read, shapes, count)
         second = network_statistics(ensemble, extents, joint, partial(_separation_note, ensemble, draws))
-    result = second.over(read, shapes, count)
+        result = second.over(read, shapes, count)
     if why_unknown:
         result.note = "; ".join(filter(None, [result.note, f"the mixture and theory: {why_unknown}"]))
-    stats = assemble([result], {})
+    stats = assemble_modules([result], {})
     for dim, source in (("input", "input"), ("input2", "input"), ("unit", "unit")):  # a selection keeps its labels
         if dim in stats.dims:
-            stats = stats.assign_coords({dim: stats[dim].copy(data=draws[source].values)})
+            stats = stats.assign_coords({dim: stats[dim].copy(data=draws[source].values[: stats.sizes[dim]])})
     stats.attrs = draws.attrs
     return stats
 
@@ -111,7 +106,7 @@ def limit_mixture(draws: xr.Dataset) -> GaussianMixture | JointGaussianMixture:
     >>> abs(joint.atom - 1 / 4) < 0.01  # the chance that the first layer is dead
     True
     """
-    ensemble, draws, why_unknown = unpack(draws)
+    ensemble, draws, why_unknown, _ = unpack(draws)
     if ensemble is None:
         fix = why_unknown or "draw them with gmdist.sample"
         raise GmdistError(f"draws: the limit mixture needs the network's structure; {fix}")

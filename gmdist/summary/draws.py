@@ -17,6 +17,7 @@ from gmdist.network.template import fields_at, with_own_activations
 from gmdist.sampling.ensemble import KEEPABLE, MIN_SAMPLES, Ensemble
 from gmdist.sampling.observables import ADDED_LATER, OBSERVABLES, kept_sizes
 from gmdist.summary.changed import were_changed
+from gmdist.summary.recorded import recorded_in
 
 
 class Unpacked(NamedTuple):
@@ -26,6 +27,8 @@ class Unpacked(NamedTuple):
     draws: xr.Dataset
     #: Why the network of a store's cell is not known, and what to do.
     why_unknown: str = ""
+    #: A module's recorded layers: their table, or each one's values.
+    recorded: xr.Dataset | None = None
 
 
 class UnknownNetwork(GmdistError):
@@ -60,6 +63,7 @@ def unpack(draws: xr.Dataset | xr.DataTree) -> Unpacked:
             ensemble = _of_a_cell(spec, draws)
         except UnknownNetwork as error:
             why_unknown = str(error).removeprefix("draws: ")
+    recorded = None if ensemble else recorded_in(draws)
     draws = draws[list(kept_sizes(ensemble) if ensemble else ["output"])]
     draws = draws.transpose("sample", "input", *(["input2"] if "input2" in draws.dims else []), ...)
     if ensemble and "gmdist_format" in draws.attrs:
@@ -71,7 +75,7 @@ def unpack(draws: xr.Dataset | xr.DataTree) -> Unpacked:
     if ensemble and were_changed(ensemble, draws):
         why = "`output` does not follow the network's law, so it has been changed, or selected by its values"
         return Unpacked(None, draws[["output"]], why)
-    return Unpacked(ensemble, draws, why_unknown)
+    return Unpacked(ensemble, draws, why_unknown, recorded)
 
 
 def _with_square_kernels(draws: xr.Dataset) -> xr.Dataset:

@@ -43,13 +43,15 @@ class CellResult:
     n_samples: int
     values: Mapping[str, np.ndarray] = field(default_factory=dict)
     note: str = ""
+    #: The names of a module's recorded layers. Its statistics of layers are over those alone.
+    layers: tuple[str, ...] = ()
 
     def __reduce__(self) -> tuple[Any, ...]:
         parts = [each.tobytes() for each in self.values.values()]
         placed = zip(self.values.items(), itertools.accumulate(map(len, parts), initial=0), strict=False)
         index = tuple((name, each.shape, each.dtype.char, offset) for (name, each), offset in placed)
-        return _unpickled, (self.n_samples, index, b"".join(parts), self.note)
+        return _unpickled, (self.n_samples, index, b"".join(parts), self.note, self.layers)
 
 
-def _unpickled(n_samples: int, index: Index, data: bytes, note: str) -> CellResult:
-    return CellResult(n_samples, _Packed(index, data), note)
+def _unpickled(n_samples: int, index: Index, data: bytes, note: str, layers: tuple[str, ...]) -> CellResult:
+    return CellResult(n_samples, _Packed(index, data), note, layers)

@@ -120,6 +120,17 @@ def whole_pass(names: Iterable[str], statistic: Statistic[Draws, Result]) -> Pas
     return Pass([Section(dict.fromkeys(names, ()), lambda: statistic)], lambda results: results[0])
 
 
+def reader_of(variables: Mapping[str, Any]) -> Reader:
+    """Of xarray's variables over (sample, ...). It reads in steps, since they may be lazy."""
+
+    def read(names: Sequence[str], samples: range) -> Iterator[Draws]:
+        step = most_samples(sum(math.prod(variables[name].shape[1:]) for name in names))
+        for start in samples[::step]:
+            yield {name: variables[name][start : min(start + step, samples.stop)].values for name in names}
+
+    return read
+
+
 def most_samples(values_per_sample: int) -> int:
     return max(min(MOST_SAMPLES, MOST_VALUES // max(values_per_sample, 1)), 1)
 

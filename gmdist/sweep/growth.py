@@ -137,7 +137,7 @@ def _with_room(stored: dict[str, ArraySpec], needs: dict[int, Needs]) -> dict[st
     """The store's arrays, and any new ones at their largest. A smaller array fits in an old one's chunks."""
     arrays = dict(stored)
     for each in needs.values():
-        arrays |= {name: max(spec, arrays.get(name, spec)) for name, spec in each.arrays.items()}
+        arrays |= {name: arrays.get(name, spec).with_room_for(spec) for name, spec in each.arrays.items()}
     for name, spec in stored.items():
         room = dict(zip(spec.dims, spec.shape, strict=True))
         for dim, size in zip(arrays[name].dims, arrays[name].shape, strict=True):

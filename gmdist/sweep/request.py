@@ -48,7 +48,8 @@ def locate(store: str | Path) -> str:
 def _own_functions(spec: Spec) -> list[str]:
     """Each "module:function" that the spec names."""
     names = own_activations({"layers": named_layers(spec.grid)} | spec.network, spec.grid)
-    return [spec.model, *names] if isinstance(spec.model, str) else names
+    of_a_model = [each for each in (spec.output, spec.loss) if isinstance(each, str) and ":" in each]
+    return [spec.model, *of_a_model, *names] if isinstance(spec.model, str) else [*of_a_model, *names]
 
 
 def _experiment(spec: Spec, code: Snapshot) -> Experiment:

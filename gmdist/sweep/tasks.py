@@ -156,11 +156,12 @@ def _carried_or_drawn(job: Job, cell: Cell, run: Run, wanted: range) -> Iterator
     """Consecutive parts. Draws that the store has are kept, since another device or version may draw others."""
 
     def drawn(samples: range) -> Iterator[Drawn]:
-        specs = job.chunks.layout.geometry.arrays
+        specs, own = job.chunks.layout.geometry.arrays, cell.needs.arrays
         for part, device in zip(job.routing.split(run.cell, samples), ("cpu", "cuda"), strict=True):
             if part:
                 values, span = cell.draw(part, device, job.threads), Span(part.start, part.stop, origin_here(device))
-                yield Drawn({name: specs[name].padded(each) for name, each in values.items()}, [span])
+                padded = {name: specs[name].padded(each, own[name].labels) for name, each in values.items()}
+                yield Drawn(padded, [span])
 
     reached = wanted.start
     for piece in run.carried:
@@ -189,7 +190,7 @@ class _Reader:
             wanted = range(max(own.start, samples.start), min(own.stop, samples.stop))
             drawn = _only(self._mended(chunk, list(specs) if check_all else names), own.start, wanted)
             self.spans += drawn.spans
-            yield {name: specs[name].unpadded(drawn.arrays[name]) for name in names}
+            yield {name: geometry.arrays[name].unpadded(drawn.arrays[name], specs[name]) for name in names}
 
     def _mended(self, chunk: int, names: Sequence[str]) -> Drawn:
         chunks, number = self._job.chunks, self._number

@@ -24,7 +24,7 @@ def test_a_store_holds_what_sample_keeps_and_grows(tmp_path):
     run_here(SPEC | {"keep": ["ntk", "jacobian_norm", "kernel"]}, tmp_path / "s")
     run_here(SPEC | {"keep": list(ALL), "samples": 150}, tmp_path / "s")
     for depth in (1, 2):
-        ensemble, stored, _ = unpack(draws_of(tmp_path / "s").sel(depth=depth))
+        ensemble, stored, *_ = unpack(draws_of(tmp_path / "s").sel(depth=depth))
         assert ensemble.keep == ALL
         fresh = gmdist.sample(Network(width=4, depth=depth), 150, inputs=X, by_layer=True, keep=ALL)
         assert set(stored) == set(fresh)

@@ -3,8 +3,9 @@
 All of this is plain torch, with no value read back into Python, so it also runs under `torch.func.vmap`.
 """
 
+import math
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -12,12 +13,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from gmdist.errors import GmdistError
 from gmdist.sampling.modules.inputs import ModuleInputs
-from gmdist.sampling.modules.outputs import OutputChoice, chosen_output, main_tensor
-from gmdist.sampling.modules.pooling import GRADIENT, MOMENTS, pooled_moments, root_mean_square
+from gmdist.sampling.modules.layer_table import GRADIENT, MOMENTS
+from gmdist.sampling.modules.losses import Loss
+from gmdist.sampling.modules.outputs import OutputChoice, chosen_output, main_tensor, with_replaced
+from gmdist.sampling.modules.pooling import pooled_moments, root_mean_square
 from gmdist.sampling.modules.record import recorded_submodules
 
 
@@ -29,7 +31,12 @@ class Watch:
     record: tuple[str, ...] = ()
     output: OutputChoice = None
     #: A number from the output, in its own shape. With it, each recorded layer's gradient is measured.
-    loss: Callable[[Tensor], Tensor] | None = None
+    loss: Loss | None = None
+    #: A layer with more values than this keeps only their moments, even if it is recorded by name.
+    most_values: float = math.inf
+    #: An output with more units than this keeps their moments, and only the first few of them.
+    most_units: float = math.inf
+    first_units: int = 0
 
 
 def observe(
@@ -37,7 +44,7 @@ def observe(
 ) -> dict[str, Tensor]:
     """The observables of one module. `output` and each submodule that is recorded by name are over (input, unit).
 
-    Each layer that a pattern finds has `name + MOMENTS` instead; and under a loss, all have `name + GRADIENT`.
+    Any other recorded layer has `name + MOMENTS` instead; and under a loss, all have `name + GRADIENT`.
     `state`, if given, stands in for the module's parameters and buffers, and may be batched by `vmap`.
     The module may change `inputs` in place, and is left without hooks.
     """
@@ -80,25 +87,39 @@ class _Pass:
             if name in self._watch.record and self._calls[name] != 1:
                 raise GmdistError(f"{name}: must be computed once in each pass, always with the same shape")
         output = chosen_output(returned, self._watch.output)
-        observed = {"output": self._by_input("output", output), **self._kept}
-        return observed if self._watch.loss is None else observed | self._gradients(self._watch.loss(output))
+        observed = self._of_output(self._by_input("output", output)) | self._kept
+        if self._watch.loss is not None:
+            observed |= self._gradients(self._watch.loss(self._tapped("output", output)))
+        return observed
+
+    def _of_output(self, output: Tensor) -> dict[str, Tensor]:
+        if output.shape[1] <= self._watch.most_units:
+            return {"output": output}
+        return {"output": output[:, : self._watch.first_units].clone(), "output" + MOMENTS: pooled_moments(output)}
 
     def _after_submodule(self, name: str, _: nn.Module, __: Any, returned: Any) -> Any:
         value = main_tensor(returned)
         if name in self._watch.record:
             self._calls[name] += 1
-            self._kept[name] = self._by_input(name, value).clone()  # an in-place activation may follow
+            rows = self._by_input(name, value)
+            if rows.numel() <= self._watch.most_values:
+                self._kept[name] = rows.clone()  # an in-place activation may follow
+            else:
+                self._kept[name + MOMENTS] = pooled_moments(rows)
         elif isinstance(value, Tensor) and value.is_floating_point() and value.numel():
+            name = "(output)" if name == "output" else name  # the module's own output has that name
             self._calls[name] += 1
             name = name if self._calls[name] == 1 else f"{name}#{self._calls[name]}"
             self._kept[name + MOMENTS] = pooled_moments(value.detach())
         else:
             return None
+        return None if self._zero is None else with_replaced(returned, value, self._tapped(name, value))
+
+    def _tapped(self, name: str, value: Tensor) -> Tensor:
         if self._zero is None or not value.is_floating_point():
-            return None
-        tap = self._taps[name] = self._zero.to(value).expand(value.shape)
-        tapped = value + tap
-        return tree_map_only(Tensor, lambda each: tapped if each is value else each, returned)
+            return value
+        self._taps[name] = self._zero.to(value).expand(value.shape)
+        return value + self._taps[name]
 
     def _by_input(self, name: str, value: Any) -> Tensor:
         rows = self._rows
@@ -113,8 +134,8 @@ class _Pass:
             found = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
             raise GmdistError(f"loss: must give a tensor of one number; got {found}")
         taps = list(self._taps.values())
-        if not taps or not loss.requires_grad:
-            raise GmdistError("loss: autograd finds no way from it to any recorded layer")
+        if "output" not in self._taps or not loss.requires_grad:
+            raise GmdistError("loss: must depend on the output in a way that autograd can follow")
         gradients = torch.autograd.grad(loss.sum(), taps, allow_unused=True)
         return {
             name + GRADIENT: root_mean_square((tap if gradient is None else gradient).detach())

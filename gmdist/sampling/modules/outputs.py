@@ -1,7 +1,8 @@
 """Which tensor is meant, when a module returns a tuple, a dict or a record such as Hugging Face's ModelOutput."""
 
+import copy
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
 from torch import Tensor
@@ -31,6 +32,26 @@ def main_tensor(value: Any) -> Any:
     if len(tensors) == 1:
         return next(iter(tensors.values()))
     return next((tensors[key] for key in _USUAL_KEYS if key in tensors), value)
+
+
+def with_replaced(value: Any, old: Tensor, new: Tensor) -> Any:
+    """What a module returned, with another tensor in place of its `main_tensor`."""
+    if value is old:
+        return new
+    if isinstance(value, tuple | list):
+        entries = [with_replaced(each, old, new) for each in value]
+        return value._make(entries) if hasattr(value, "_make") else type(value)(entries)
+    if not (keys := [key for key, each in _fields(value).items() if each is old]):
+        return value
+    if isinstance(value, Mapping) and not isinstance(value, MutableMapping):
+        return {**value, **dict.fromkeys(keys, new)}
+    replaced = copy.copy(value)
+    for key in keys:
+        if isinstance(replaced, MutableMapping):
+            replaced[key] = new
+        else:
+            object.__setattr__(replaced, key, new)  # a dataclass may be frozen
+    return replaced
 
 
 def chosen_output(value: Any, choice: OutputChoice) -> Any:

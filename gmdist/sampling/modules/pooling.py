@@ -3,16 +3,13 @@
 import torch
 from torch import Tensor
 
-#: These end the names of a layer's observables.
-MOMENTS, GRADIENT = ":moments", ":gradient"
-
 
 def pooled_moments(values: Tensor) -> Tensor:
     """Mean, standard deviation, skewness and kurtosis of all the values, and the share of units that are always zero.
 
     The first axis is the inputs', and each entry along the others is a unit.
     """
-    values = _widened(values.to_padded_tensor(0.0) if values.is_nested else values)
+    values = _widened(torch.cat(values.unbind()) if values.is_nested else values)
     peaks = torch.atleast_1d(values).abs().amax(0)
     scale = _or_one(peaks.amax())  # so that no power overflows
     scaled = values / scale

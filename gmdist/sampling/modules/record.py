@@ -9,6 +9,9 @@ import torch
 from torch import nn
 
 from gmdist.errors import GmdistError, suggest
+from gmdist.sampling.modules.layer_table import TABLE
+
+_TAKEN = ("output", "sample", "input", "unit", "n_samples", "zarr.json", TABLE)
 
 
 def checked_record(record: Any) -> tuple[str, ...]:
@@ -16,8 +19,8 @@ def checked_record(record: Any) -> tuple[str, ...]:
     if not all(isinstance(each, str) for each in listed):
         raise GmdistError(f"record: must be names of submodules, or patterns such as 'h.*'; got {record!r:.60}")
     names = tuple(dict.fromkeys(listed))
+    taken = {*_TAKEN, *(f"{each}_unit" for each in names)}
     for name in names:
-        taken = ("output", "sample", "input", "unit", "n_samples", "zarr.json", *(f"{each}_unit" for each in names))
         if not name.strip(".") or "/" in name or not name.isprintable() or name in taken:
             raise GmdistError(f"record: {name!r} cannot name a variable of the draws; rename that submodule")
     return names

@@ -21,15 +21,26 @@ from gmdist.runtime.devices import resolve_device
 from gmdist.sampling.ensemble import MAX_SAMPLES, MIN_SAMPLES
 from gmdist.sampling.modules.api import dims_of, long_name
 from gmdist.sampling.modules.inputs import as_module_inputs
+from gmdist.sampling.modules.layer_table import MOMENTS, TABLE, TABLE_DIMS, with_table
+from gmdist.sampling.modules.losses import checked_loss
 from gmdist.sampling.modules.observe import Watch
+from gmdist.sampling.modules.outputs import checked_choice
 from gmdist.sampling.modules.record import checked_record
 from gmdist.sampling.modules.repeats import refuse_repeats, stretch_digests
 from gmdist.sampling.modules.sampler import BLOCK, ModuleEnsemble
 from gmdist.stats.reduction import Statistic
+from gmdist.summary.modules import (
+    LAYER_VARIABLES,
+    assemble_modules,
+    first_units,
+    most_units,
+    wide_output_note,
+    with_layers,
+)
 from gmdist.summary.passes import check_columns, module_extents, module_statistics
 from gmdist.summary.result import CellResult
 from gmdist.summary.sections import Pass, whole_pass
-from gmdist.summary.variables import ALL_NAMES, OF_OUTPUTS, assemble, result_bytes
+from gmdist.summary.variables import ALL_NAMES, OF_OUTPUTS, result_bytes
 from gmdist.sweep.experiments.base import Needs
 from gmdist.sweep.spec.grid import Point, checked_axes, distinct
 from gmdist.sweep.spec.schema import Spec
@@ -45,26 +56,31 @@ class ModuleCell:
     ensemble: ModuleEnsemble
 
     @cached_property
+    def _trial(self) -> dict[str, np.ndarray]:
+        return self._tried(1)
+
+    @property
+    def _has_a_wide_output(self) -> bool:
+        return "output" + MOMENTS in self._trial
+
+    @cached_property
     def needs(self) -> Needs:
         """From a trial, which also finds a factory that fails before anything is written."""
-        first = self._tried(1)["output"].ravel()
+        first = self._trial["output"].ravel()
         start, trial = time.perf_counter(), self._tried(2)
         seconds = (time.perf_counter() - start) / 2
-        shapes = {name: np.atleast_3d(array).shape[1:] for name, array in trial.items()}
-        check_columns(shapes["output"])
-        for name, shape in shapes.items():
-            if math.prod(shape) > _MAX_RECORDED_VALUES:
-                raise GmdistError(
-                    f"record: {name} has shape {shapes[name]}, past the limit of {_MAX_RECORDED_VALUES:,} values"
-                )
-        shapes["output"] = trial["output"].shape[1:]
-        arrays = {name: ArraySpec(dims_of(name, len(shape)), shape, long_name(name)) for name, shape in shapes.items()}
+        check_columns(trial["output"].shape[1:])
+        kept, labels = with_table(trial)
+        arrays = {}
+        for name, values in kept.items():
+            dims = dims_of(name, values.ndim - 1)
+            arrays[name] = ArraySpec(dims, values.shape[1:], long_name(name), labels if name == TABLE else ())
         outputs = trial["output"].ravel()
         # A factory with a generator of its own does not repeat itself, so nothing can be held against it.
         repeats = np.array_equal(first, outputs[: len(first)]) and np.isfinite(outputs).all()
         name = f"model: with {dict(sorted(self.ensemble.arguments.items()))}, it"
         witnesses = {name: outputs[:: len(outputs) // 16 + 1].tolist()} if repeats else {}
-        inputs, *units = shapes["output"]
+        inputs, *units = arrays["output"].shape
         return Needs(arrays, seconds, BLOCK, 0, math.prod(units) * result_bytes(inputs), witnesses)
 
     def _tried(self, count: int) -> dict[str, np.ndarray]:
@@ -76,7 +92,9 @@ class ModuleCell:
             raise GmdistError(f"model: with {dict(self.ensemble.arguments)}, it raised {error!r:.300}") from error
 
     def draw(self, samples: range, device: str, threads: int) -> dict[str, np.ndarray]:
-        draws = self.ensemble.draw(samples, resolve_device(device))
+        draws, labels = with_table(self.ensemble.draw(samples, resolve_device(device)))
+        if labels != (self.needs.arrays[TABLE].labels if TABLE in self.needs.arrays else ()):
+            raise GmdistError("record: must find the same layers in every module, and they must run in the same order")
         for name, shape in self.needs.shapes.items():
             if draws[name].shape[1:] != shape:
                 raise GmdistError(f"{name}: must be computed once in each pass, always with the same shape")
@@ -93,7 +111,14 @@ class ModuleCell:
         return Pass([*extents.sections, *whole_pass(["output"], repeats).sections], extents.join)
 
     def second_pass(self, first: Any) -> Pass[CellResult]:
-        return module_statistics(first)
+        arrays = self.needs.arrays
+        if TABLE in arrays:
+            layers, sources = arrays[TABLE].labels[0], (TABLE,)
+        else:
+            recorded = tuple(name for name in arrays if name != "output")
+            layers = sources = (*recorded, "output") if recorded else ()
+        note = wide_output_note(self.ensemble.inputs.rows) if self._has_a_wide_output else ""
+        return with_layers(module_statistics(first), layers, sources, note)
 
 
 class ModuleExperiment:
@@ -104,8 +129,7 @@ class ModuleExperiment:
         whole_number("samples", spec.samples, MIN_SAMPLES, MAX_SAMPLES)
         if not (isinstance(spec.model, str) or callable(spec.model)):
             raise GmdistError(f"model: must be 'module:factory', not {spec.model!r}")
-        inputs = read_numbers(folder / Path(spec.inputs).expanduser()) if isinstance(spec.inputs, str) else spec.inputs
-        self._inputs = as_module_inputs(inputs)
+        self._inputs = as_module_inputs(_with_files_read(spec.inputs, folder))
         if (
             sum(each.numel() for each in self._inputs.tensors) > MAX_INPUT_VALUES
             or len(spec.record) > _MAX_RECORDED_NAMES
@@ -114,10 +138,13 @@ class ModuleExperiment:
                 f"inputs: past the limit of {MAX_INPUT_VALUES:,} numbers and {_MAX_RECORDED_NAMES} recorded names"
             )
         self._model, self._seed, self._record = spec.model, spec.seed, checked_record(spec.record)
+        self._output, self._loss = spec.output, spec.loss
+        self._watch()
         self._fixed = {name: _plain_argument(name, value) for name, value in spec.model_arguments.items()}
         self.axes = distinct(checked_axes(spec.grid))
         self.network_table: dict[str, Any] = {}
-        self.reserved = frozenset([*ALL_NAMES, "output", *self._record, *(f"{name}_unit" for name in self._record)])
+        of_layers = [*self._record, *(f"{name}_unit" for name in self._record), *LAYER_VARIABLES, TABLE, *TABLE_DIMS]
+        self.reserved = frozenset([*ALL_NAMES, "output", *of_layers])
         try:
             inspect.signature(self._factory()).bind(**self._fixed, **self.axes)
         except TypeError as error:
@@ -126,30 +153,59 @@ class ModuleExperiment:
             ) from None
         self.identity = {
             "seed": spec.seed,
-            "model": spec.model if isinstance(spec.model, str) else getattr(spec.model, "__qualname__", "callable"),
+            "model": _name_of(spec.model),
             "model_arguments": self._fixed,
             "record": sorted(self._record),
             "inputs": self._inputs.summary(),
         }
+        choices = {"output": spec.output, "loss": spec.loss}
+        self.identity |= {key: _name_of(value) for key, value in choices.items() if value is not None}
         self.description = self.identity
 
     def _factory(self) -> Callable[..., Any]:
         """By name each time, so that a worker imports it for itself."""
         return resolve("model", self._model) if isinstance(self._model, str) else self._model
 
+    def _watch(self) -> Watch:
+        rows = self._inputs.rows
+        return Watch(
+            self._record,
+            checked_choice(_function_if_named("output", self._output)),
+            checked_loss(_function_if_named("loss", self._loss), self._record),
+            most_values=_MAX_RECORDED_VALUES,
+            most_units=max(most_units(rows), 1),
+            first_units=first_units(rows),
+        )
+
     def continuing(self, old: Layout) -> Self:
         return self
 
     def cell(self, point: Point) -> ModuleCell:
-        return ModuleCell(
-            ModuleEnsemble(self._factory(), self._inputs, self._seed, Watch(self._record), self._fixed | point)
-        )
+        return ModuleCell(ModuleEnsemble(self._factory(), self._inputs, self._seed, self._watch(), self._fixed | point))
 
     def cell_identity(self, point: Point, network_table: Mapping[str, Any] | None = None) -> dict[str, Any]:
         return {"grid": point}
 
     def assemble(self, results: Sequence[CellResult], coords: dict[str, Any]) -> xr.Dataset:
-        return assemble(results, coords)
+        return assemble_modules(results, coords)
+
+
+def _with_files_read(inputs: Any, folder: Path) -> Any:
+    """A spec's `inputs` may name a file, and so may each keyword in a table of them, if that ends in .npy."""
+    if isinstance(inputs, str):
+        return read_numbers(folder / Path(inputs).expanduser())
+    if not isinstance(inputs, dict):
+        return inputs
+    files = {key: each for key, each in inputs.items() if isinstance(each, str) and each.endswith(".npy")}
+    return inputs | {key: _with_files_read(each, folder) for key, each in files.items()}
+
+
+def _function_if_named(field: str, value: Any) -> Any:
+    return resolve(field, value) if isinstance(value, str) and ":" in value else value
+
+
+def _name_of(value: Any) -> Any:
+    return getattr(value, "__qualname__", "callable") if callable(value) else value
 
 
 def _plain_argument(name: str, value: Any) -> Any:

@@ -24,7 +24,7 @@ from gmdist.summary.sections import Draws, Pass, whole_pass
 from gmdist.summary.variables import gather
 from gmdist.sweep.experiments.base import Needs
 from gmdist.sweep.spec.grid import Point, checked_axes, distinct
-from gmdist.sweep.spec.schema import MeanField, Spec
+from gmdist.sweep.spec.schema import OF_A_MODEL, MeanField, Spec
 from gmdist.sweep.store.arrays import ArraySpec
 
 if TYPE_CHECKING:
@@ -108,7 +108,7 @@ class PhaseExperiment:
     def __init__(self, spec: Spec, table: MeanField) -> None:
         kind = "a phase diagram"
         spec.refuse(kind, "seed", "inputs", "by_layer", "keep", "precision", "joint", "inference")
-        spec.refuse(kind, "model", "model_arguments", "record")
+        spec.refuse(kind, "model", *OF_A_MODEL)
         if spec.samples != 1:
             spec.refuse(kind, "samples")
         template = NetworkTemplate(spec.network, checked_axes(spec.grid))

@@ -13,6 +13,9 @@ from gmdist.io.files import read_text
 from gmdist.presets import presets
 from gmdist.sampling.ensemble import MAX_SAMPLES, MAX_SEED, checked_keep
 
+#: The keys that mean something only beside `model`.
+OF_A_MODEL = ("model_arguments", "record", "output", "loss")
+
 
 def _count(field: str, least: int = 1, most: int = MAX_SAMPLES) -> BeforeValidator:
     return BeforeValidator(lambda value: value if value is None else whole_number(field, value, least, most))
@@ -84,6 +87,8 @@ class Spec(_Table):
     model: Any = None
     model_arguments: dict[str, Any] = Field(default_factory=dict)
     record: list[str] = Field(default_factory=list)
+    output: Any = None
+    loss: Any = None
 
     def refuse(self, kind: str, *keys: str) -> None:
         """Keys that this kind of sweep would ignore."""

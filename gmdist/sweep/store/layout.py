@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -80,4 +81,8 @@ def _checksum(fields: dict[str, Any]) -> str:
 
 
 def array_specs(arrays: dict[str, Any]) -> dict[str, ArraySpec]:
-    return {name: ArraySpec(tuple(dims), tuple(shape), text) for name, (dims, shape, text) in arrays.items()}
+    return {name: _array_spec(*fields) for name, fields in arrays.items()}
+
+
+def _array_spec(dims: list[str], shape: list[int], text: str, labels: Sequence[list[str]] = ()) -> ArraySpec:
+    return ArraySpec(tuple(dims), tuple(shape), text, tuple(map(tuple, labels)))

@@ -51,7 +51,8 @@ def own_coordinates(layout: Layout) -> dict[str, np.ndarray]:
     """Of the draws' dimensions after `sample`. Layers count from 1."""
     specs = layout.geometry.arrays.values()
     sizes = {dim: size for spec in specs for dim, size in zip(spec.dims, spec.shape, strict=True)}
-    return {dim: np.arange(size) + (dim == "layer") for dim, size in sizes.items()}
+    named = {dim: np.array(names, object) for spec in specs for dim, names in zip(spec.dims, spec.labels, strict=False)}
+    return {dim: np.arange(size) + (dim == "layer") for dim, size in sizes.items()} | named
 
 
 def _describe_samples(group: zarr.Group, layout: Layout, n_samples: np.ndarray, style: KeyStyle) -> None:

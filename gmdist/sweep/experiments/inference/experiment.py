@@ -27,7 +27,7 @@ from gmdist.sweep.experiments.inference.networks import table_and_axes, table_at
 from gmdist.sweep.experiments.inference.shapes import architecture_on, checked_shape, input_shape, stored_shape
 from gmdist.sweep.experiments.inference.tile_keeper import KINDS_OF
 from gmdist.sweep.spec.grid import Axes, Point, describe, distinct, points
-from gmdist.sweep.spec.schema import Inference, Spec
+from gmdist.sweep.spec.schema import OF_A_MODEL, Inference, Spec
 from gmdist.sweep.store.layout import Layout
 from gmdist.theory.kernels.kernel import Kernel
 
@@ -57,7 +57,7 @@ class InferenceExperiment:
     reserved = frozenset([*results_of.LONG_NAMES, *results_of.DIMENSIONS, "selected", "n_samples", "note"]) - {"noise"}
 
     def __init__(self, spec: Spec, table: Inference, code: Snapshot) -> None:
-        spec.refuse("an inference sweep", "inputs", "by_layer", "keep", "joint", "model", "model_arguments", "record")
+        spec.refuse("an inference sweep", "inputs", "by_layer", "keep", "joint", "model", *OF_A_MODEL)
         self.code, folder, name = code, code.folder, table.data.lower()
         self.network_table, axes = table_and_axes(spec.network, spec.grid, _OWN_AXES)
         self.axes = _with_own_axes_checked(axes, table)

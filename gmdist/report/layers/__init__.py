@@ -1,0 +1,1 @@
+"""A module's recorded layers: what is wrong with them, in words, and their figures and table."""

@@ -1,0 +1,145 @@
+"""The rules by which a layer is said to be dead, to grow along depth, or to explode or vanish with the width."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import xarray as xr
+
+from gmdist.report.layers.names import families, listed
+from gmdist.stats.companions import RELIABLE, RESOLVED_AT, SE
+
+#: ReLU leaves half of its units at zero on one input, so only a much larger share is a fault.
+MOSTLY_DEAD = 0.9
+#: A layer this much smaller than the one before it has died, although a smooth activation never reaches zero.
+_FADED = 1e-5
+_LEAST_DEPTH = 4
+#: The factors along depth, from the first layer of a family to its last, that are worth a word, and a strong word.
+_NOTABLE, _DRASTIC = 2.0, 10.0
+#: The slopes that count as steady. A unit's gradient falls as width^-1/2 behind a standard readout, and as width^-1
+#: under the maximal update parametrisation (arXiv:2011.14522).
+STEADY_SLOPES = {"layer_rms": (-0.15, 0.15), "layer_gradient_rms": (-1.15, 0.15)}
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One thing that is wrong with some layers, or may be. `str` gives the sentence."""
+
+    #: "dead", "not finite", "no gradient", "grows", "shrinks", "explodes", "vanishes" or "unclear".
+    kind: str
+    #: In the order in which they run.
+    layers: tuple[str, ...]
+    #: The variable that shows it, such as "layer_rms".
+    statistic: str
+    #: "layer" for a trend along depth, the name of an axis for one along that, and otherwise "".
+    along: str
+    text: str
+    #: The cells of the grid in which it was seen.
+    where: str = ""
+
+    def __str__(self) -> str:
+        return f"At {self.where}: {self.text}" if self.where else self.text
+
+
+def in_one_cell(cell: xr.Dataset) -> Iterator[Finding]:
+    """What needs no axis. `cell` is over `layer` alone."""
+    cell = cell.isel(layer=cell["layer_dead_share"].notnull().values)
+    names, rms, dead = (cell[name].values for name in ("layer", "layer_rms", "layer_dead_share"))
+
+    def found(kind: str, where: np.ndarray, statistic: str, words: str) -> Iterator[Finding]:
+        if layers := tuple(names[where].tolist()):
+            text = words.format(names=listed(layers), be="is" if len(layers) == 1 else "are")
+            yield Finding(kind, layers, statistic, "", text)
+
+    yield from found("not finite", np.isnan(rms), "layer_rms", "{names} {be} infinite or NaN in some networks.")
+    words = "{names} {be} dead: every unit is zero at every input, in every network."
+    yield from found("dead", dead == 1, "layer_dead_share", words)
+    if (mostly := (dead < 1) & (dead - cell["layer_dead_share" + SE].values >= MOSTLY_DEAD)).any():
+        share = math.floor(1000 * dead[mostly].min()) / 10
+        words = f"{{names}} {{be}} nearly dead: at least {share:g}% of the units are zero at every input."
+        yield from found("dead", mostly, "layer_dead_share", words)
+    is_alive = (rms > 0) & ~mostly
+    if (faded := _have_faded(rms, is_alive)).any():
+        words = f"{{names}} {{be}} all but dead: the RMS falls in one step to {rms[faded].max():.1g} or less."
+        yield from found("dead", faded, "layer_rms", words)
+    yield from _along_depth(cell, "layer_rms", is_alive & ~faded)
+    if "layer_gradient_rms" in cell:
+        name, gradient = "layer_gradient_rms", cell["layer_gradient_rms"].values
+        yield from found("no gradient", gradient == 0, name, "No gradient reaches {names}.")
+        if not np.isnan(rms).any():
+            yield from found("not finite", np.isnan(gradient), name, "The gradient at {names} is infinite or NaN.")
+        yield from _along_depth(cell, name, np.isfinite(gradient) & (gradient > 0) & is_alive & ~faded)
+
+
+def _have_faded(rms: np.ndarray, is_alive: np.ndarray) -> np.ndarray:
+    """Each layer is held against the last healthy one, if that is of a usual size: after a huge one, all are small."""
+    faded, before = np.zeros(len(rms), bool), None
+    for place in np.flatnonzero(is_alive):
+        faded[place] = before is not None and rms[place] < _FADED * min(before, 1)
+        before = before if faded[place] else rms[place]
+    return faded
+
+
+def _along_depth(cell: xr.Dataset, statistic: str, counts: np.ndarray) -> Iterator[Finding]:
+    names, sizes, errors = (cell[name].values for name in ("layer", statistic, statistic + SE))
+    is_gradient = statistic == "layer_gradient_rms"
+    # The last of a Sequential is the output again, and a readout may well change the scale.
+    is_output = np.isclose(cell["layer_rms"].values, cell["layer_rms"].values[-1], rtol=1e-5, atol=0)
+    is_readout = is_output & (np.arange(len(names)) == len(names) - 2) & (names[-1] == "output")
+    for pattern, places in families(names.tolist()).items():
+        places = [each for each in places if counts[each]]
+        places = places[:-1] if len(places) > _LEAST_DEPTH and is_readout[places[-1]] else places
+        places = places[:: -1 if is_gradient else 1]  # the way that the signal goes
+        if len(places) < _LEAST_DEPTH:
+            continue
+        steps = np.diff(np.log(sizes[places]))
+        sign, total = np.sign(steps.sum()), abs(steps.sum())
+        # The sum of the two errors bounds that of their ratio, however the layers depend on each other.
+        noise = RESOLVED_AT * sum(errors[end] / sizes[end] for end in (places[0], places[-1]))
+        # Pooling or a change of width rightly rescales each unit's gradient, so there a few steps are no trend.
+        trend = np.sort(sign * steps)[:-2].sum() if is_gradient else total
+        if trend < math.log(_NOTABLE) or total < noise or (is_gradient and total < math.log(_DRASTIC)):
+            continue
+        mild, drastic = ("grows", "explodes") if sign > 0 else ("shrinks", "vanishes")
+        kind, first, last = drastic if total >= math.log(_DRASTIC) else mild, places[0], places[-1]
+        subject = "layers" if pattern == "*" else pattern
+        text = f"The {'gradient' if is_gradient else 'RMS'} of {subject} {kind} {'backwards ' * is_gradient}along depth"
+        text += f", from {sizes[first]:.3g} at {names[first]} to {sizes[last]:.3g} at {names[last]}."
+        if (sign * steps).max() > total / 2:
+            largest = int((sign * steps).argmax())
+            factor = math.exp(min(abs(steps[largest]), 700))
+            text += f" Most of that comes at {names[places[largest + 1]]}, by a factor of {factor:.3g}."
+        yield Finding(kind, tuple(names[sorted(places)].tolist()), statistic, "layer", text)
+
+
+def along_an_axis(slopes: xr.Dataset, axis: str) -> Iterator[Finding]:
+    """`slopes` is over `layer` alone, and has each statistic's slope under that statistic's name."""
+    for statistic, (low, high) in STEADY_SLOPES.items():
+        if statistic not in slopes:
+            continue
+        slope, se, reliable = (slopes[statistic + end].values for end in ("", SE, RELIABLE))
+        noise = RESOLVED_AT * se
+        # Past the steady band, and clear of the slope that a sound layer has at that end of it.
+        explodes, vanishes = (slope > high) & (slope > noise), (slope < low) & (slope + noise < low + high)
+        unclear = ~explodes & ~vanishes & ((slope + noise > 2 * high) | (slope - noise < low - high))
+        of_what = "RMS" if statistic == "layer_rms" else "gradient"
+        for kind, where in (("explodes", explodes), ("vanishes", vanishes), ("unclear", unclear)):
+            if not (layers := tuple(slopes["layer"].values[where].tolist())):
+                continue
+            if kind == "unclear":
+                text = f"The draws are too few to tell how the {of_what} of {listed(layers)} changes with {axis}."
+            else:
+                text = f"The {of_what} of {listed(layers)} {kind} as {axis} grows: "
+                text += _power(axis, slope[where], se[where], layers[0])
+                text += "" if reliable[where][0] else " That error bar cannot be trusted; draw more."
+            yield Finding(kind, layers, statistic, axis, text)
+
+
+def _power(axis: str, slopes: np.ndarray, errors: np.ndarray, first: str) -> str:
+    power = f"{axis}^({slopes[0]:.2f} ± {max(errors[0], 0.01):.2f})"
+    if len(slopes) == 1:
+        return f"it goes as {power}."
+    return f"{first} goes as {power}, and their powers span {slopes.min():.2f} to {slopes.max():.2f}."

@@ -1,0 +1,68 @@
+"""The few numbers that are kept of each recorded layer of each module, as one array over (sample, layer, column)."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+#: The array's name in draws, and its dimensions after `sample`.
+TABLE, TABLE_DIMS = "layer_moments", ("submodule", "layer_moment")
+TABLE_DESCRIPTION = "moments of each recorded layer's values, over its units and the inputs"
+#: The last is there only under a loss.
+COLUMNS = ("mean", "std", "skewness", "kurtosis", "dead_share", "gradient_rms")
+#: These end the names of a layer's observables.
+MOMENTS, GRADIENT = ":moments", ":gradient"
+
+#: So many values stay in cache.
+_VALUES_AT_ONCE = 2**16
+
+#: The names along each dimension of an array.
+Labels = tuple[tuple[str, ...], ...]
+
+
+def with_table(observed: Mapping[str, np.ndarray]) -> tuple[dict[str, np.ndarray], Labels]:
+    """The observables with those of layers in one table, and the labels of its rows and columns.
+
+    There is no table if every layer's own values are kept, since it follows from those.
+    Its rows are in the order in which the layers end, and the last is the output.
+    """
+    whole = {name: values for name, values in observed.items() if not name.endswith((MOMENTS, GRADIENT))}
+    if len(whole) == len(observed):
+        return whole, ()
+    names = dict.fromkeys(name.removesuffix(MOMENTS) for name in observed if not name.endswith(GRADIENT))
+    layers = (*(name for name in names if name != "output"), "output")
+    has_gradients = any(name.endswith(GRADIENT) for name in observed)
+    columns = COLUMNS if has_gradients else COLUMNS[:-1]
+    table = np.zeros((len(observed["output"]), len(layers), len(columns)))  # a layer of integers has no gradient
+    for row, name in enumerate(layers):
+        moments = observed[name + MOMENTS] if name + MOMENTS in observed else moments_of(observed[name])
+        table[:, row, : moments.shape[1]] = moments
+        if name + GRADIENT in observed:
+            table[:, row, -1] = observed[name + GRADIENT]
+    return whole | {TABLE: table}, (layers, columns)
+
+
+def moments_of(values: np.ndarray) -> np.ndarray:
+    """Over (sample, column), from a layer's values over (sample, input[, unit])."""
+    import torch
+
+    from gmdist.runtime.threads import one_torch_thread
+    from gmdist.sampling.modules.pooling import pooled_moments
+
+    step = max(_VALUES_AT_ONCE // values[0].size, 1)
+    parts = (torch.from_numpy(np.array(values[start : start + step], float)) for start in range(0, len(values), step))
+    with one_torch_thread():
+        return torch.cat([torch.func.vmap(pooled_moments)(part) for part in parts]).numpy()
+
+
+def merged_order(first: tuple[str, ...], second: tuple[str, ...]) -> tuple[str, ...]:
+    """All the layers of two modules. One that the first lacks comes after the layer that it follows in the second."""
+    if first == second:
+        return first
+    merged, place = list(first), 0
+    for name in second:
+        if name in merged:
+            place = merged.index(name)
+        else:
+            merged.insert(place, name)
+        place += 1
+    return tuple(merged)
