@@ -13,7 +13,7 @@ import numpy as np
 import xarray as xr
 
 from gmdist.report.table import label
-from gmdist.stats.companions import EXACT, FIRST_ORDER, RELIABLE, RESOLVED, SE
+from gmdist.stats.companions import EXACT, FIRST_ORDER, INFINITE_WIDTH, RELIABLE, RESOLVED, SE
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -141,14 +141,14 @@ def estimates(
         y = np.where(resolved, np.abs(y), y)
     theory = [
         (curve.variables[name + end].values, style)
-        for end, style in ((EXACT, "-"), (FIRST_ORDER, "--"))
+        for end, style in ((EXACT, "-"), (FIRST_ORDER, "--"), (INFINITE_WIDTH, "-."))
         if name + end in curve
     ]
     theory = [(np.where(values != 0, np.abs(values), np.nan) if log else values, style) for values, style in theory]
     for values, style in theory:
         ax.plot(x, values, style, color=colour, linewidth=0.9)
     good = reliable & (resolved | (not log))
-    joined = not any(np.isfinite(values).any() for values, _ in theory)
+    joined = not any(np.isfinite(values).any() for values, style in theory if style != "-.")
     ax.errorbar(
         x,
         np.where(good, y, np.nan),

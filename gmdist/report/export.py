@@ -17,7 +17,11 @@ def export(stats: xr.Dataset, path: Path, *, replace: bool = False) -> list[str]
         raise GmdistError(f"{path}: its ending names no format; use {', '.join(_SUFFIXES)}")
     if path.exists() and not replace:
         raise GmdistError(f"{path}: exists; choose another name, or add --force")
-    rows = [*stats["n_samples"].dims, *(dim for dim in ("input", "unit", "layer") if dim in stats.dims)]
+    # With a kept kernel, most statistics are of two inputs.
+    pairs = ["input2"] if "kernel_mean" in stats or "ntk_mean" in stats else []
+    rows = [*stats["n_samples"].dims, *(dim for dim in ("input", *pairs, "unit", "layer") if dim in stats.dims)]
+    if suffix != ".nc":
+        stats = _with_a_column_for_each(stats, {"quantile", "threshold"} - set(rows))
     if "chi" in stats:  # a phase diagram has a row for each point of its plane
         rows = list(stats["chi"].dims)
     left_out = [] if suffix == ".nc" else [str(name) for name, each in stats.items() if not set(each.dims) <= set(rows)]
@@ -33,6 +37,19 @@ def export(stats: xr.Dataset, path: Path, *, replace: bool = False) -> list[str]
     except OSError as error:
         raise GmdistError(f"{path}: cannot be written ({error.strerror})") from None
     return left_out
+
+
+def _with_a_column_for_each(stats: xr.Dataset, dims: set[str]) -> xr.Dataset:
+    """Such as `correlation_quantile_0.5`, and `correlation_quantile_se_0.5`."""
+    for dim in dims & set(stats.dims):
+        columns = {
+            f"{name}_{value:g}": each.isel({dim: index}, drop=True)
+            for name, each in stats.items()
+            if dim in each.dims
+            for index, value in enumerate(stats[dim].values)
+        }
+        stats = stats.drop_dims(dim).assign(columns)
+    return stats
 
 
 def _write_table(stats: xr.Dataset, rows: list, path: Path, attributes: dict) -> None:

@@ -27,6 +27,7 @@ class Report:
 
 def plots_of(stats: xr.Dataset) -> list[Plot]:
     from gmdist.report.inference import inference_plots
+    from gmdist.report.kept import kept_plots
     from gmdist.report.paper import paper_plots
     from gmdist.report.phases import phase_plots
     from gmdist.report.prior import prior_plots
@@ -34,10 +35,11 @@ def plots_of(stats: xr.Dataset) -> list[Plot]:
     if "chi" in stats:
         return list(phase_plots(stats))
     single = [dim for dim in stats["n_samples"].dims if stats.sizes[dim] == 1]
-    first = stats.isel(dict.fromkeys([*single, "input", "input2", "unit"], 0), missing_dims="ignore")
+    stats = stats.isel(dict.fromkeys([*single, "unit"], 0), missing_dims="ignore")
+    first = stats.isel(input=0, input2=0, missing_dims="ignore")
     if "test_error" in stats:
         return list(inference_plots(first))
-    return [*prior_plots(first), *paper_plots(first)]
+    return [*kept_plots(stats), *prior_plots(first), *paper_plots(first)]
 
 
 def write_report(

@@ -25,7 +25,7 @@ from gmdist.report.drawing import (
 )
 from gmdist.report.slices import curves, grid_axes, is_numeric, name_of, only, spread, with_values
 from gmdist.report.table import label
-from gmdist.stats.companions import EXACT, FIRST_ORDER, RESOLVED
+from gmdist.stats.companions import EXACT, FIRST_ORDER, INFINITE_WIDTH, RESOLVED
 from gmdist.stats.rates import fit_rate, usable
 
 if TYPE_CHECKING:
@@ -37,7 +37,11 @@ _TITLES = {
     "mmd2_mixture": "Distance to the limit mixture",
     "mmd2_joint": "Joint law against the NNGP",
 }
-_THEORY = {EXACT: "Solid lines are exact.", FIRST_ORDER: "Dashed lines are first order in 1/width."}
+_THEORY = {
+    EXACT: "Solid lines are exact.",
+    FIRST_ORDER: "Dashed lines are first order in 1/width.",
+    INFINITE_WIDTH: "Dash-dotted lines are at infinite width.",
+}
 #: The most characters on a line of a small panel's title.
 _TITLE_WIDTH = 40
 Curves = list[tuple[str, xr.Dataset]]
@@ -53,10 +57,10 @@ def prior_plots(stats: xr.Dataset) -> Iterator[Plot]:
             yield _distances_plot(stats, axis, distances)
     if axes:
         moments = with_values(stats, "variance", "excess_kurtosis", "mixing_cv2") or ["variance"]
-        yield _moments_plot("moments", f"Moments against {axes[0]}.", stats, axes[0], moments)
+        yield moments_plot("moments", f"Moments against {axes[0]}.", stats, axes[0], moments)
     if axes and (of_pairs := with_values(stats, "unit_covariance", "unit_square_covariance")):
         caption = f"Two outputs of one network, against {axes[0]}. Their squares covary if they share a random scale."
-        yield _moments_plot("outputs", caption, stats, axes[0], of_pairs)
+        yield moments_plot("outputs", caption, stats, axes[0], of_pairs)
     cells = _cells(only(stats, "histogram", "histogram_mixture"), axes)
     has_a_mixture = any(with_values(cell, "histogram_mixture") for _, cell in cells)
     yield Plot(
@@ -80,7 +84,7 @@ def prior_plots(stats: xr.Dataset) -> Iterator[Plot]:
             (1, len(names)),
         )
     if of_layers := with_values(stats, "layer_variance", "layer_excess_kurtosis", "layer_dead_fraction"):
-        yield _moments_plot("layers", "Each hidden layer.", stats, "layer", of_layers)
+        yield moments_plot("layers", "Each hidden layer.", stats, "layer", of_layers)
 
 
 def _distances_plot(stats: xr.Dataset, axis: str, names: list[str]) -> Plot:
@@ -94,7 +98,7 @@ def _distances_plot(stats: xr.Dataset, axis: str, names: list[str]) -> Plot:
     return Plot(f"distances-{axis}", " ".join([*sentences, MARKS]), draw, (1, len(names)), legend_lines=len(lines))
 
 
-def _moments_plot(name: str, caption: str, stats: xr.Dataset, axis: str, names: list[str]) -> Plot:
+def moments_plot(name: str, caption: str, stats: xr.Dataset, axis: str, names: list[str]) -> Plot:
     lines = curves(only(stats, *names), axis)
     lines = [(text, curve) for text, curve in lines if with_values(curve, *names)] or lines
     sentences = [caption]

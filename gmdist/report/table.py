@@ -14,6 +14,8 @@ _FULL = (
     *("mmd2_joint", "validation_accuracy", "test_accuracy", "validation_error", "test_error"),
     *("unit_covariance", "unit_square_covariance", "fitted_weight_variance", "fitted_bias_variance"),
 )
+#: The table has their diagonals.
+_OF_KEPT_KERNELS = ("kernel_fluctuation", "ntk_fluctuation")
 #: These are computed, and have no errors.
 _OF_A_MEAN_FIELD = ("phase", "q_star", "c_star", "chi", "depth_scale")
 
@@ -49,6 +51,8 @@ def summary_table(stats: xr.Dataset, most_rows: int, *, brief: bool = False) -> 
     names = [name for name in (_BRIEF if brief else _FULL) if name in stats]
     if is_exact := "chi" in stats:
         names = list(_OF_A_MEAN_FIELD)
+    if kept := [name for name in _OF_KEPT_KERNELS if name in stats]:
+        names, stats = names + kept, stats.isel(input2=stats["input"]) if "input2" in stats.dims else stats
     widest = max((stats[name] for name in names), key=lambda array: array.ndim, default=stats["n_samples"])
     rows = np.arange(widest.size)
     if "unit" in widest.dims:  # a cell with fewer outputs than another has no rows for the rest

@@ -262,3 +262,15 @@ def test_too_many_entries_are_left_out_with_a_note(narrow, monkeypatch):
     assert {"kernel_mean", "layer_log_norm_mean"} <= set(result)
     assert not [name for name in result if name.startswith(("layer_kernel", "layer_correlation"))]
     assert "past the limit of 20" in result.note.item()
+
+
+@pytest.mark.cluster
+def test_a_part_of_the_calibration_benchmark():
+    from benchmarks.calibration import table_of
+    from benchmarks.kernel_calibration import kernel_comparisons
+
+    table = table_of([record for number in range(3000, 3005) for record in kernel_comparisons(number)])
+    tested = table[table.reliable & table.is_tested]
+    assert len(tested) > 500
+    assert (tested.score < 1.96).mean() > 0.93
+    assert tested.score.max() < 5

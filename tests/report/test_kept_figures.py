@@ -1,0 +1,96 @@
+"""The presets that keep kernels, on fewer cells and draws: their claims, their figures and their exports."""
+
+import tomllib
+
+import numpy as np
+import pandas as pd
+import pytest
+import xarray as xr
+
+import gmdist
+from gmdist.presets import presets
+from gmdist.report.drawing import figure_of
+from gmdist.report.export import export
+from gmdist.report.page import plots_of
+from gmdist.report.table import summary_table
+from tests.report.test_figures import assert_shows, has_line, panels
+from tests.stores import run_here
+
+
+def preset(name, **changes):
+    spec = tomllib.loads(presets()[name].read_text())
+    return spec | {key: spec[key] | value if isinstance(value, dict) else value for key, value in changes.items()}
+
+
+@pytest.fixture(scope="module")
+def correlations(tmp_path_factory):
+    store = tmp_path_factory.mktemp("kept") / "s"
+    return store, run_here(preset("correlations", samples=400, network={"depth": 30}), store).stats
+
+
+def test_the_ntks_fluctuation_is_set_by_depth_over_width(tmp_path):
+    stats = run_here(preset("ntk", samples=4000, grid={"depth": [2, 4], "width": [64, 128]}), tmp_path / "s").stats
+    found = stats.ntk_fluctuation
+    assert found.sel(depth=2, width=64) == pytest.approx(found.sel(depth=4, width=128).item(), rel=0.07)
+    assert found.sel(depth=4, width=64) > 1.8 * found.sel(depth=2, width=128)
+    first, *_ = plots = plots_of(stats)
+    assert [plot.name for plot in plots[:3]] == ["fluctuations", "kernels", "log-norms"]
+    ax, curve = panels(first)["ntk_fluctuation"], stats.sel(width=64)
+    assert_shows(ax, "width = 64", [2 / 64, 4 / 64], curve.ntk_fluctuation, curve.ntk_fluctuation_se)
+    assert has_line(ax, "-", curve.ntk_fluctuation_exact)
+    assert has_line(panels(plots[2])["log_norm_mean"], "-.", np.log([2, 2]))
+
+
+def test_shaping_keeps_two_inputs_apart(correlations):
+    _, stats = correlations
+    pair = stats.sel(input=0, input2=1)
+    merged = pair.correlation_above.sel(threshold=0.9)
+    assert merged.sel(activation="relu") > 0.9
+    assert merged.sel(activation="leaky_relu(0.918)") < 0.05
+    first = plots_of(stats)[0]
+    assert first.name == "correlations"
+    *fans, shares = figure_of(first).axes
+    for ax, activation in zip(fans, stats.activation.values, strict=True):
+        curve = pair.sel(activation=activation, quantile=0.5, threshold=0.9)
+        assert activation in ax.get_title()
+        assert has_line(ax, "-", curve.layer_correlation_quantile)
+        assert has_line(ax, "-.", curve.layer_correlation_quantile_infinite_width)
+        assert has_line(shares, "-", curve.layer_correlation_above)
+
+
+def test_a_stores_cell_has_the_sweeps_statistics(correlations):
+    store, stats = correlations
+    again = gmdist.summarize(xr.open_datatree(store, engine="zarr")["samples"].sel(activation="relu"))
+    for name in ("layer_correlation_quantile", "kernel_bias", "four_point_aaab_se", "layer_log_norm_variance"):
+        np.testing.assert_allclose(again[name], stats[name].sel(activation="relu"), atol=1e-12)
+
+
+def test_tables_have_the_pairs(correlations, tmp_path):
+    _, stats = correlations
+    assert export(stats, tmp_path / "s.csv") == ["histogram", "histogram_mixture"]
+    table = pd.read_csv(tmp_path / "s.csv").set_index(["activation", "input", "input2", "layer"])
+    expected = stats.layer_correlation_quantile.sel(activation="relu", input=0, input2=1, layer=7, quantile=0.25)
+    assert table.loc[("relu", 0, 1, 7), "layer_correlation_quantile_0.25"] == pytest.approx(expected.item())
+    shown = summary_table(stats, 100)
+    on_the_diagonal = stats.kernel_fluctuation.isel(activation=0, input=1, input2=1).item()
+    cell = shown.rows[1][shown.columns.index("kernel_fluctuation")]
+    assert float(cell.split()[0]) == pytest.approx(on_the_diagonal, rel=0.02)
+
+
+@pytest.mark.cluster
+def test_cells_that_differ_in_layers_outputs_and_laws_grow_to_a_precision(tmp_path):
+    block = {"layer": "residual", "repeat": "blocks", "branch": ["tanh", "dense"]}
+    spec = {
+        "samples": 300,
+        "inputs": [[1.0, 0.0], [0.5, 1.0]],
+        "keep": ["kernel", "ntk"],
+        "by_layer": True,
+        "network": {"width": 40, "layers": ["dense", block, "tanh", "dense"]},
+        "grid": {"blocks": [0, 2], "outputs": [1, 2], "weights": ["normal", "uniform"]},
+        "precision": {"statistic": "ntk_fluctuation", "relative_error": 0.04, "max_samples": 20_000},
+    }
+    stats = run_here(spec, tmp_path / "s").stats
+    assert (stats.ntk_fluctuation_se < 0.04 * stats.ntk_fluctuation).all()
+    assert (stats.ntk_bias.notnull() == (stats.weights == "normal")).all()
+    assert "ntk_fluctuation" in summary_table(stats, 100, brief=True).columns
+    assert all(figure_of(plot).axes for plot in plots_of(stats))
