@@ -14,6 +14,7 @@ MODULES = {
     "layered_calibration": ["layered_error_bars"],
     "kernel_calibration": ["kernel_error_bars"],
     "layers": ["layers"],
+    "keeping": ["keeping"],
     "layer_kernels": ["layer_kernels"],
     **{name: [name] for name in ("others", "interfaces", "limits", "gpu", "two_sample", "estimators", "p_values")},
 }

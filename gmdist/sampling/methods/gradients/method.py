@@ -13,15 +13,21 @@ from gmdist.runtime.memory import reuse_freed_arrays
 from gmdist.sampling.ensemble import Ensemble
 from gmdist.sampling.methods import work
 from gmdist.sampling.methods.base import Blocks, Workload
+from gmdist.sampling.methods.chain.method import ChainMethod
 from gmdist.sampling.methods.general.method import GeneralMethod
+from gmdist.sampling.observables import copy_input
 
 if TYPE_CHECKING:
+    import numpy as np
+
     from gmdist.sampling.trace import Trace
 
 #: Every layer is held until the backward pass. This is the most values of one network, and of a block of more than 16.
 MAX_VALUES_TAPED = 2**24
 #: The work of a backward pass for one output, over that of the forward pass.
 _BACKWARD_WORK = 2
+#: How many times more work a chain's block may have than without gradients.
+_CHAIN_WORK = 5
 
 
 class GradientMethod(GeneralMethod):
@@ -38,6 +44,7 @@ class GradientMethod(GeneralMethod):
                 f"keep: gradients need every layer at once, which is {self._taped:,.0f} values for each network, past "
                 f"the limit of {MAX_VALUES_TAPED:,}; narrow the network, or use fewer inputs"
             )
+        self._as_a_chain = ChainMethod(ensemble) if ensemble.is_a_finite_chain else None
         passes = math.ceil(architecture.outputs / (MAX_VALUES_TAPED // self._taped))
         #: How many outputs one backward pass starts from.
         self.outputs_at_once = math.ceil(architecture.outputs / passes)
@@ -56,9 +63,13 @@ class GradientMethod(GeneralMethod):
         return work.PER_PRODUCT * min(ntk_products(affine, self._inputs, self.ensemble.architecture.outputs))
 
     def blocks(self, device: str) -> Blocks:
-        """Those of the forward pass alone, so that it draws the same, unless they would hold too much."""
-        fitting = work.block_size_within(MAX_VALUES_TAPED / (self._taped * self.outputs_at_once))
-        size = min(fitting, GeneralMethod(self.ensemble).blocks("cpu").size)
+        """Those of the forward pass alone, so that it draws the same, unless they would hold too much.
+
+        A chain's draws are others anyway. It gets more work a block, since autograd adds to torch's own for each call.
+        """
+        forward = GeneralMethod(self.ensemble).cpu_block_size(_CHAIN_WORK if self._as_a_chain else 1)
+        fitting = MAX_VALUES_TAPED / (self._taped * self.outputs_at_once)
+        size = work.block_size_within(min(forward, fitting, work.most_networks_with_kernels(self.ensemble)))
         return Blocks(size, size)
 
     def forward_on(self, device: str) -> Callable[[range], Trace]:
@@ -66,6 +77,16 @@ class GradientMethod(GeneralMethod):
 
         reuse_freed_arrays()
         return partial(forward_and_backward, self.ensemble, self.outputs_at_once)
+
+    def finish(self, draws: dict[str, np.ndarray]) -> None:
+        """A thin factor of the gradients rounds equal columns differently."""
+        if self._as_a_chain:
+            self._as_a_chain.finish(draws)
+        elif (rows := self.ensemble.inputs.rows) is not None:
+            firsts: dict[bytes, int] = {}
+            for index, row in enumerate(rows):
+                if (first := firsts.setdefault(row.tobytes(), index)) != index:
+                    copy_input(draws, index, first)
 
 
 def ntk_products(affine: Affine, inputs: int, outputs: int) -> tuple[float, float]:
@@ -84,6 +105,8 @@ def _check_infinite_layers(ensemble: Ensemble) -> None:
                 f"keep: jacobian_norm needs the gradient through layers[{step.place}], which is infinite; "
                 "give it a width"
             )
+        if is_infinite and ensemble.inputs.rows is None:
+            raise GmdistError(f"keep: ntk needs fixed inputs, since layers[{step.place}] is infinite; give their rows")
         if is_infinite and follows_a_finite_layer:
             raise GmdistError(
                 f"keep: ntk needs the gradient through layers[{step.place}], which is infinite; give it a width, "
