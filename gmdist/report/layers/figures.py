@@ -38,7 +38,7 @@ def layer_plots(stats: xr.Dataset, verdicts: LayerVerdicts) -> Iterator[Plot]:
     names, layers = with_values(stats, *_TITLES), stats["layer"].values.tolist()
     yield Plot(
         "layers",
-        "Each recorded layer, from the first to end at the top, pooled over its units and the inputs. Bars are one "
+        "Each recorded layer, in the order in which they finish, pooled over its units and the inputs. Bars are one "
         "standard error; a cross has one that cannot be trusted. A triangle at the left edge is an exact zero.",
         partial(_along_depth, lines, names),
         (1, len(names)),

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import xarray as xr
@@ -28,7 +30,7 @@ STEADY_SLOPES = {"layer_rms": (-0.15, 0.15), "layer_gradient_rms": (-1.15, 0.15)
 class Finding:
     """One thing that is wrong with some layers, or may be. `str` gives the sentence."""
 
-    #: "dead", "not finite", "no gradient", "grows", "shrinks", "explodes", "vanishes" or "unclear".
+    #: "dead", "not finite", "no gradient", "stands out", "grows", "shrinks", "explodes", "vanishes" or "unclear".
     kind: str
     #: In the order in which they run.
     layers: tuple[str, ...]
@@ -41,7 +43,9 @@ class Finding:
     where: str = ""
 
     def __str__(self) -> str:
-        return f"At {self.where}: {self.text}" if self.where else self.text
+        if not self.where:
+            return self.text
+        return f"At {self.where}: " + re.sub("^(The|No) ", lambda word: word[0].lower(), self.text)
 
 
 def in_one_cell(cell: xr.Dataset) -> Iterator[Finding]:
@@ -84,35 +88,72 @@ def _have_faded(rms: np.ndarray, is_alive: np.ndarray) -> np.ndarray:
 
 
 def _along_depth(cell: xr.Dataset, statistic: str, counts: np.ndarray) -> Iterator[Finding]:
-    names, sizes, errors = (cell[name].values for name in ("layer", statistic, statistic + SE))
-    is_gradient = statistic == "layer_gradient_rms"
+    names, sizes, errors, rms = (cell[name].values for name in ("layer", statistic, statistic + SE, "layer_rms"))
+    is_gradient, is_hidden = statistic == "layer_gradient_rms", counts & (names != "output")
     # The last of a Sequential is the output again, and a readout may well change the scale.
-    is_output = np.isclose(cell["layer_rms"].values, cell["layer_rms"].values[-1], rtol=1e-5, atol=0)
-    is_readout = is_output & (np.arange(len(names)) == len(names) - 2) & (names[-1] == "output")
-    for pattern, places in families(names.tolist()).items():
-        places = [each for each in places if counts[each]]
-        places = places[:-1] if len(places) > _LEAST_DEPTH and is_readout[places[-1]] else places
+    is_readout = np.isclose(rms, rms[-1], rtol=1e-5, atol=0) & (np.arange(len(names)) == len(names) - 2)
+    found = {pattern: [each for each in own if is_hidden[each]] for pattern, own in families(names.tolist()).items()}
+    if are_unlike := all(len(places) < _LEAST_DEPTH for places in found.values()):
+        found[""] = np.flatnonzero(is_hidden).tolist()
+    for pattern, places in found.items():
+        places = [each for each in places if not (is_readout[each] and pattern in ("", "*"))]
         places = places[:: -1 if is_gradient else 1]  # the way that the signal goes
-        if len(places) < _LEAST_DEPTH:
+        if len(places) < 2:
             continue
-        steps = np.diff(np.log(sizes[places]))
-        sign, total = np.sign(steps.sum()), abs(steps.sum())
-        # The sum of the two errors bounds that of their ratio, however the layers depend on each other.
-        noise = RESOLVED_AT * sum(errors[end] / sizes[end] for end in (places[0], places[-1]))
-        # Pooling or a change of width rightly rescales each unit's gradient, so there a few steps are no trend.
-        trend = np.sort(sign * steps)[:-2].sum() if is_gradient else total
-        if trend < math.log(_NOTABLE) or total < noise or (is_gradient and total < math.log(_DRASTIC)):
-            continue
-        mild, drastic = ("grows", "explodes") if sign > 0 else ("shrinks", "vanishes")
-        kind, first, last = drastic if total >= math.log(_DRASTIC) else mild, places[0], places[-1]
-        subject = "layers" if pattern == "*" else pattern
-        text = f"The {'gradient' if is_gradient else 'RMS'} of {subject} {kind} {'backwards ' * is_gradient}along depth"
-        text += f", from {sizes[first]:.3g} at {names[first]} to {sizes[last]:.3g} at {names[last]}."
-        if (sign * steps).max() > total / 2:
-            largest = int((sign * steps).argmax())
-            factor = math.exp(min(abs(steps[largest]), 700))
-            text += f" Most of that comes at {names[places[largest + 1]]}, by a factor of {factor:.3g}."
-        yield Finding(kind, tuple(names[sorted(places)].tolist()), statistic, "layer", text)
+        chain = _Chain(statistic, pattern, names[places].tolist(), sizes[places], errors[places])
+        # Pooling or a change of width rightly rescales each unit's gradient, and unlike layers differ in any case.
+        few_steps_count = not is_gradient and not (are_unlike and not pattern)
+        if finding := _trend(chain, few_steps_count) or (few_steps_count and _outlier(chain)):
+            yield finding
+
+
+class _Chain(NamedTuple):
+    """Layers that the signal passes in turn, and their sizes."""
+
+    statistic: str
+    pattern: str
+    names: list[str]
+    sizes: np.ndarray
+    errors: np.ndarray
+
+    def differ(self, one: int, other: int) -> bool:
+        """The sum of the two errors bounds that of their ratio, however the layers depend on each other."""
+        noise = sum(self.errors[each] / self.sizes[each] for each in (one, other))
+        return bool(abs(math.log(self.sizes[one]) - math.log(self.sizes[other])) > RESOLVED_AT * noise)
+
+
+def _trend(chain: _Chain, few_steps_count: bool) -> Finding | None:
+    statistic, pattern, names, sizes, _ = chain
+    is_gradient, steps = statistic == "layer_gradient_rms", np.diff(np.log(sizes))
+    rises, total = steps.sum() > 0, abs(steps.sum())
+    steps = steps if rises else -steps
+    if few_steps_count:
+        is_notable = total >= math.log(_NOTABLE if len(names) >= _LEAST_DEPTH else _DRASTIC)
+    else:
+        is_notable = total >= math.log(_DRASTIC) and np.sort(steps)[:-2].sum() >= math.log(_NOTABLE)
+    if not is_notable or not chain.differ(0, -1):
+        return None
+    mild, drastic = ("grows", "explodes") if rises else ("shrinks", "vanishes")
+    kind, subject = drastic if total >= math.log(_DRASTIC) else mild, pattern if pattern.strip("*") else "the layers"
+    text = f"The {'gradient' if is_gradient else 'RMS'} of {subject} {kind} {'backwards ' * is_gradient}along depth, "
+    text += f"from {sizes[0]:.3g} at {names[0]} to {sizes[-1]:.3g} at {names[-1]}."
+    if len(steps) > 1 and np.sort(steps)[-1] > max(total / 2, 2 * np.sort(steps)[-2]):
+        names = names[int(steps.argmax()) + 1 :]
+        text += f" Most of that comes at {names[0]}, by a factor of {math.exp(min(steps.max(), 700)):.3g}."
+    return Finding(kind, tuple(names[:: -1 if is_gradient else 1]), statistic, "layer", text)
+
+
+def _outlier(chain: _Chain) -> Finding | None:
+    """A layer norm after a faulty branch hides it from every later layer, but not from its own kind."""
+    statistic, pattern, names, sizes, _ = chain
+    usual = int(np.argsort(sizes)[len(sizes) // 2])
+    far = np.flatnonzero(np.abs(np.log(sizes) - np.log(sizes[usual])) >= math.log(_DRASTIC))
+    far = far[[chain.differ(each, usual) for each in far]] if len(far) else far
+    if len(names) < 3 or not len(far):
+        return None
+    layers, kin = tuple(names[each] for each in far), pattern if pattern.strip("*") else "the layers"
+    text = f"{listed(layers)} stand{'s' * (len(far) == 1)} out among {kin}: the RMS is {sizes[far[0]]:.3g} at "
+    return Finding("stands out", layers, statistic, "", text + f"{layers[0]}, and their median is {sizes[usual]:.3g}.")
 
 
 def along_an_axis(slopes: xr.Dataset, axis: str) -> Iterator[Finding]:

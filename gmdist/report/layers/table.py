@@ -18,9 +18,10 @@ _COLUMNS = {
     "layer_dead_share": "dead share",
     "layer_gradient_rms": "gradient's RMS",
 }
+_LEFT_OUT_OF_BRIEF = ("verdict", "mean", "excess kurtosis", "gradient's RMS: ")
 
 
-def layer_table(stats: xr.Dataset, verdicts: LayerVerdicts, most_rows: int) -> SummaryTable:
+def layer_table(stats: xr.Dataset, verdicts: LayerVerdicts, most_rows: int, *, brief: bool = False) -> SummaryTable:
     """At the largest cell along the size axes, for each value of the other axes."""
     stats = of_layers(stats)
     stats = stats.sortby(list(verdicts.slopes)) if verdicts.slopes else stats
@@ -35,15 +36,18 @@ def layer_table(stats: xr.Dataset, verdicts: LayerVerdicts, most_rows: int) -> S
             largest = dict(zip(verdicts.slopes, np.argwhere(is_drawn.values)[-1].tolist(), strict=True))
             slopes = {axis: each.isel(index | largest, missing_dims="ignore") for axis, each in verdicts.slopes.items()}
             labels = {axis: label(stats[axis].values[place]) for axis, place in (index | largest).items()}
-            rows += [labels | row for row in _rows(stats.isel(index | largest), slopes)]
+            rows += [labels | row for row in _rows(stats.isel(index | largest), slopes, brief)]
     shown = f"The first {most_rows:,} rows. " if len(rows) > most_rows else ""
     legend = f"{shown}Pooled over units and inputs; ± one standard error; ! the error bar cannot be trusted."
     return SummaryTable(list(rows[0]) if rows else [], [list(row.values()) for row in rows[:most_rows]], legend)
 
 
-def _rows(cell: xr.Dataset, slopes: dict[str, xr.Dataset]) -> list[dict[str, str]]:
+def _rows(cell: xr.Dataset, slopes: dict[str, xr.Dataset], brief: bool) -> list[dict[str, str]]:
     names = cell["layer"].values.tolist()
-    columns = {"layer": names} | {title: _texts(cell, name) for name, title in _COLUMNS.items() if name in cell}
+    columns = {"layer": names, "verdict": [""] * len(names)}
+    columns |= {
+        title: _texts(cell, name) for name, title in _COLUMNS.items() if name in cell
+    }
     findings = list(in_one_cell(cell))
     for axis, each in slopes.items():
         columns |= {f"{_COLUMNS[name]}: power of {axis}": _texts(each, name) for name in _COLUMNS if name in each}
@@ -55,6 +59,7 @@ def _rows(cell: xr.Dataset, slopes: dict[str, xr.Dataset]) -> list[dict[str, str
         for name in finding.layers:
             words[name].append(of_what + finding.kind + along)
     columns["verdict"] = ["; ".join(words[name]) for name in names]
+    columns = {title: texts for title, texts in columns.items() if not (brief and title.startswith(_LEFT_OUT_OF_BRIEF))}
     present = np.flatnonzero(cell["layer_dead_share"].notnull())
     return [{title: texts[row] for title, texts in columns.items()} for row in present]
 

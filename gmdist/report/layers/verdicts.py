@@ -144,7 +144,7 @@ def _in_any_cell(stats: xr.Dataset, sizes: list[str]) -> Iterator[Finding]:
 def _what(finding: Finding) -> tuple[object, ...]:
     """Along depth, the same trend may be mild in one cell and drastic in the next."""
     if finding.along:
-        return finding.statistic, finding.layers[0], finding.kind in ("grows", "explodes")
+        return finding.statistic, finding.layers[-1], finding.kind in ("grows", "explodes")
     return finding.statistic, finding.layers, finding.kind
 
 
