@@ -29,8 +29,8 @@ class Report:
 
 def plots_of(stats: xr.Dataset) -> list[Plot]:
     from gmdist.report.inference import inference_plots
-    from gmdist.report.layers.figures import layer_plots
     from gmdist.report.kept import kept_plots
+    from gmdist.report.layers.figures import layer_plots
     from gmdist.report.paper import paper_plots
     from gmdist.report.phases import phase_plots
     from gmdist.report.prior import prior_plots

@@ -15,7 +15,7 @@ from gmdist import GmdistError
 from gmdist.report.export import export
 from gmdist.report.page import write_report
 from gmdist.stats.slopes import log_log_slopes
-from tests.helpers import cli, draws_of
+from tests.specs import cli, draws_of
 
 X = [[1.0, 0.5], [-0.3, 1.2], [0.8, -1.0]]
 
@@ -132,6 +132,7 @@ def test_a_store_of_cells_with_different_layers(tmp_path, client):
     cell = gmdist.summarize(draws.sel(width=200, depth=2))
     np.testing.assert_allclose(cell.layer_rms_se, stats.layer_rms_se.sel(width=200, depth=2).dropna("layer"))
     np.testing.assert_allclose(cell.layer_gradient_rms.sel(layer="1"), 1)
+    assert gmdist.layer_verdicts(stats).slopes["depth"].layer_rms.count("layer").values.tolist() == [1, 1]
     assert "0.3" in write_report(stats, tmp_path / "report").page.read_text()
     export(stats, tmp_path / "out.csv"), export(stats, tmp_path / "out.nc")
     assert pd.read_csv(tmp_path / "out.csv").layer_rms.count() == 3 * int(stats.layer_rms.count())
@@ -151,7 +152,9 @@ def test_a_named_layer_keeps_its_values_until_it_is_wide(tmp_path, client):
     assert stats.layer_rms.sel(width=3, layer="1") == pytest.approx(float((draws["1"][0] ** 2).mean() ** 0.5))
     assert stats.layer_rms.sel(width=30_000, layer="1") == pytest.approx(np.sqrt(np.mean(np.square(X))), rel=0.01)
     for width in stats.width.values:
-        np.testing.assert_allclose(gmdist.summarize(draws.sel(width=width)).layer_mean, stats.layer_mean.sel(width=width))
+        np.testing.assert_allclose(
+            gmdist.summarize(draws.sel(width=width)).layer_mean, stats.layer_mean.sel(width=width)
+        )
 
 
 @pytest.mark.cluster
@@ -161,7 +164,11 @@ def test_one_command_finds_the_faults_of_the_example(tmp_path, client):
     spec = tmp_path / "transformer.toml"
     spec.write_text(spec.read_text().replace("16, 32, 64, 128", "32, 64").replace("samples = 80", "samples = 40"))
     text = cli("run", spec, "--workers", "1", "--no-prefect", cwd=tmp_path).stdout
-    for sentence in ("h.1.act and h.1.down are dead", "Most of that comes at h.3,", "h.3.down, h.3, h.4 and h.5 explodes"):
+    for sentence in (
+        "h.1.act and h.1.down are dead",
+        "Most of that comes at h.3,",
+        "h.3.down, h.3, h.4 and h.5 explodes",
+    ):
         assert sentence in text and sentence in (tmp_path / "runs/transformer-report/index.html").read_text()
     spec.write_text(spec.read_text().replace("faults = true", "faults = false"))
     verdicts = gmdist.layer_verdicts(gmdist.run(spec, tmp_path / "sound", client))

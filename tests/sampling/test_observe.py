@@ -22,6 +22,6 @@ def test_a_batch_of_modules_is_observed_as_each_is_alone(loss):
     with torch.no_grad():
         together = torch.func.vmap(lambda state: observe(modules[0], inputs, watch, state))(parameters | buffers)
         alone = [observe(each, inputs, watch) for each in modules]
-    assert list(together) == list(alone[0]) and len(together) == (9 if loss else 5)
+    assert list(together) == list(alone[0]) and len(together) == (10 if loss else 5)
     for name, values in together.items():
         torch.testing.assert_close(values, torch.stack([each[name] for each in alone]))

@@ -45,9 +45,7 @@ def layer_table(stats: xr.Dataset, verdicts: LayerVerdicts, most_rows: int, *, b
 def _rows(cell: xr.Dataset, slopes: dict[str, xr.Dataset], brief: bool) -> list[dict[str, str]]:
     names = cell["layer"].values.tolist()
     columns = {"layer": names, "verdict": [""] * len(names)}
-    columns |= {
-        title: _texts(cell, name) for name, title in _COLUMNS.items() if name in cell
-    }
+    columns |= {title: _texts(cell, name) for name, title in _COLUMNS.items() if name in cell}
     findings = list(in_one_cell(cell))
     for axis, each in slopes.items():
         columns |= {f"{_COLUMNS[name]}: power of {axis}": _texts(each, name) for name in _COLUMNS if name in each}

@@ -117,6 +117,11 @@ def _indices(stats: xr.Dataset, axes: list[str]) -> Iterator[dict[str, int]]:
 
 
 def _slopes(stats: xr.Dataset, axis: str) -> xr.Dataset:
+    has = stats["layer_dead_share"].notnull()
+    if (has.any("layer") & has.any(axis) & ~has).any():
+        # The axis adds layers. Then a name may mean another layer, and a sound branch shrinks as blocks are added.
+        sizes_of_layers = stats[[name for name in STEADY_SLOPES if name in stats]]
+        stats = stats.assign(sizes_of_layers.where(stats["layer"] == "output"))
     variables = {}
     for name in STEADY_SLOPES:
         if name in stats:
@@ -132,7 +137,9 @@ def _in_any_cell(stats: xr.Dataset, sizes: list[str]) -> Iterator[Finding]:
     seen, cells = defaultdict(list), 0
     for index in _indices(stats, sizes):
         cell = stats.isel(index)
-        cells += bool(cell["layer_dead_share"].notnull().any())
+        if cell["layer_dead_share"].isnull().all():  # no spec has asked for it
+            continue
+        cells += 1
         for each in in_one_cell(cell):
             seen[_what(each)].append(replace(each, where=name_of(stats, index)))
     for same in seen.values():
