@@ -70,6 +70,7 @@ def test_chains_agree_with_autograd_in_law(weights, widths, activation, outputs,
     [
         (MIXED, (2, 3, 4)),
         ([conv(3, size=2, padding="circular"), "relu", conv(2, stride=2), "global_avg_pool"], (2, 2, 3, 3)),
+        ([conv(3, size=2, padding="valid"), "tanh", conv(2, size=2, padding="valid"), "flatten"], (1, 2, 3)),
         ([conv(20), "tanh", conv(20), "relu", "flatten", dense(1)], (1, 2, 2)),
         ([dense(9), residual("relu", dense(9), repeat=2, branch_scale=0.5), dense(2)], (2, 3)),
     ],

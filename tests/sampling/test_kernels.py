@@ -29,6 +29,7 @@ def diagonal(kernels):
         (Network((10**9, 50), bias_variance=0.1), [[1.0]]),
         (Network((5, 6, 7), weights="uniform", activation="tanh", bias_variance=0.1), "normal"),
         (Network((5, 9000), bias_variance=0.1), inputs(2, 3)),
+        (Network((7, 9), activation="tanh"), inputs(40, 3)),
         (Network((20, 9), weights="orthogonal", outputs=2), inputs(3, 30)),
         (Network((inf, 2, inf), bias_variance=0.1), inputs(3, 2)),
         (Network(layers=[conv(3), "relu", "flatten", dense(4), "tanh", dense(1)], init="pytorch"), inputs(2, 2, 4)),
@@ -41,6 +42,7 @@ def test_it_changes_no_draw_and_has_the_variances_on_its_diagonal(network, x):
     assert all(kept[name].equals(plain[name]) for name in plain)
     np.testing.assert_allclose(diagonal(kept.preactivation_kernel), plain.preactivation_variance, rtol=1e-12)
     np.testing.assert_array_equal(kept.layer_kernel[..., -1], kept.preactivation_kernel)
+    np.testing.assert_allclose(kept.kernel, kept.kernel.values.swapaxes(1, 2), rtol=1e-12)
     if "readout_variance" in plain:
         bias = network.layers[-1].bias_variance
         np.testing.assert_allclose(diagonal(kept.kernel), plain.readout_variance + bias, rtol=1e-12)

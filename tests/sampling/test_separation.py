@@ -77,7 +77,7 @@ def test_chaos_parts_neither_equal_nor_opposite_inputs(weights, backend):
 def test_multiples_scale_every_variable_of_a_homogeneous_network(weights):
     draws = gmdist.sample(Network((40, 40, 40), weights=weights), 80, inputs=[X, -X, 3 * X], by_layer=True)
     for name, values in draws.data_vars.items():
-        scale = {"output": 3, "preactivation": 3, "readout_pair": 1}.get(name, 9)
+        scale = {"output": 3, "preactivation": 3}.get(name, 9 if "variance" in name else 1)
         np.testing.assert_allclose(values[:, 2], scale * values[:, 0], rtol=1e-15)
     np.testing.assert_array_equal(draws.preactivation[:, 1, 0], -draws.preactivation[:, 0, 0])
 

@@ -183,7 +183,7 @@ class Backend:
 
     def gram(self, h: Tensor) -> Tensor:
         """Σ h hᵀ over units, in float64, over (input, input2, network)."""
-        columns = h.double().permute(2, 0, 1)
+        columns = h.permute(2, 0, 1).to(torch.float64, memory_format=torch.contiguous_format)
         return (columns.mT @ columns).permute(1, 2, 0)
 
     def root_fourths(self, h: Tensor, norms: Tensor) -> Tensor:

@@ -17,7 +17,8 @@ from gmdist.sampling.probe import Probe
 
 #: From this size, the allocator maps fresh pages for every array.
 _HUGE_BYTES = 2**24
-_MOST_BY_GRAM = 32
+#: Up to this many inputs, a Gram matrix is quicker across lanes than by BLAS.
+_MOST_IN_LANES = 32
 
 
 class FusedCpu(Backend):
@@ -83,6 +84,8 @@ class FusedCpu(Backend):
         return out
 
     def gram(self, h: Tensor) -> Tensor:
+        if h.shape[1] > _MOST_IN_LANES or h.shape[2] % LANES:
+            return super().gram(h)
         if h.shape[1] == 1:
             return self.squared_norms(h)[None]
         out = self.empty((h.shape[1], *h.shape[1:]), torch.float64)
@@ -119,7 +122,7 @@ def zero_factor(h: Tensor) -> np.ndarray:
 
 def may_go_by_gram(h: Tensor) -> bool:
     """A few columns of a tall layer are usually clear of each other, so the attempt is seldom wasted."""
-    return h.dtype == torch.float32 and h.shape[1] <= _MOST_BY_GRAM and len(h) >= 8 * h.shape[1]
+    return h.dtype == torch.float32 and h.shape[1] <= _MOST_IN_LANES and len(h) >= 8 * h.shape[1]
 
 
 def _array(values: Tensor) -> np.ndarray:

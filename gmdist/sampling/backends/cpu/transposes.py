@@ -102,3 +102,18 @@ def many_columns(law: Any, delta: np.ndarray, scale: float, out: np.ndarray, add
                 at, to = (triple * even_rows + row) * 3 * LANES, (row * columns + first) * networks + network
                 for i in range(count):
                     store(out, to + i * networks, load(sums, at + i * LANES) * scale)
+
+
+@kernel
+def add_by_taps(values: np.ndarray, taps: np.ndarray, out: np.ndarray) -> None:
+    """Add values over (tap, channel, column, network) to the columns that `taps` names, as in `windows.convolve`."""
+    (count, channels, columns, networks), sources = values.shape, out.shape[1]
+    for channel in range(channels):
+        for tap in range(count):
+            for column in range(columns):
+                if taps[column, tap] == sources:  # the padding
+                    continue
+                at = ((tap * channels + channel) * columns + column) * networks
+                to = (channel * sources + taps[column, tap]) * networks
+                for network in range(0, networks, LANES):
+                    store(out, to + network, load(out, to + network) + load(values, at + network))

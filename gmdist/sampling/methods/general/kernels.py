@@ -46,7 +46,7 @@ class StepKernels:
     def _covariance(self, step: Step, h: Tensor, pools: list[Step]) -> Tensor:
         (affine,), networks, places = step.affines, h.shape[1], step.output_shape.places
         if is_shared(h):
-            h = h[:, :16]  # the backends work on 16 at once
+            h = h[:, :1]
         pools = pools[: next((i for i, each in enumerate(pools) if each.layer.kind == "flatten"), None)]
         if pools:
             h = windows(h, step.layer.window(step.shape)) if isinstance(step.layer, Conv) else h
@@ -56,8 +56,7 @@ class StepKernels:
         elif isinstance(step.layer, Conv):
             h = h * _times_read(step.layer, step).sqrt().to(h.device)
         gram = self._backend.gram(as_units(h))
-        gram = gram[..., :1].expand(-1, -1, networks) if gram.shape[2] < networks else gram
-        return gram * (affine.weight_variance / places) + affine.bias_variance
+        return (gram * (affine.weight_variance / places) + affine.bias_variance).expand(-1, -1, networks)
 
 
 def _times_read(layer: Conv, step: Step) -> Tensor:

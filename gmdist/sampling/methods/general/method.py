@@ -15,6 +15,7 @@ from gmdist.sampling.ensemble import Ensemble
 from gmdist.sampling.methods import work
 from gmdist.sampling.methods.base import Blocks, Workload
 from gmdist.sampling.methods.general.maps import MAX_VALUES_HELD, goes_by_factor
+from gmdist.sampling.observables import copy_input
 
 if TYPE_CHECKING:
     import numpy as np
@@ -93,7 +94,13 @@ class GeneralMethod:
         return partial(forward, self.ensemble, backend_for(device))
 
     def finish(self, draws: dict[str, np.ndarray]) -> None:
-        pass
+        """Equal inputs get exactly equal kernels and gradients, which BLAS or a thin factor rounds differently."""
+        if not self.ensemble.keep or (rows := self.ensemble.inputs.rows) is None:
+            return
+        firsts: dict[bytes, int] = {}
+        for index, row in enumerate(rows):
+            if (first := firsts.setdefault(row.tobytes(), index)) != index:
+                copy_input(draws, index, first)
 
 
 def _check_limit(before: Step | None, step: Step) -> None:

@@ -53,7 +53,7 @@ class SampledRun(Run):
     def convolve(self, affine: Affine, h: Tensor, window: Window) -> Tensor:
         if goes_by_factor(affine, len(h)) or not affine.laws.weight_law.independent:
             return super().convolve(affine, h, window)
-        taps, positions = _taps(window, len(h), h.shape[3:])
+        taps, positions = taps_of(window, len(h), h.shape[3:])
         z = as_layer(self._next_map(affine, h).in_one_tile(as_columns(h), taps), len(h), positions)
         if not self._can_tie:
             return z
@@ -115,7 +115,7 @@ def _without_ties(z: Tensor, affine: Affine, norms: Tensor) -> Tensor:
 
 
 @lru_cache(maxsize=64)
-def _taps(window: Window, inputs: int, positions: tuple[int, ...]) -> tuple[Tensor, tuple[int, ...]]:
+def taps_of(window: Window, inputs: int, positions: tuple[int, ...]) -> tuple[Tensor, tuple[int, ...]]:
     """`Backend.convolve`'s table, and the output's positions. They are the windows of the columns' own numbers."""
     count = inputs * math.prod(positions)
     numbers = as_layer(torch.arange(1, count + 1)[:, None], inputs, positions)  # from 1, since the padding is 0

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from gmdist.network import Activation, Affine, Shape
 from gmdist.network.derivative import derivative
+from gmdist.network.parameters import Window
 from gmdist.network.run import Run
 from gmdist.runtime.floats import FLOAT32_NORMS, FLOAT64_NORMS
 from gmdist.sampling.backends.cpu.backend import FusedCpu
@@ -25,7 +26,7 @@ from gmdist.sampling.methods.general.forward import forward_with
 from gmdist.sampling.methods.general.layout import as_columns, as_layer, as_units, like, networks_last
 from gmdist.sampling.methods.gradients import ntk
 from gmdist.sampling.methods.gradients.tape import TapedMap, TapedRun
-from gmdist.sampling.methods.gradients.transpose import transposed
+from gmdist.sampling.methods.gradients.transpose import from_windows, transposed
 from gmdist.sampling.trace import Trace
 
 
@@ -87,7 +88,7 @@ class _Backward(Run):
         return {name: mean.numpy() for name, mean in means.items()}
 
     def _pass_from(self, outputs: range) -> None:
-        self._maps = (each for each in self._tape.maps if each.draw.layer.width != math.inf)
+        self._maps = [each for each in reversed(self._tape.maps) if each.draw.layer.width != math.inf]
         self._preactivations = iter(self._tape.preactivations[self._activations_skipped() :])
         x = self._repeated(self._tape.x).requires_grad_("jacobian_norm" in self._sums)
         y = self.through(self._ensemble.architecture.steps[self._first_step :], x)
@@ -104,8 +105,11 @@ class _Backward(Run):
         skipped = self._ensemble.architecture.steps[: self._first_step]
         return sum(step.layer.kind == "activation" and step.shape.channels != math.inf for step in skipped)
 
+    def convolve(self, affine: Affine, h: Tensor, window: Window) -> Tensor:
+        return super().convolve(affine, h, window) if self._maps[-1].window is None else self.affine(affine, h)
+
     def affine(self, affine: Affine, h: Tensor) -> Tensor:
-        taped = next(self._maps)
+        taped = self._maps.pop()
         z = self._repeated(taped.z[:, :, : affine.width])  # units past the width exist only for the probe
         return _Taped.apply(h, self._anchor, z, partial(self._through_map, taped))
 
@@ -137,7 +141,9 @@ class _Backward(Run):
             columns = torch.cat([columns, columns.new_zeros(affine.width - len(columns), *columns.shape[1:])])
         spare_index, is_only_pass = len(self._tape.maps) + taped.draw.index, self._copies == self._outputs
         pulled = transposed(taped, columns, spare_index, is_only_pass=is_only_pass)
-        return as_layer(pulled, len(delta), delta.shape[3:])
+        if taped.window is not None:
+            pulled = from_windows(pulled, taped.window, len(delta), taped.h.shape[3:])
+        return as_layer(pulled, len(delta), taped.h.shape[3:])
 
     @property
     def _outputs(self) -> int:

@@ -15,7 +15,6 @@ from gmdist.sampling.methods import work
 from gmdist.sampling.methods.base import Blocks, Workload
 from gmdist.sampling.methods.chain.method import ChainMethod
 from gmdist.sampling.methods.general.method import GeneralMethod
-from gmdist.sampling.observables import copy_input
 
 if TYPE_CHECKING:
     import numpy as np
@@ -79,14 +78,7 @@ class GradientMethod(GeneralMethod):
         return partial(forward_and_backward, self.ensemble, self.outputs_at_once)
 
     def finish(self, draws: dict[str, np.ndarray]) -> None:
-        """A thin factor of the gradients rounds equal columns differently."""
-        if self._as_a_chain:
-            self._as_a_chain.finish(draws)
-        elif (rows := self.ensemble.inputs.rows) is not None:
-            firsts: dict[bytes, int] = {}
-            for index, row in enumerate(rows):
-                if (first := firsts.setdefault(row.tobytes(), index)) != index:
-                    copy_input(draws, index, first)
+        (self._as_a_chain or super()).finish(draws)
 
 
 def ntk_products(affine: Affine, inputs: int, outputs: int) -> tuple[float, float]:

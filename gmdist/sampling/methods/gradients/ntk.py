@@ -9,23 +9,24 @@ import torch
 from torch import Tensor
 
 from gmdist.network import Network
+from gmdist.network.run import windows
 from gmdist.sampling.ensemble import Ensemble
 from gmdist.sampling.methods.general.layout import as_units, is_shared, networks_last
 from gmdist.sampling.methods.gradients.method import ntk_products
 from gmdist.sampling.methods.gradients.tape import TapedMap
 
-#: The most values of gradients, or of products between positions, that are held at once.
-_VALUES_AT_ONCE = 2**22
+#: The most values of gradients, or of products between positions, that are held at once, to stay in cache.
+_VALUES_AT_ONCE = 2**19
 
 
 def share_of_map(taped: TapedMap, delta: Tensor) -> Tensor:
     """Summed over outputs, over (input, input2, network). Δ is over (output, input, network, channel, *positions)."""
-    affine, backend, h = taped.draw.layer, taped.draw.backend, taped.read()
-    if affine.uses == 1:
-        products = backend.gram(as_units(h[:, :16]))[..., :1] if is_shared(h) else backend.gram(as_units(h))
+    affine, backend, h = taped.draw.layer, taped.draw.backend, taped.h
+    if affine.uses == 1 and taped.window is None:
+        products = backend.gram(as_units(h[:, :1] if is_shared(h) else h))
         return between_deltas(taped, delta).mul_(products.mul_(affine.weight_variance).add_(affine.bias_variance))
-    h, delta = h.flatten(3), delta.flatten(4)
-    total = _of_shared_weights(taped, h, delta) * affine.weight_variance
+    delta = delta.flatten(4)
+    total = _of_shared_weights(taped, delta) * affine.weight_variance
     return total + affine.bias_variance * between_deltas(taped, delta.sum(4)) if affine.bias_variance else total
 
 
@@ -35,21 +36,28 @@ def between_deltas(taped: TapedMap, delta: Tensor) -> Tensor:
     return taped.draw.backend.gram(units.reshape(-1, *units.shape[-2:]))
 
 
-def _of_shared_weights(taped: TapedMap, h: Tensor, delta: Tensor) -> Tensor:
+def _of_shared_weights(taped: TapedMap, delta: Tensor) -> Tensor:
     affine, (outputs, inputs) = taped.draw.layer, delta.shape[:2]
     by_gradients, by_positions = ntk_products(affine, inputs, outputs)
     if by_gradients < by_positions:
-        way, held = _by_gradients, inputs * outputs * affine.width * affine.fan_in
+        way, held = _by_gradients, inputs * affine.fan_in * (outputs * affine.width + affine.uses)
     else:
-        way, held = _by_positions, (inputs * affine.uses) ** 2
-    # Both become (network, input, channel, position), and the outputs count as further channels.
-    h, delta, at_once = h.transpose(0, 1), delta.permute(2, 1, 0, 3, 4), max(1, _VALUES_AT_ONCE // held)
-    parts = zip(h.split(at_once), delta.split(at_once), strict=True)
-    return torch.cat([way(some.to(own.dtype), own.flatten(2, 3)) for some, own in parts]).permute(1, 2, 0)
+        way, held = _by_positions, inputs * affine.uses * (inputs * affine.uses + affine.fan_in)
+    # Torch's products want each network's values together. Windows are then copied a run of channels at a time.
+    h = taped.h.transpose(0, 1).movedim(2, -1).to(delta.dtype).contiguous().movedim(-1, 2)
+    delta, at_once, shares = (
+        delta.permute(2, 1, 0, 3, 4).flatten(2, 3).contiguous(),
+        max(1, _VALUES_AT_ONCE // held),
+        [],
+    )
+    for some, own in zip(h.split(at_once), delta.split(at_once), strict=True):
+        shares.append(way((some if taped.window is None else windows(some, taped.window)).flatten(3), own))
+    return torch.cat(shares).permute(1, 2, 0)
 
 
 def _by_gradients(h: Tensor, delta: Tensor) -> Tensor:
-    gradients = (delta.contiguous() @ h.contiguous().mT).flatten(2).double()
+    """Both are over (network, input, channel, position), and the outputs count as further channels of Δ."""
+    gradients = (delta @ h.mT).flatten(2).double()
     return gradients @ gradients.mT
 
 

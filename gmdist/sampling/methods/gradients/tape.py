@@ -7,7 +7,6 @@ from torch import Tensor
 
 from gmdist.network import Activation, Affine, Shape
 from gmdist.network.parameters import Window
-from gmdist.network.run import windows
 from gmdist.sampling.methods.general.run import SampledRun
 from gmdist.sampling.methods.random_map import RandomMap
 
@@ -22,10 +21,6 @@ class TapedMap(NamedTuple):
     z: Tensor
     #: At how many columns `Backend.multiply` made the weights; None if `convolve` did, which has another order.
     multiplied: int | None
-
-    def read(self) -> Tensor:
-        """What the weights multiplied, over (input, network, fan-in, *positions)."""
-        return self.h if self.window is None else windows(self.h, self.window)
 
 
 class TapedRun(SampledRun):

@@ -15,9 +15,12 @@ import torch
 from torch import Tensor
 
 from gmdist.network import Affine
+from gmdist.network.parameters import Window
 from gmdist.sampling.backends.cpu.backward import from_own_basis, multiply_back, rotate_back, with_projection
+from gmdist.sampling.backends.cpu.transposes import add_by_taps
 from gmdist.sampling.methods.general.layout import as_columns
 from gmdist.sampling.methods.general.maps import goes_by_factor
+from gmdist.sampling.methods.general.run import taps_of
 from gmdist.sampling.methods.gradients.tape import TapedMap
 from gmdist.sampling.methods.random_map import thin_factor
 
@@ -49,3 +52,12 @@ def transposed(taped: TapedMap, delta: Tensor, spare_index: int, *, is_only_pass
         return turned[:rank]
     rest = unseen(turned[rank:], affine.fan_in - rank, scale**2)
     return from_own_basis(as_columns(taped.h), torch.cat([turned[:rank], rest]))
+
+
+def from_windows(values: Tensor, window: Window, inputs: int, positions: tuple[int, ...]) -> Tensor:
+    """The transpose of reading windows: each position gets the sum over the taps that read it."""
+    taps, sources = taps_of(window, inputs, positions)[0], inputs * math.prod(positions)
+    by_tap = values.unflatten(0, (taps.shape[1], -1))
+    sums = values.new_zeros(by_tap.shape[1], sources, values.shape[2])
+    add_by_taps(by_tap.numpy(), taps.numpy(), sums.numpy())
+    return sums
