@@ -54,7 +54,8 @@ def sample(
         What else to keep of each network, exact in law jointly with its outputs. `kernel` is the covariance of an
         output given the last hidden layer, and with `by_layer` it adds `layer_kernel`. `ntk` is the empirical NTK in
         the "ntk" parameterization. Both are over (sample, input, input2). `jacobian_norm` is the squared norm of an
-        output's gradient in the input. With several outputs, each is the mean over them.
+        output's gradient in the input. With several outputs, each is the mean over them. The CPU draws the last two,
+        whatever the device, and with them a dense chain gets other draws of the same law.
     device : {"cpu", "cuda", "auto"} or torch.device
 
     Returns

@@ -54,7 +54,7 @@ def choose_routing(
         return Routing()
     possible = {cell: each for cell, each in needs.items() if not each.host_only}
     if possible.keys().isdisjoint(requested):
-        return Routing(why_none="these networks take a few numbers a layer, which the CPU draws")
+        return Routing(why_none="the CPU alone draws gradients, and networks that take a few numbers a layer")
     if device == "cuda":
         return Routing(frozenset(possible))
     speedup = max(CLEAR_SPEEDUP, cores_per_gpu)

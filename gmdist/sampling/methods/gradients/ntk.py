@@ -45,11 +45,8 @@ def _of_shared_weights(taped: TapedMap, delta: Tensor) -> Tensor:
         way, held = _by_positions, inputs * affine.uses * (inputs * affine.uses + affine.fan_in)
     # Torch's products want each network's values together. Windows are then copied a run of channels at a time.
     h = taped.h.transpose(0, 1).movedim(2, -1).to(delta.dtype).contiguous().movedim(-1, 2)
-    delta, at_once, shares = (
-        delta.permute(2, 1, 0, 3, 4).flatten(2, 3).contiguous(),
-        max(1, _VALUES_AT_ONCE // held),
-        [],
-    )
+    delta = delta.permute(2, 1, 0, 3, 4).flatten(2, 3).contiguous()
+    at_once, shares = max(1, _VALUES_AT_ONCE // held), []
     for some, own in zip(h.split(at_once), delta.split(at_once), strict=True):
         shares.append(way((some if taped.window is None else windows(some, taped.window)).flatten(3), own))
     return torch.cat(shares).permute(1, 2, 0)
