@@ -53,3 +53,9 @@ def most_networks_with_kernels(ensemble: Ensemble) -> float:
     """In a block. A smaller one keeps its streams at several inputs, so only its choice of precision may differ."""
     matrices, inputs = len(ensemble.kernel_steps) + ("ntk" in ensemble.keep), ensemble.inputs.count
     return _MOST_KERNEL_ENTRIES / (matrices * inputs**2) if matrices and inputs > 1 else math.inf
+
+
+def ntk_products(affine: Affine, inputs: int, outputs: int) -> tuple[float, float]:
+    """What a map's share of the NTK takes: from each input's own gradient, and from all pairs of positions."""
+    by_gradients = outputs * inputs * affine.width * affine.fan_in * (affine.uses + inputs)
+    return by_gradients, (inputs * affine.uses) ** 2 * (affine.fan_in + outputs * affine.width)

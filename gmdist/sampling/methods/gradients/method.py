@@ -59,7 +59,7 @@ class GradientMethod(GeneralMethod):
     def _ntk_work(self, affine: Affine) -> float:
         if math.inf in (affine.fan_in, affine.width):
             return 0
-        return work.PER_PRODUCT * min(ntk_products(affine, self._inputs, self.ensemble.architecture.outputs))
+        return work.PER_PRODUCT * min(work.ntk_products(affine, self._inputs, self.ensemble.architecture.outputs))
 
     def blocks(self, device: str) -> Blocks:
         """Those of the forward pass alone, so that it draws the same, unless they would hold too much.
@@ -78,13 +78,10 @@ class GradientMethod(GeneralMethod):
         return partial(forward_and_backward, self.ensemble, self.outputs_at_once)
 
     def finish(self, draws: dict[str, np.ndarray]) -> None:
-        (self._as_a_chain or super()).finish(draws)
-
-
-def ntk_products(affine: Affine, inputs: int, outputs: int) -> tuple[float, float]:
-    """What a map's share of the NTK takes: from each input's own gradient, and from all pairs of positions."""
-    by_gradients = outputs * inputs * affine.width * affine.fan_in * (affine.uses + inputs)
-    return by_gradients, (inputs * affine.uses) ** 2 * (affine.fan_in + outputs * affine.width)
+        if self._as_a_chain:
+            self._as_a_chain.finish(draws)
+        else:
+            super().finish(draws)
 
 
 def _check_infinite_layers(ensemble: Ensemble) -> None:

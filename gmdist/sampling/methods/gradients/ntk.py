@@ -12,8 +12,8 @@ from gmdist.network import Network
 from gmdist.network.run import windows
 from gmdist.sampling.ensemble import Ensemble
 from gmdist.sampling.methods.general.layout import as_units, is_shared, networks_last
-from gmdist.sampling.methods.gradients.method import ntk_products
 from gmdist.sampling.methods.gradients.tape import TapedMap
+from gmdist.sampling.methods.work import ntk_products
 
 #: The most values of gradients, or of products between positions, that are held at once, to stay in cache.
 _VALUES_AT_ONCE = 2**19
