@@ -10,11 +10,13 @@ import pandas as pd
 import gmdist
 from benchmarks.timing import header, row
 from benchmarks.truth import random_numbers, truth
+from benchmarks.wide_truth import wide_truth
 from gmdist import GmdistError, Network
 from tests.literal import ACTIVATIONS, IID_LAWS, LAWS
 
 #: The marks and the errors of squares were chosen on the cases before these, which would flatter them.
 _CASES = range(1200, 1500)
+_WIDE_CASES = range(100, 205)
 _SEEDS = 3
 #: For the truth of one network.
 _RANDOM_NUMBERS, _MOST_TRUE_NETWORKS = 3e7, 400_000
@@ -131,6 +133,40 @@ def error_bars():
     records = [each for i, case in cases.items() for each in comparisons(case, true_values(case, i), i)]
     table = table_of(records)
     print(f"\n{len(cases)} networks, with samples of {table.n.min():,} to {table.n.max():,}")
+    show_coverage(table)
+
+
+def wide_case(number):
+    """A network whose last hidden layer is up to 3,000 wide, and its input. Every law takes its turn."""
+    rng, weights = np.random.default_rng([3, number]), LAWS[number % len(LAWS)]
+    width = int(8 * 375 ** rng.random())
+    if weights == "orthogonal":
+        return Network([width], weights=weights), 1.0
+    network = Network(
+        [width] if rng.random() < 0.3 else [1, width],
+        activation=str(rng.choice([name for name in ACTIVATIONS if name not in ("step", "sign", "sin", "square")])),
+        weights=weights,
+        biases=str(rng.choice(IID_LAWS)),
+        weight_variance=round(float(np.exp(rng.normal(0.3, 0.6))), 2),
+        bias_variance=round(float(10 ** rng.uniform(-2, 0)), 3) * (rng.random() < 0.6),
+        bias_scaling="fan_in" if rng.random() < 0.4 else "constant",
+    )
+    return network, round(float(np.exp(rng.normal(0, 0.5))), 2)
+
+
+def wide_comparisons(number, sizes=(300, 3000, 30_000) * 2):
+    network, x = wide_case(number)
+    true = wide_truth(network, x)
+    for seed, n in enumerate(sizes):
+        stats = gmdist.summarize(gmdist.sample(network, n, inputs=[[x]], seed=seed))
+        for name, (value, error) in true.items():
+            if value > 1e-22:  # the true zeros have a table of their own
+                yield number, n, name, *(stats[f"{name}{end}"].item() for end in ("", "_se", "_reliable")), value, error
+
+
+def wide_error_bars():
+    table = table_of([each for number in _WIDE_CASES for each in wide_comparisons(number)])
+    print(f"\n{len(_WIDE_CASES)} networks, with true distances of {table.truth.min():.0e} to {table.truth.max():.0e}")
     show_coverage(table)
 
 

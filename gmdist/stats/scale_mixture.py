@@ -1,6 +1,7 @@
 """Characteristic functions of Gaussian scale mixtures, E exp(−V t²/2), from moments of V in geometric bins."""
 
 import math
+from functools import lru_cache
 
 import numpy as np
 
@@ -29,6 +30,7 @@ def frequency_weights(stretch: np.ndarray) -> np.ndarray:
     return np.exp(-(np.outer(stretch, FREQUENCIES) ** 2) / 2) * np.outer(stretch, _STEPS) * math.sqrt(2 / math.pi)
 
 
+@lru_cache(maxsize=256)
 def _centres(count: int) -> np.ndarray:
     """Of the first bins. The middle of one is the float with its code and then a single 1 bit."""
     codes = np.arange(count - 1, dtype=np.int64) + _FIRST_CODE
@@ -72,6 +74,15 @@ def scale_sums(v: np.ndarray, extent: Extent, folds: np.ndarray, weights: np.nda
     table = np.zeros((FOLDS, bin_of(extent.high * scale) + 2, ORDER))
     _fill(v, scale, np.empty(0) if weights is None else weights, folds, _centres(table.shape[1]), table)
     return table
+
+
+def polynomial_sums(v: np.ndarray, extent: Extent, folds: np.ndarray, powers: dict[int, np.ndarray]) -> np.ndarray:
+    """`scale_sums` with the weights Σ powers[k] · (−s)ᵏ, at the s that `laplace_sums` will be given."""
+    tables = {k: scale_sums(v, extent, folds, weights) for k, weights in powers.items()}
+    total = np.zeros_like(next(iter(tables.values())))
+    for k, table in tables.items():
+        total[..., k:] += table[..., : ORDER - k] * [math.perm(order, k) for order in range(k, ORDER)]
+    return total
 
 
 @inline

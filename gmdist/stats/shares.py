@@ -15,6 +15,7 @@ from gmdist.runtime.jit import kernel
 #: A relative spread of the shares below this is rounding.
 _ALL_ALIKE = 1e-10
 _TINY = 1e-300
+_NEWTON_STEPS = 4
 
 
 class TwoSizes(NamedTuple):
@@ -44,6 +45,17 @@ class TwoSizes(NamedTuple):
         of_large = np.clip((third - self.small * second) / np.maximum(self.large - self.small, _TINY), 0, second)
         large = np.minimum(of_large / np.maximum(self.large, _TINY), 1)
         return np.minimum((second - of_large) / np.maximum(self.small, _TINY), 1 - large), large
+
+
+def largest_share(sums: tuple[np.ndarray, ...]) -> np.ndarray:
+    """The most that one unit can have: the share p at which the others' (Σp²)(Σp⁴) has fallen to their (Σp³)²."""
+    second, third, fourth = sums
+    p = np.sqrt(np.sqrt(fourth))
+    for _ in range(_NEWTON_STEPS):
+        excess = (second - p * p) * (fourth - (p * p) ** 2) - (third - p * p * p) ** 2
+        slope = p * (6 * third * p - 4 * second * p * p - 2 * fourth)
+        p = p - np.clip(excess / np.minimum(slope, -_TINY), 0, p / 4)
+    return p
 
 
 @kernel

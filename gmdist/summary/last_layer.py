@@ -8,6 +8,7 @@ only estimated, the layer's own units give an unbiased estimate of exp(−sV) th
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -69,58 +70,39 @@ class Excess(NamedTuple):
 
 
 def _excess(part: Part) -> Excess | None:
-    from gmdist.stats.bins import ORDER
     from gmdist.stats.jackknife import FOLDS
+    from gmdist.stats.scale_mixture import polynomial_sums
 
     if (mean := mean_readout_variance(part)) is None:
         return None
     v = part.values["mixing_variance"]
     shift = np.zeros(FOLDS) if mean is v else np.bincount(part.folds, over_the_mean_of_v(part, mean - v), FOLDS)
     gap = over_the_mean_of_v(part, part.values["readout_variance"] - mean)
-    orders = [gap] if (variance := _variance_of_u(part)) is None else [gap, gap * gap - variance]
-    each_order = [binned(part, "mixing_variance", each) for each in orders]
-    bins = np.zeros_like(each_order[0])
-    for k, own in enumerate(each_order, 1):
-        bins[..., k:] += own[..., :-k] * [math.comb(power, k) for power in range(k, ORDER)]
-    return Excess(bins, shift)
+    orders = {1: gap} if (variance := _variance_of_u(part)) is None else {1: gap, 2: (gap * gap - variance) / 2}
+    return Excess(polynomial_sums(v, part.at.extent("mixing_variance"), part.folds, orders), shift)
 
 
 class FromUnits(NamedTuple):
-    """In the bins of U, as `laplace_sums` reads them."""
+    """In bins, in units of the mean of U."""
 
-    #: Unbiased estimates of exp(−sV).
+    #: Unbiased estimates of exp(−sV), for `laplace_sums`.
     bins: np.ndarray
-    #: A bound on the coefficient of s⁵, which is the first that they leave out.
+    #: Over all the folds: about how much they leave out.
     doubt: np.ndarray
 
 
 def _from_units(part: Part) -> FromUnits | None:
-    """Given the layers before, the d terms y whose mean is U are i.i.d. with mean V.
-
-    So the mean product of k distinct terms is unbiased for Vᵏ. Summed as exp(−sV) would be, these give
-    exp(−sU) · Σ (−s)ᵏ eₖ(y − U) / (d (d − 1) … (d − k + 1)), with eₖ the elementary symmetric polynomials.
-    """
-    from gmdist.stats.bins import INVERSE_FACTORIALS, ORDER
-    from gmdist.stats.jackknife import FOLDS
-    from gmdist.stats.shares import TwoSizes
-    from gmdist.stats.weighted_sums import Series
+    from gmdist.stats.mean_decay import unbiased_decay
+    from gmdist.stats.scale_mixture import polynomial_sums
 
     ending, extent = part.at.subject.ending, part.at.extent("readout_variance")
     if has_exact_mixing(ending) or not extent.mean:
         return None
-    d, (second, third, fourth) = float(ending.last.width), (part.values[name] for name in SHARE_SUMS)
-    # Σ (y/U − 1)ᵏ, and by Newton's identities the logarithm of the series above.
-    q2 = d * (d * second - 1)
-    q3 = d**3 * third - 3 * q2 - d
-    q4 = np.maximum(d**4 * fourth - 4 * q3 - 6 * q2 - d, 0)
-    ways = np.cumprod([1.0, *(d - k for k in range(5))])
-    square = -q2 / (2 * ways[2])
-    logs = square, q3 / (3 * ways[3]), (q2 * q2 / 8 - q4 / 4) / ways[4] - square * square / 2
-    u, none = part.values["readout_variance"] / extent.mean, np.zeros(len(q2))
-    series = Series(np.ones(ORDER), TwoSizes(logs, none, none))
-    bins = series.in_bins(u, extent.high / extent.mean, part.folds, FOLDS) / INVERSE_FACTORIALS
-    fifth = (q4**1.25 / 5 + np.abs(q2 * q3) / d) / ways[5] * u**5
-    return FromUnits(bins, binned(part, "readout_variance", fifth).sum(axis=0, keepdims=True))
+    shares = tuple(part.values[name] for name in SHARE_SUMS)
+    found = unbiased_decay(part.values["readout_variance"] / extent.mean, shares, ending.last.width)
+    room = replace(extent, mean=1.0, high=extent.high / extent.mean)  # no rate is above U
+    bins, doubt = (polynomial_sums(found.rate, room, part.folds, each) for each in (found.coefficients, found.doubt))
+    return FromUnits(bins, doubt.sum(axis=0))
 
 
 class Departure(NamedTuple):

@@ -188,7 +188,7 @@ def _mixture_from_units(at: Site) -> _Mixture | None:
     grid = _grid(at)
     s, bias = _scaled(at, grid, _mean_of_u(at), at.subject.ending.readout.laws.limit_bias_variance)
     s = s * at.extent("readout_variance").mean
-    doubt = laplace_sum(sums.doubt[0], s[0]) * s[0] ** 5 * np.broadcast_to(bias, s.shape)[0] / (2 * at.count)
+    doubt = laplace_sum(sums.doubt, s[0]) * np.broadcast_to(bias, s.shape)[0] / at.count
     if size_of(doubt) > _NOISE_OF_A_LAYER * math.sqrt(at.extent(SHARE_SUMS[0]).mean / at.count):
         return None
     return _Mixture(grid.mean_decay(sums.bins, s) * bias, doubt)
