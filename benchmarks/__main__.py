@@ -6,7 +6,7 @@ from importlib import import_module
 from benchmarks.timing import hardware
 
 MODULES = {
-    "headline": ["sampler", "mmd", "paper", "reduction"],
+    "headline": ["sampler", "mmd", "paper", "reduction", "paper_distances"],
     "sampling": ["by_law", "by_activation"],
     "sweeps": ["scaling", "sizes", "million", "start_up"],
     "inference": ["kernels", "kernel_by_activation", "mnist_50k", "accuracies"],

@@ -14,6 +14,7 @@ from gmdist.summary.declaration import DECLARED, Estimated
 from gmdist.sweep.request import make_request
 from gmdist.sweep.spec.grid import points
 from gmdist.theory import tails
+from tests.reference import rows
 
 ONE_INPUT = np.ones((1, 1))
 
@@ -123,3 +124,18 @@ def reduction():
             basic = best(reduce, 3)
     header("Reducing a cell of `paper`, without reading it", "The basic statistics", "All", "Ratio")
     row("50,000 draws", duration(basic / len(cells)), duration(whole / len(cells)), ratio(whole / basic))
+
+
+def paper_distances():
+    """The paper's own network against tests/reference/paper_mmd.csv. Its widest row takes some minutes."""
+    names = "mmd2", "mmd2_mixture", "mmd2_limit"
+    header("Widths", *(f"`{name}`: value, ratio to the reference, gap in errors" for name in names), "C/d²")
+    for true in rows("paper_mmd.csv"):
+        network = gmdist.Network((true.d1, true.d2, true.d3), init="pytorch")
+        stats = gmdist.summarize(gmdist.sample(network, 500_000, inputs=[[1.5409960746765137]]))
+        cells = []
+        for name in names:
+            value, expected = stats[name].item(), getattr(true, name)
+            error = np.hypot(stats[f"{name}_se"].item(), getattr(true, f"{name}_se"))
+            cells.append(f"{value:.3e}, {value / expected:.3f}, {abs(value - expected) / error:.1f}")
+        row(network.widths, *cells, f"{stats.mmd2_mixture_first_order.item():.3e}")

@@ -105,7 +105,7 @@ def mixture_to_gaussian(at: Site) -> Estimate:
     return _distance(grid, mixture.transform - grid.gaussian, reliable, mixture.doubt)
 
 
-def leading_order(at: Site) -> float | None:
+def leading_order(at: Site) -> float:
     """At an input: C / d², which the squared distance to the mixture tends to as the last hidden width d grows.
 
     The gap between the transforms is smooth in 1/d. So it is taken at a width where only its first order is left.
@@ -114,7 +114,7 @@ def leading_order(at: Site) -> float | None:
     if readout.fan_in == math.inf:
         return 0.0
     if (departure := at.total(DEPARTURE)) is None or bins is None or not unit:
-        return None
+        return math.nan
     bins, limit_bias = bins.sum(axis=0, keepdims=True), readout.laws.limit_bias_variance
 
     def transform(share: float) -> np.ndarray:

@@ -75,8 +75,10 @@ def _samples_for_mmd2(at: Site) -> float | None:
     kurtosis = at.exact("excess_kurtosis")
     if at.subject.first_order_kurtosis is not None:
         kurtosis = at.subject.first_order_kurtosis[at.index[0]]
-    if kurtosis is None or follows_from_last_layer(at):
+    if kurtosis is None or at.subject.has_gaussian_readout:
         return None
+    if follows_from_last_layer(at):
+        return math.nan
     mmd2 = _MMD2_PER_KURTOSIS2 * kurtosis**2 if abs(kurtosis) < _NEAR_GAUSSIAN else math.nan
     return 4 * RESOLVED_AT**2 * _EVEN_EIGENVALUE / mmd2
 

@@ -63,13 +63,13 @@ def _mmd2_mixture(at: Site) -> Estimate | Missing:
 
 
 @once
-def _leading_order(at: Site) -> float | None:
+def _leading_order(at: Site) -> float:
     """Without a fourth moment in the last hidden layer, the distance falls more slowly than that."""
     from gmdist.summary.transforms import leading_order
 
     if at is not at.input:
         return _leading_order(at.input)
-    return None if READOUT.index(at) <= 4 or not at.has_finite("output") else leading_order(at)
+    return math.nan if READOUT.index(at) <= 4 or not at.has_finite("output") else leading_order(at)
 
 
 def _mmd2_limit(at: Site) -> Estimate | Missing:
