@@ -13,6 +13,7 @@ MODULES = {
     "calibration": ["error_bars", "true_zeros"],
     "layered_calibration": ["layered_error_bars"],
     "layers": ["layers"],
+    "empirical_ntk": ["empirical_ntk"],
     "layer_kernels": ["layer_kernels"],
     **{name: [name] for name in ("others", "interfaces", "limits", "gpu", "two_sample", "estimators", "p_values")},
 }

@@ -11,6 +11,7 @@ from .io.datasets import load_dataset as load_dataset
 from .network import Network as Network
 from .sampling.api import sample as sample
 from .sampling.modules.api import sample_module as sample_module
+from .sampling.modules.ntk.api import empirical_ntk as empirical_ntk
 from .stats.mixture import GaussianMixture as GaussianMixture
 from .stats.mixture import JointGaussianMixture as JointGaussianMixture
 from .stats.mmd import MMDResult as MMDResult
