@@ -14,6 +14,7 @@ MODULES = {
     "layered_calibration": ["layered_error_bars"],
     "layers": ["layers"],
     "empirical_ntk": ["empirical_ntk"],
+    "keeping": ["keeping"],
     "layer_kernels": ["layer_kernels"],
     **{name: [name] for name in ("others", "interfaces", "limits", "gpu", "two_sample", "estimators", "p_values")},
 }
