@@ -14,6 +14,7 @@ from .report.layers.verdicts import LayerVerdicts as LayerVerdicts
 from .report.layers.verdicts import layer_verdicts as layer_verdicts
 from .sampling.api import sample as sample
 from .sampling.modules.api import sample_module as sample_module
+from .sampling.modules.ntk.api import empirical_ntk as empirical_ntk
 from .stats.mixture import GaussianMixture as GaussianMixture
 from .stats.mixture import JointGaussianMixture as JointGaussianMixture
 from .stats.mmd import MMDResult as MMDResult
