@@ -10,6 +10,8 @@ from gmdist.stats.moments import MIN_EFFECTIVE_SAMPLES, least_error_of_a_varianc
 
 #: A smaller variance is that of rounding.
 _LEAST_VARIANCE = 1e-16
+#: A logarithm's law is skewed, so its variance needs more samples to share it than its mean does.
+_MIN_FOR_A_VARIANCE = 100
 
 
 def log_sums(x: np.ndarray, centre: float, folds: np.ndarray) -> np.ndarray:
@@ -40,17 +42,17 @@ class LogMoments:
         self.size = int(self._counts[0])
 
     def mean(self) -> Estimate:
-        value, se, reliable = plug_in(self._raw[1], self._counts, self._is_reliable())
+        value, se, reliable = plug_in(self._raw[1], self._counts, self._effective_size() >= MIN_EFFECTIVE_SAMPLES)
         return Estimate(self._centre + value, se, reliable)
 
     def variance(self) -> Estimate:
         unbiased = self._variance * self._counts / np.maximum(self._counts - 1, 1)
-        value, se, reliable = plug_in(unbiased, self._counts, self._is_reliable())
+        value, se, reliable = plug_in(unbiased, self._counts, self._effective_size() >= _MIN_FOR_A_VARIANCE)
         return Estimate(value, max(se, least_error_of_a_variance(value, self.size), _LEAST_VARIANCE), reliable)
 
-    def _is_reliable(self) -> bool:
-        """Whether enough samples share the variance."""
+    def _effective_size(self) -> float:
+        """How many samples share the variance."""
         _, mean, second, third, fourth = self._raw[:, 0]
         central = fourth - 4 * mean * third + 6 * mean**2 * second - 3 * mean**4
         kurtosis = central / self._variance[0] ** 2 if self._variance[0] > _LEAST_VARIANCE else 1
-        return bool(self.size >= MIN_EFFECTIVE_SAMPLES * max(kurtosis, 1))
+        return float(self.size / max(kurtosis, 1))

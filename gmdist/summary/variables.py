@@ -119,6 +119,12 @@ def gather(
                 room[name], gaps[name] = value.shape, False if value.dtype == bool else np.nan
             elif value.shape != room[name]:  # cells may differ in their layers and their units
                 room[name] = tuple(map(max, room[name], value.shape))
+    # The cell with the most layers may lack a variable that others have.
+    longest: dict[str, int] = {}
+    for name, sizes in room.items():
+        for dim, size in zip(describe(name)[0], sizes, strict=True):
+            longest[dim] = max(longest.get(dim, 0), size)
+    room = {name: tuple(longest[dim] for dim in describe(name)[0]) for name in room}
     data: dict[str, Any] = {}
     for name in sorted(room):
         array = np.full((len(results), *room[name]), gaps[name])

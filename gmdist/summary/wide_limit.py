@@ -11,23 +11,35 @@ from gmdist.summary.declaration import Missing
 
 #: A costlier kernel is left out, since each task of a sweep may have to make it again.
 _MOST_SECONDS = 30.0
+#: The diagonal is made even where nothing is kept. With pooling, one large image could take minutes.
+_MOST_SECONDS_AT_ONE_INPUT = 0.1
 
 
 def wide_kernel(ensemble: Ensemble, kind: str, *, diagonal: bool, by_layer: bool = False) -> np.ndarray | Missing:
-    """Over (input[, input2], layer). The last layer is the output's, and without `by_layer` it is the only one."""
+    """Over (input[, input2], layer). The last layer is the output's, and without `by_layer` it is the only one.
+
+    Whether the diagonal is missing depends only on the inputs' shape, so all the sections of a summary agree.
+    """
     from gmdist.theory.kernels.kernel import Kernel
 
-    if (rows := ensemble.inputs.rows) is None:
-        return Missing(f"the {kind.upper()} needs fixed inputs")
-    kernel, count = Kernel(ensemble.network, kind), len(rows)
+    name, rows = kind.upper(), ensemble.inputs.rows
+    if rows is None:
+        return Missing(f"the {name} needs fixed inputs")
+    kernel, count, shape = Kernel(ensemble.network, kind), len(rows), rows.shape[1:]
+    try:
+        kernel.require(shape)
+        seconds = kernel.seconds_per_pair(shape) if len(shape) > 1 else 0.0  # flat inputs cost less than their draws
+    except GmdistError as error:
+        return Missing(f"the {name} is not known: {error}")
+    if (seconds > _MOST_SECONDS_AT_ONE_INPUT) if diagonal else (seconds * count**2 / 2 > _MOST_SECONDS):
+        return Missing(f"the {name} of these inputs would take about {seconds * count**2 / 2:,.0f} s; use fewer")
+    layers = 1 + by_layer * len(ensemble.architecture.hidden)
     try:
         points = kernel.points(rows, by_layer=by_layer)
         if diagonal:
             return points.diagonals("cpu", 1, no_progress)[:, -1].T
-        if (seconds := kernel.seconds_per_pair(rows.shape[1:]) * count**2 / 2) > _MOST_SECONDS:
-            return Missing(f"the {kind.upper()} of these inputs would take about {seconds:,.0f} s; use fewer of them")
-        values = np.empty((1 + by_layer * len(ensemble.architecture.hidden), 1, count, count))
+        values = np.empty((layers, 1, count, count))
         points.fill(values, None, "cpu", 1, no_progress)
-    except GmdistError as error:
-        return Missing(f"the {kind.upper()} is not known: {error}")
+    except GmdistError as error:  # it leaves float64's range
+        return np.full((count, layers), np.nan) if diagonal else Missing(f"the {name} is not known: {error}")
     return np.moveaxis(values[:, 0], 0, -1)

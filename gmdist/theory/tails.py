@@ -6,6 +6,7 @@ those moves the mean by little, in units of the standard error that the rest wou
 """
 
 import math
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -40,6 +41,8 @@ class Verdicts(NamedTuple):
     #: Of z² in each hidden layer, and of its conditional variance, if they were asked for.
     layers: list[Trust]
     layer_kernels: list[Trust]
+    #: For a chain: of the logarithms of those conditional variances, and last of the readout's.
+    logarithms: Sequence[Trust] = ()
 
 
 def verdicts(chain: Chain, row: np.ndarray | None, n: int, *, by_layer: bool) -> Verdicts:
@@ -73,6 +76,7 @@ def _verdicts(
         of_a_variance(q, n),
         [of_a_unit(scale.squares(), n) for scale in hidden if by_layer],
         [of_a_variance(scale.q, n) for scale in hidden if by_layer],
+        [_of_a_logarithm(scale.q, n) for scale in [*hidden * by_layer, readout]],
     )
 
 
@@ -92,7 +96,19 @@ def of_a_variance(law: Atoms, n: int) -> Trust:
     return Trust(has_mean, has_mean and _tail_is_seen((values - 1) ** 2, law.masses, n, RELATIVE_SPREAD_FLOOR))
 
 
-def _tail_is_seen(terms: np.ndarray, masses: np.ndarray, n: int, least_error: float = 1e-12) -> bool:
+def _of_a_logarithm(law: Atoms, n: int) -> Trust:
+    """Among the networks that are not dead. Here the far tail is the lower one, such as a tiny bias on a dead layer."""
+    is_alive = law.logs > LOG_ZERO / 2
+    alive = law.masses[is_alive].sum()
+    if n * alive <= _MISSED_DRAWS:
+        return Trust(mean=False, spread=False)
+    masses = law.masses[is_alive] / alive
+    gaps = law.logs[is_alive] - masses @ law.logs[is_alive]
+    has_mean = _tail_is_seen(gaps, masses, n * alive)
+    return Trust(has_mean, has_mean and _tail_is_seen(gaps**2, masses, n * alive))
+
+
+def _tail_is_seen(terms: np.ndarray, masses: np.ndarray, n: float, least_error: float = 1e-12) -> bool:
     largest_first = np.argsort(-np.abs(terms - masses @ terms))
     shift, variance = _without_the_first(terms[largest_first], masses[largest_first], _MISSED_DRAWS / n)
     return bool(abs(shift) <= _MOST_SHIFT * max(math.sqrt(variance / n), least_error))

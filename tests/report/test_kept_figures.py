@@ -77,6 +77,16 @@ def test_tables_have_the_pairs(correlations, tmp_path):
     assert float(cell.split()[0]) == pytest.approx(on_the_diagonal, rel=0.02)
 
 
+def test_the_deepest_cell_may_overflow(tmp_path):
+    spec = {"samples": 50, "inputs": [[1.0, 0.0], [0.5, 1.0]], "keep": ["kernel"], "by_layer": True}
+    network = {"width": 4, "activation": "abs", "weight_variance": 1e30}
+    stats = run_here(spec | {"network": network, "grid": {"depth": [1, 30]}}, tmp_path / "s").stats
+    for name in ("kernel_mean", "kernel_mean_infinite_width", "correlation_quantile", "log_norm_mean"):
+        assert (stats[name].notnull() == (stats.depth == 1)).all()
+    assert "float64" in stats.note.sel(depth=30).item()
+    assert all(figure_of(plot).axes for plot in plots_of(stats))
+
+
 @pytest.mark.cluster
 def test_cells_that_differ_in_layers_outputs_and_laws_grow_to_a_precision(tmp_path):
     block = {"layer": "residual", "repeat": "blocks", "branch": ["tanh", "dense"]}

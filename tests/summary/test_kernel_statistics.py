@@ -120,6 +120,14 @@ def test_the_log_norm_holds_where_depth_makes_moments_useless():
     assert_meets(result, "log_jacobian_norm_variance", np.pi**2 / 2 + depth * variance, 0.02)
 
 
+def test_a_log_norm_is_doubted_where_rare_dead_layers_would_carry_it():
+    """One network in 4,096 is left with its bias alone, and those carry most of the variance."""
+    draws = gmdist.sample(Network([12], bias_variance=1e-60), 500)
+    assert (draws.readout_variance > 0).all()
+    assert not gmdist.summarize(draws).log_norm_variance_reliable
+    assert summary(Network([12], bias_variance=0.1), 500, [[1.0]]).log_norm_variance_reliable
+
+
 @pytest.mark.parametrize(
     "fields",
     [{"activation": "tanh", "bias_variance": 0.1}, {"activation": "gelu", "outputs": 3}, {"bias_variance": 0.5}],
@@ -254,6 +262,21 @@ def test_a_network_of_layers():
     for name in ("kernel", "layer_kernel", "ntk"):  # one activation on Gaussian values leaves no bias
         assert (abs(result[f"{name}_bias"]) < 4 * result[f"{name}_bias_se"]).all()
         assert result[f"{name}_bias_reliable"].all()
+
+
+def test_a_limit_that_overflows_at_one_input_stays_in_line_with_the_rest(monkeypatch):
+    """One network of this width fades, while the infinite one grows."""
+    monkeypatch.setattr("gmdist.summary.passes._COLUMNS_PER_SECTION", 1)
+    network = Network(width=1, depth=100, activation="linear", weight_variance=3.5)
+    result = summary(network, 20, [[1e130], [1.0]], ())
+    np.testing.assert_allclose(result.log_norm_mean_infinite_width, [np.nan, 101 * np.log(3.5)])
+
+
+def test_a_large_images_limit_is_not_waited_for():
+    network = Network(layers=["conv", "relu", "conv", "relu", "global_avg_pool", "dense"], width=1)
+    result = summary(network, 8, np.ones((1, 1, 150, 150)), ())
+    assert "log_norm_mean" in result
+    assert "log_norm_mean_infinite_width" not in result
 
 
 def test_too_many_entries_are_left_out_with_a_note(narrow, monkeypatch):

@@ -73,7 +73,7 @@ def _cumulant(inputs: str, pairs: Pairs) -> Estimates:
     assert readout is not None
     value, se = jackknife(by_replicate, moments.counts)
     if readout.is_gaussian:  # the kernel leaves out the shape of the bias
-        value, of_the_bias = by_replicate[0], readout.laws.bias_law.cumulant * readout.bias_variance**2
+        value, of_the_bias = by_replicate[0], readout.laws.bias_law.cumulant * np.square(readout.bias_variance)
         reliable = moments.variance_is_reliable() | is_constant(pairs)
     else:
         of_the_bias, reliable = 0.0, np.ones(len(value), bool)
@@ -93,7 +93,7 @@ def _at_infinite_width(pairs: Pairs) -> np.ndarray | None:
     if zeros is None or not is_wide:
         return None
     laws = readout.laws
-    return zeros + (laws.bias_law.cumulant * laws.limit_bias_variance**2 if laws.limit_bias_variance else 0.0)
+    return zeros + (laws.bias_law.cumulant * np.square(laws.limit_bias_variance) if laws.limit_bias_variance else 0)
 
 
 def _is_seen(at: Site) -> bool:

@@ -17,6 +17,7 @@ from gmdist.summary.logarithms import Logarithm
 if TYPE_CHECKING:
     from gmdist.stats.jackknife import Estimate
     from gmdist.summary.site import Site
+    from gmdist.theory.tails import Trust
 
 _TOO_FEW = Missing("the norm is zero in every draw, or in all but one")
 
@@ -38,6 +39,15 @@ def _left_out(logarithm: Logarithm, at: Site) -> Estimate | Missing:
 
     logs = logarithm.moments(at)
     return NOT_FINITE if logs is None else fraction(at.count - logs.size, at.count)
+
+
+def _trust(at: Site) -> Trust:
+    """Theory knows the lower tail only of a chain's kernels. The output's stands for the Jacobian's too."""
+    from gmdist.theory.tails import Trust
+
+    if at.subject.chain is None or at.subject.verdicts is None:
+        return Trust(mean=True, spread=True)
+    return at.subject.verdicts[at.index[0]].logarithms[at.index[1] if at.dims == PER_LAYER else -1]
 
 
 def _of_a_wide_kernel(observable: str, at: Site) -> tuple[float, float] | None:
@@ -82,6 +92,7 @@ for _name, _what, _logarithm, _wide in (
             name=f"{_name}_mean",
             description=f"mean of the log of {_what}",
             finish=partial(_mean, _logarithm),
+            verdict=lambda at: _trust(at).mean,
             infinite_width=partial(_one_of, _wide, 0),
         )
     )
@@ -90,6 +101,7 @@ for _name, _what, _logarithm, _wide in (
             name=f"{_name}_variance",
             description=f"variance of the log of {_what}",
             finish=partial(_variance, _logarithm),
+            verdict=lambda at: _trust(at).spread,
             infinite_width=partial(_one_of, _wide, 1),
         )
     )
