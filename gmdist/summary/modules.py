@@ -125,7 +125,7 @@ def _finish(sums: _Sums) -> dict[str, np.ndarray]:
         }
         if sums.gradients is not None:
             estimates["layer_gradient_rms"] = sums.gradients.root_mean_square()
-    values = {}
+    values: dict[str, np.ndarray] = {}
     for name, (value, se, reliable) in estimates.items():
         values |= {name: value, name + SE: se, name + RELIABLE: reliable & np.isfinite(se)}
         values[name + RESOLVED] = np.abs(value) > RESOLVED_AT * se
@@ -142,7 +142,7 @@ def _notes(layers: Sequence[str], values: Mapping[str, np.ndarray]) -> list[str]
         reasons["layer_gradient_rms of {}: it overflows, or is NaN"] = np.isnan(values["layer_gradient_rms"])
     notes = []
     for text, where in reasons.items():
-        if names := [layers[row] for row in np.flatnonzero(where)]:
+        if names := [layers[row] for row in np.flatnonzero(where).tolist()]:
             notes.append(text.format(", ".join(names[:3]) + (f" and {len(names) - 3} more" if names[3:] else "")))
     return notes
 

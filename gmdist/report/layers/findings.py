@@ -147,9 +147,9 @@ def _outlier(chain: _Chain) -> Finding | None:
     """A layer norm after a faulty branch hides it from every later layer, but not from its own kind."""
     statistic, pattern, names, sizes, _ = chain
     usual = int(np.argsort(sizes)[len(sizes) // 2])
-    far = np.flatnonzero(np.abs(np.log(sizes) - np.log(sizes[usual])) >= math.log(_DRASTIC))
-    far = far[[chain.differ(each, usual) for each in far]] if len(far) else far
-    if len(names) < 3 or not len(far):
+    gaps = np.abs(np.log(sizes) - np.log(sizes[usual]))
+    far = [each for each, gap in enumerate(gaps) if gap >= math.log(_DRASTIC) and chain.differ(each, usual)]
+    if len(names) < 3 or not far:
         return None
     layers, kin = tuple(names[each] for each in far), pattern if pattern.strip("*") else "the layers"
     text = f"{listed(layers)} stand{'s' * (len(far) == 1)} out among {kin}: the RMS is {sizes[far[0]]:.3g} at "

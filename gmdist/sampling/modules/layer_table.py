@@ -34,7 +34,7 @@ def with_table(observed: Mapping[str, np.ndarray]) -> tuple[dict[str, np.ndarray
     columns = COLUMNS if has_gradients else COLUMNS[:-1]
     table = np.zeros((len(observed["output"]), len(layers), len(columns)))  # a layer of integers has no gradient
     for row, name in enumerate(layers):
-        moments = observed[name + MOMENTS] if name + MOMENTS in observed else moments_of(observed[name])
+        moments = _standardised(observed[name + MOMENTS]) if name + MOMENTS in observed else moments_of(observed[name])
         table[:, row, : moments.shape[1]] = moments
         if name + GRADIENT in observed:
             table[:, row, -1] = observed[name + GRADIENT]
@@ -51,7 +51,15 @@ def moments_of(values: np.ndarray) -> np.ndarray:
     step = max(_VALUES_AT_ONCE // values[0].size, 1)
     parts = (torch.from_numpy(np.array(values[start : start + step], float)) for start in range(0, len(values), step))
     with one_torch_thread():
-        return torch.cat([torch.func.vmap(pooled_moments)(part) for part in parts]).numpy()
+        return _standardised(torch.cat([torch.func.vmap(pooled_moments)(part) for part in parts]).numpy())
+
+
+def _standardised(pooled: np.ndarray) -> np.ndarray:
+    """The table's columns, from `pooled_moments` over (sample, ...). A constant has 0 for skewness and kurtosis."""
+    scale, mean, second, third, fourth, dead = pooled.T
+    unit = np.where(second > 0, second, 1)
+    with np.errstate(invalid="ignore"):  # a layer may overflow
+        return np.stack([mean * scale, np.sqrt(second) * scale, third / unit**1.5, fourth / unit**2, dead], axis=1)
 
 
 def merged_order(first: tuple[str, ...], second: tuple[str, ...]) -> tuple[str, ...]:

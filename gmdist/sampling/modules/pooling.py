@@ -5,33 +5,32 @@ from torch import Tensor
 
 
 def pooled_moments(values: Tensor) -> Tensor:
-    """Mean, standard deviation, skewness and kurtosis of all the values, and the share of units that are always zero.
+    """A scale; the mean and the central moments 2 to 4 of all the values, in units of it; and the share of dead units.
 
-    The first axis is the inputs', and each entry along the others is a unit.
+    The first axis is the inputs', and each entry along the others is a unit. One is dead if it is always zero.
     """
     values = _widened(torch.cat(values.unbind()) if values.is_nested else values)
-    peaks = torch.atleast_1d(values).abs().amax(0)
-    scale = _or_one(peaks.amax())  # so that no power overflows
+    peaks = values.abs().amax(0)
+    scale = _scale(peaks)
     scaled = values / scale
     mean = scaled.mean()
-    centred = scaled - mean
+    centred = scaled.sub_(mean)
     squares = centred * centred
-    variance = squares.mean()
-    skewness = (squares * centred).mean() / _or_one(variance) ** 1.5
-    kurtosis = (squares * squares).mean() / _or_one(variance) ** 2
-    dead = (peaks == 0).to(values.dtype).mean()
-    return torch.stack([mean * scale, variance.sqrt() * scale, skewness, kurtosis, dead])
+    central = squares.mean(), centred.mul_(squares).mean(), squares.mul_(squares).mean()  # in place, so in this order
+    return torch.stack([scale, mean, *central, peaks.logical_not().mean(dtype=values.dtype)])
 
 
 def root_mean_square(values: Tensor) -> Tensor:
-    values = _widened(values)
-    scale = _or_one(values.abs().amax())
-    return (values / scale).square().mean().sqrt() * scale
+    sizes = _widened(values).abs()
+    scale = _scale(sizes)
+    scaled = sizes.div_(scale)
+    return scaled.mul_(scaled).mean().sqrt() * scale
 
 
 def _widened(values: Tensor) -> Tensor:
-    return values if values.dtype == torch.float64 else values.float()
+    return values if values.dtype in (torch.float32, torch.float64) else values.float()
 
 
-def _or_one(size: Tensor) -> Tensor:
-    return size + (size == 0)
+def _scale(sizes: Tensor) -> Tensor:
+    """In units of the largest, no power overflows."""
+    return sizes.amax().clamp_min(torch.finfo(sizes.dtype).tiny)

@@ -36,7 +36,7 @@ def recorded_submodules(module: nn.Module, record: Sequence[str]) -> dict[str, n
         return {}
     if isinstance(module, torch.jit.ScriptModule):
         raise GmdistError("record: a TorchScript module takes no hooks; return the module before it is scripted")
-    found = {}
+    found: dict[str, nn.Module] = {}
     for entry in record:
         found |= _matching(module, entry) if is_pattern(entry) else {entry: _named(module, entry)}
     return found

@@ -113,10 +113,10 @@ class ModuleCell:
     def second_pass(self, first: Any) -> Pass[CellResult]:
         arrays = self.needs.arrays
         if TABLE in arrays:
-            layers, sources = arrays[TABLE].labels[0], (TABLE,)
+            layers, sources = list(arrays[TABLE].labels[0]), [TABLE]
         else:
-            recorded = tuple(name for name in arrays if name != "output")
-            layers = sources = (*recorded, "output") if recorded else ()
+            recorded = [name for name in arrays if name != "output"]
+            layers = sources = [*recorded, "output"] if recorded else []
         note = wide_output_note(self.ensemble.inputs.rows) if self._has_a_wide_output else ""
         return with_layers(module_statistics(first), layers, sources, note)
 
