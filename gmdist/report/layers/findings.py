@@ -28,18 +28,37 @@ STEADY_SLOPES = {"layer_rms": (-0.15, 0.15), "layer_gradient_rms": (-1.15, 0.15)
 
 @dataclass(frozen=True)
 class Finding:
-    """One thing that is wrong with some layers, or may be. `str` gives the sentence."""
+    """One thing that is wrong with some of a module's layers, or may be. `str` gives it in words.
 
-    #: "dead", "not finite", "no gradient", "stands out", "grows", "shrinks", "explodes", "vanishes" or "unclear".
+    Attributes
+    ----------
+    kind : str
+        "dead", "not finite", "no gradient", "stands out", "grows", "shrinks", "explodes", "vanishes" or "unclear".
+    layers : tuple of str
+        In the order in which they finish.
+    statistic : str
+        The variable that shows it, such as "layer_rms".
+    along : str
+        "layer" for a trend along depth, the name of an axis for a trend along that, and otherwise empty.
+    text, where : str
+        The sentence, and the cells of the grid that it is about.
+
+    Examples
+    --------
+    >>> import gmdist
+    >>> from torch import nn
+    >>> def factory():
+    ...     return nn.Sequential(*(nn.Linear(8, 8, bias=False) for _ in range(8)))
+    >>> stats = gmdist.summarize(gmdist.sample_module(factory, 50, inputs=[[1.0] * 8], record=["*"]))
+    >>> [(each.kind, each.along) for each in gmdist.layer_verdicts(stats).findings]
+    [('vanishes', 'layer')]
+    """
+
     kind: str
-    #: In the order in which they run.
     layers: tuple[str, ...]
-    #: The variable that shows it, such as "layer_rms".
     statistic: str
-    #: "layer" for a trend along depth, the name of an axis for one along that, and otherwise "".
     along: str
     text: str
-    #: The cells of the grid in which it was seen.
     where: str = ""
 
     def __str__(self) -> str:

@@ -19,13 +19,29 @@ from gmdist.stats.slopes import log_log_slopes
 
 @dataclass(frozen=True)
 class LayerVerdicts:
-    """What `layer_verdicts` found. `str` gives it in words."""
+    """What `layer_verdicts` returns. `str` gives it in words.
+
+    Attributes
+    ----------
+    findings : list of Finding
+        Empty if nothing is wrong.
+    slopes : dict of xarray.Dataset
+        For each size axis, a Dataset over `layer` and the other axes. Its `layer_rms` and `layer_gradient_rms` are
+        the powers of that axis which those statistics follow, each with `_se` and `_reliable`.
+    all_clear : list of str
+        What was looked for, in each part of the grid that has no findings.
+
+    Examples
+    --------
+    >>> import gmdist
+    >>> from torch import nn
+    >>> draws = gmdist.sample_module(lambda: nn.Sequential(nn.Linear(1, 8)), 50, inputs=[[1.0]], record=["0"])
+    >>> gmdist.layer_verdicts(gmdist.summarize(draws)).findings
+    []
+    """
 
     findings: list[Finding]
-    #: For each size axis, a Dataset over `layer` and the other axes. Its `layer_rms` and `layer_gradient_rms` are the
-    #: powers of that axis which those statistics follow, with `_se` and `_reliable`.
     slopes: dict[str, xr.Dataset]
-    #: What was looked for and not found, and in which cells.
     all_clear: list[str]
 
     def lines(self) -> list[str]:
