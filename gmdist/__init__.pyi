@@ -15,11 +15,14 @@ from .stats.mixture import GaussianMixture as GaussianMixture
 from .stats.mixture import JointGaussianMixture as JointGaussianMixture
 from .stats.mmd import MMDResult as MMDResult
 from .stats.mmd import mmd_to_gaussian as mmd_to_gaussian
+from .stats.output_law import OutputLaw as OutputLaw
+from .stats.output_law import OutputLaws as OutputLaws
 from .stats.rates import fit_rate as fit_rate
 from .stats.rates import width_needed as width_needed
 from .stats.two_sample import mmd as mmd
 from .summary.api import limit_mixture as limit_mixture
 from .summary.api import summarize as summarize
+from .summary.own_law import output_law as output_law
 from .sweep.api import run as run
 from .sweep.paired import paired_difference as paired_difference
 from .theory.kernels.api import nngp_kernel as nngp_kernel

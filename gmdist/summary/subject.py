@@ -14,6 +14,9 @@ from gmdist.sampling.ensemble import Ensemble
 from gmdist.theory.moments import exact_moments, has_exact_moments
 
 if TYPE_CHECKING:
+    from gmdist.summary.declaration import Missing
+    from gmdist.summary.nngp_variance import FirstOrder
+    from gmdist.theory.mean_variance import Variances
     from gmdist.theory.tails import Verdicts
 
 #: Theory takes an infinite width to be a vast one, which leaves a relative spread below this where there is none.
@@ -93,3 +96,18 @@ class Subject:
         if self.ensemble is None or self.chain is None or not has_first_order_kurtosis(self.chain):
             return None
         return first_order_kurtosis(self.chain, self.ensemble.inputs)
+
+    @cached_property
+    def nngp_variances(self) -> Variances | Missing:
+        from gmdist.summary.nngp_variance import nngp_variances
+
+        assert self.ensemble is not None
+        return nngp_variances(self.ensemble)
+
+    @cached_property
+    def nngp_first_order(self) -> FirstOrder | None:
+        from gmdist.summary.nngp_variance import first_order
+
+        if self.ensemble is None or self.chain is None:
+            return None
+        return first_order(self.ensemble, self.chain, self.nngp_variances, self.first_order_kurtosis)

@@ -1,0 +1,137 @@
+"""The law of an output given the last hidden layer, as a Gaussian with Edgeworth's corrections.
+
+Averaging it over networks has far less noise than counting outputs. Whether it is good enough for a network is decided
+by that layer alone, so the other networks can count by their own outputs, and the sum has no bias from the choice.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from functools import cache, partial
+from typing import NamedTuple
+
+import numpy as np
+
+from gmdist.network import Affine, Architecture, Law
+from gmdist.network.quadrature import law_rule
+
+SHARE_SUMS = ("readout_share2", "readout_share3", "readout_share4")
+#: The error in a CDF that is allowed, times √n. That of n outputs is about 0.35.
+_TOLERANCE = 0.1
+#: Below this Σ(|h| / mean − 1)², a sum of ±h still shows the lattice that it would have if all |h| were equal.
+_LEAST_UNEVENNESS = 3.0
+
+
+class ConditionalLaws(NamedTuple):
+    """Those of the networks for which the series is good. A bias that is not normal is left out."""
+
+    #: Over all the networks. The rest is over the chosen ones.
+    is_chosen: np.ndarray
+    variances: np.ndarray
+    #: Over (k − 2, network): cₖ, where the log characteristic function is u + Σ cₖ uᵏ and u = −variance · t²/2.
+    cumulants: np.ndarray | None = None
+    #: About the most by which each CDF is off.
+    errors: np.ndarray | None = None
+
+
+def normal_bias_variance(readout: Affine) -> float:
+    return readout.bias_variance if readout.laws.bias_law.rotation_invariant else 0.0
+
+
+def other_bias_variance(readout: Affine) -> float:
+    return readout.bias_variance - normal_bias_variance(readout)
+
+
+def conditional_laws(architecture: Architecture, values: Mapping[str, np.ndarray], count: int) -> ConditionalLaws | None:
+    """From some of `count` networks' observables at one input. None if only the outputs tell their law."""
+    readout = architecture.readout
+    if readout is None or "readout_variance" not in values:
+        return None
+    u, law = values["readout_variance"], readout.laws.weight_law
+    variances = u + normal_bias_variance(readout)
+    if readout.is_gaussian:
+        return ConditionalLaws(np.ones(len(u), bool), variances)
+    if not law.independent:  # the output is √U times one coordinate of a point on a sphere
+        coefficients, shares = _of_a_sphere(max(readout.fan_in, readout.width)), [np.ones(len(u))] * 3
+    elif SHARE_SUMS[0] in values and law.tail_index > 4 and not _may_lie_on_a_lattice(architecture):
+        coefficients, shares = _of_a_weight(law), [values[name] for name in SHARE_SUMS]
+    else:
+        return None
+    errors = _series_error(coefficients, shares[len(coefficients) - 1], law.tail_index)
+    is_chosen = (errors < _TOLERANCE / math.sqrt(count)) | (u == 0)
+    if law.lattice:
+        is_chosen &= readout.fan_in * (readout.fan_in * shares[0] - 1) / 4 > _LEAST_UNEVENNESS
+    cumulants = np.array([each * share[is_chosen] for each, share in zip(coefficients, shares, strict=False)])
+    if normal_bias_variance(readout):
+        cumulants *= (u / variances)[is_chosen] ** np.arange(2, len(cumulants) + 2)[:, None]
+    return ConditionalLaws(is_chosen, variances[is_chosen], np.nan_to_num(cumulants), np.nan_to_num(errors[is_chosen]))
+
+
+def _series_error(coefficients: np.ndarray, last_share: np.ndarray, tail_index: float) -> np.ndarray:
+    """cₖ is of order k − 1 in 1/width. The first order that is missing is the fourth, unless moments end before it.
+
+    By Lyapunov's inequality, the last of the share sums bounds the others. The constants are from exact sums.
+    """
+    order, steps = min(tail_index / 2 - 1, 4), np.arange(1, len(coefficients) + 1)
+    size = np.max(np.abs(coefficients) ** (1 / steps))
+    return np.asarray(0.1 * (3 * size) ** order * last_share ** (order / steps[-1]))
+
+
+def _may_lie_on_a_lattice(architecture: Architecture) -> bool:
+    """A sum of ±h has steps that no series follows, if the values of h are multiples of one number."""
+    *hidden, readout = architecture.affines
+    return readout.laws.weight_law.lattice and (not hidden or hidden[-1].laws.can_tie or _ends_in_steps(architecture))
+
+
+def _ends_in_steps(architecture: Architecture) -> bool:
+    activation = architecture.steps[-2].layer.first_activation if len(architecture.steps) > 1 else None
+    return activation is not None and activation.sides is not None and activation.growth == 0
+
+
+def is_discrete(architecture: Architecture) -> bool:
+    """Whether the output surely takes finitely many values, at a fixed input."""
+
+    def is_finite(affine: Affine) -> bool:
+        return affine.laws.can_tie and not affine.is_gaussian
+
+    if architecture.readout is None or not is_finite(architecture.readout):
+        return False
+    return _ends_in_steps(architecture) or all(map(is_finite, architecture.affines))
+
+
+def _logarithm(moment_ratios: list[float]) -> np.ndarray:
+    """c₂ onwards, from E X²ᵏ over a Gaussian's, for k from 2. The characteristic function is Σ ratioₖ uᵏ / k!."""
+    series, logs = [each / math.factorial(k) for k, each in enumerate([1, 1, *moment_ratios])], [0.0]
+    for k in range(1, len(series)):
+        logs.append(series[k] - sum(j * logs[j] * series[k - j] for j in range(1, k)) / k)
+    return np.array(logs[2:])
+
+
+@cache
+def _of_a_weight(law: Law) -> np.ndarray:
+    nodes, masses = law_rule(law, 0.02)
+    orders = [k for k in (3, 4) if 2 * k + 1 < law.tail_index]  # the rule cannot follow a moment that barely exists
+    higher = [masses @ nodes ** (2 * k) / math.prod(range(1, 2 * k, 2)) for k in orders]
+    return _logarithm([1 + law.cumulant / 3, *higher])
+
+
+def _of_a_sphere(n: int) -> np.ndarray:
+    return _logarithm([math.prod(n / (n + 2 * j) for j in range(k)) for k in (2, 3, 4)])
+
+
+def mean_excess(law: Law, std: float) -> Callable[[np.ndarray], np.ndarray]:
+    """u ↦ E max(B − u, 0), for a bias of this law and standard deviation."""
+    return partial(_mean_excess, *(each * std for each in _excess_table(law)))
+
+
+def _mean_excess(sizes: np.ndarray, excesses: np.ndarray, u: np.ndarray) -> np.ndarray:
+    return np.asarray(np.interp(np.abs(u), sizes, excesses) + np.maximum(-u, 0))  # since the law is symmetric
+
+
+@cache
+def _excess_table(law: Law) -> tuple[np.ndarray, np.ndarray]:
+    nodes, masses = law_rule(law, 0.001)
+    half = len(nodes) // 2  # the positive nodes come last, from the largest down
+    sizes, above = np.r_[nodes[half:], 0], np.cumsum(masses[half:])
+    return sizes[::-1], np.r_[0, np.cumsum(above * -np.diff(sizes))][::-1]
