@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gmdist.stats.bins import ORDER
+from gmdist.stats.bins import INVERSE_FACTORIALS, ORDER
 from gmdist.stats.tail_curves import series_of_exp, tail_terms
 
 #: Bins of the log variance are at most this wide, and at most this share of its standard deviation.
@@ -125,17 +125,19 @@ class Components:
         if self.bias and self.bias.upper_quantile:
             dead = self.bias.density(x) if density else self.bias.tail(x)
         else:
-            dead = np.zeros(len(x)) if density else np.sum(masses * ((gaps < 0) | (closed[:, None] & (gaps == 0))), axis=1)
+            dead = (
+                np.zeros(len(x)) if density else np.sum(masses * ((gaps < 0) | (closed[:, None] & (gaps == 0))), axis=1)
+            )
         doubts = np.abs(terms[_FIRST_DOUBTED_TERM:]).sum(axis=0)
         return np.c_[dead, terms.sum(axis=0)], np.c_[np.zeros(len(x)), doubts]
 
 
 def _series(cumulants: np.ndarray, mean: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
-    """Over (bin, k): the mean of each network's exp(Σ cₖ uᵏ), as a series in u."""
+    """Over (bin, k): the mean of the kth derivative of each network's exp(Σ cₖ uᵏ), at zero."""
     exponents = np.r_[np.zeros((2, cumulants.shape[1])), cumulants]
     series = np.ones((ORDER, cumulants.shape[1]))
     series_of_exp.py_func(exponents, len(exponents) - 1, series)  # which runs on whole rows too
-    return np.stack([mean(each) for each in series], axis=1)
+    return np.stack([mean(each) for each in series], axis=1) / INVERSE_FACTORIALS
 
 
 @dataclass(frozen=True, eq=False)

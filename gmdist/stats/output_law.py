@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -52,7 +52,9 @@ class OutputLaw:
     #: The true mean of the components' variances, if it is to serve as a control variate.
     true_mean: float | None = None
     #: How much mass may lie in a tail that the components know nothing of, as under a power law.
-    hidden_mass: float = field(default=0.0, kw_only=True)
+    hidden_mass: float = 0.0
+    #: How far the CDF may be off because a power law cuts the components' series short.
+    series_error: float = 0.0
 
     def __repr__(self) -> str:
         return f"OutputLaw(variance={self.var():.6g}, atom={self.atom:.6g}, networks={len(self.outputs)})"
@@ -189,24 +191,26 @@ class OutputLaw:
     def _at(self, x: np.ndarray, density: bool) -> _Values:
         n, parts, is_upper = len(self.outputs), self.components, x >= self.mean()
         terms, doubts = parts.at(np.abs(np.where(np.isnan(x), 0, x)), density=density, closed=~is_upper)
-        doubt = doubts @ parts.weights
         if density:
             counted, counted_se = self.counted.density(x)
-            mean, counted_squares = terms @ parts.weights, np.zeros(len(x))
         else:
             counted, counted_se = self.counted.beyond(x, is_upper=is_upper), np.zeros(len(x))
-            mean, counted_squares = terms @ parts.weights + counted, counted * self.counted.weight * n
-        value = np.maximum(terms @ self._weights + counted, 0)
-        # In units of the mean, since a far tail's square would underflow.
-        unit = np.maximum(mean, 1e-300)
-        gaps, counted_share = (terms - mean[:, None]) / unit[:, None], 1 - parts.weights.sum()
-        gaps[:, parts.weights == 0] = 0
-        of_counted = (counted_squares / unit - 2 * counted * (not density)) / unit + counted_share * (mean > 0)
-        spread = gaps**2 @ parts.weights + (np.maximum(of_counted, 0) if len(self.counted.values) else 0)
-        is_shared = n >= MIN_EFFECTIVE_SAMPLES * (1 + spread)
+        value, mean = np.maximum(terms @ self._weights + counted, 0), terms @ parts.weights + counted
+
+        # The variance of one network's term, in a unit near its mean, since a far tail's square would underflow.
+        unit = np.maximum(np.abs(terms) @ parts.weights + counted, 1e-300)
+        gaps = (terms - mean[:, None]) * (parts.weights > 0) / unit[:, None]
+        spread = gaps**2 @ parts.weights
+        if (share := len(self.counted.values) * self.counted.weight) and not density:
+            # A counted network's term is 0 or n · weight. Those that have shown none beyond x may yet have their share.
+            squares = np.maximum(counted, share * np.minimum(value, 0.01)) * self.counted.weight * n
+            spread += np.maximum((squares / unit - 2 * counted * (mean / unit)) / unit + share * (mean / unit) ** 2, 0)
+        is_shared = n / MIN_EFFECTIVE_SAMPLES >= 1 + spread
         if self._control is not None:
             spread = (gaps - np.outer(gaps @ (parts.weights * self._control), self._control)) ** 2 @ parts.weights
-        se = np.hypot(np.hypot(np.sqrt(spread / n) * mean, counted_se), doubt)
+
+        doubt = doubts @ parts.weights + self.series_error * (3 / self.std() if density and self.series_error else 1)
+        se = np.hypot(np.hypot(np.sqrt(spread / n) * unit, counted_se), doubt)
         return _Values(value, se, is_shared & (doubt + self.hidden_mass < _MOST_DOUBT * value) & (value > 1e-300))
 
     def _inverse(self, p: np.ndarray, *, upper: bool) -> np.ndarray:

@@ -8,7 +8,12 @@ import xarray as xr
 from gmdist.io.attributes import table_in
 
 #: These compare the output with a Gaussian.
-_OF_THE_OUTPUT = ("mmd2", "kolmogorov", "wasserstein", "excess_kurtosis", "mmd2_joint")
+_OF_THE_OUTPUT = (
+    *("mmd2", "kolmogorov", "wasserstein", "excess_kurtosis"),
+    *("mmd2_joint", "kolmogorov_nngp", "wasserstein_nngp", "tv_nngp"),
+)
+#: These compare it with the limit mixture.
+_TO_THE_MIXTURE = ("mmd2_mixture", "mmd2_joint_mixture")
 #: These measure the limit mixture, which the layers before the last hidden one make.
 _OF_THE_MIXTURE = ("mmd2_limit", "mixing_cv2", "cov_y2", "cov_z2")
 
@@ -46,7 +51,7 @@ def _trend(spec: dict[str, Any], name: str, along: str) -> Trend:
     if along not in widths:
         return Trend.UNKNOWN
     *earlier, last = (width in (along, "inf") for width in widths)
-    if name == "mmd2_mixture":
+    if name in _TO_THE_MIXTURE:
         return Trend.ZERO if last else Trend.PLATEAU
     if name not in _OF_THE_OUTPUT + _OF_THE_MIXTURE:
         return Trend.UNKNOWN
@@ -77,9 +82,9 @@ def _trend_of_layers(spec: dict[str, Any], name: str, along: str) -> Trend:
     *hidden, last = layers
     weighted = [each for each in hidden if each["layer"] in ("dense", "conv", "attention") or "width" in each]
     widths = [each.get("width", network.get("width", "inf")) for each in weighted]
-    if along not in widths or name not in ("mmd2_mixture", *_OF_THE_OUTPUT, *_OF_THE_MIXTURE):
+    if along not in widths or name not in (*_TO_THE_MIXTURE, *_OF_THE_OUTPUT, *_OF_THE_MIXTURE):
         return Trend.UNKNOWN
-    if name == "mmd2_mixture":
+    if name in _TO_THE_MIXTURE:
         return Trend.ZERO if widths[-1] in (along, "inf") else Trend.PLATEAU
     has_a_readout = last["layer"] == "dense" and _all_layers(network["layers"][-1:]) == [last]
     all_grow = all(width in (along, "inf") for width in widths) and isinstance(spec.get("inputs", []), list)

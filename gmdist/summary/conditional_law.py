@@ -15,8 +15,8 @@ import numpy as np
 
 from gmdist.network import Affine, Architecture, Law
 from gmdist.network.quadrature import law_rule
+from gmdist.sampling.observables import SHARE_SUMS
 
-SHARE_SUMS = ("readout_share2", "readout_share3", "readout_share4")
 #: The error in a CDF that is allowed, times √n. That of n outputs is about 0.35.
 _TOLERANCE = 0.1
 #: Below this Σ(|h| / mean − 1)², a sum of ±h still shows the lattice that it would have if all |h| were equal.
@@ -35,6 +35,12 @@ class ConditionalLaws(NamedTuple):
     errors: np.ndarray | None = None
 
 
+def last_affine(architecture: Architecture) -> Affine | None:
+    """The dense or conv layer that makes the outputs, if only pools follow it. The outputs' law is then symmetric."""
+    steps = [each for each in architecture.steps if each.layer.kind not in ("avg_pool", "global_avg_pool", "flatten")]
+    return steps[-1].affines[0] if steps[-1].layer.kind in ("dense", "conv") else None
+
+
 def normal_bias_variance(readout: Affine) -> float:
     return readout.bias_variance if readout.laws.bias_law.rotation_invariant else 0.0
 
@@ -43,7 +49,9 @@ def other_bias_variance(readout: Affine) -> float:
     return readout.bias_variance - normal_bias_variance(readout)
 
 
-def conditional_laws(architecture: Architecture, values: Mapping[str, np.ndarray], count: int) -> ConditionalLaws | None:
+def conditional_laws(
+    architecture: Architecture, values: Mapping[str, np.ndarray], count: int
+) -> ConditionalLaws | None:
     """From some of `count` networks' observables at one input. None if only the outputs tell their law."""
     readout = architecture.readout
     if readout is None or "readout_variance" not in values:

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from gmdist.errors import GmdistError
 from gmdist.network import Architecture, Chain
 from gmdist.sampling.ensemble import Ensemble
 from gmdist.summary.declaration import Missing
+from gmdist.summary.wide_limit import gaussian_limit
 from gmdist.theory.mean_variance import Variances, has_variances, output_variances
 from gmdist.theory.moments import exact_moments, has_exact_moments
 
@@ -22,8 +22,6 @@ if TYPE_CHECKING:
 
 #: A mean of float32 values may be off by this share. Variances that spread less than it are constant.
 ROUNDING = 1e-6
-#: Theory's variance is used if its error is at most this share of the draws' own.
-_USEFUL_ERROR = 0.3
 _LEAST_FOR_A_CONTROL = 100
 #: Exact moments give their own first order at widths that are this many times greater.
 _WIDER = 10**12
@@ -32,14 +30,14 @@ _WIDER = 10**12
 def nngp_variances(ensemble: Ensemble) -> Variances | Missing:
     """Where theory knows no shift, that is NaN."""
     if (rows := ensemble.inputs.rows) is None:
-        return Missing("the NNGP kernel needs fixed inputs")
+        return Missing("the NNGP needs fixed inputs")
     chain, known = ensemble.network.chain, None
     if chain is not None and rows.ndim == 2 and has_variances(chain):
         known, activation = output_variances(chain.finite(), rows), chain.nonlinearity
         # These need no table of the kernel's, which takes half a second to make; and the first hold for any law.
         if activation.sides is not None or (activation.smooth and activation.product is None):
             return known
-    if isinstance(limit := _by_the_kernel(ensemble, rows), Missing):
+    if isinstance(limit := gaussian_limit(ensemble, diagonal=True), Missing):
         return limit
     if known is None:
         shift = np.full(len(rows), 0.0 if _keeps_its_variance(ensemble.architecture) else math.nan)
@@ -48,22 +46,12 @@ def nngp_variances(ensemble: Ensemble) -> Variances | Missing:
         return known._replace(limit=limit, error=known.error + 10 * np.abs(known.limit / limit - 1))
 
 
-def _by_the_kernel(ensemble: Ensemble, rows: np.ndarray) -> np.ndarray | Missing:
-    from gmdist.theory.kernels.kernel import Kernel
-
-    kernel = Kernel(ensemble.network)
-    try:
-        if reason := kernel.program(rows.shape[1:]).why_not_gaussian:
-            return Missing(f"the wide limit's outputs are not independent Gaussians, since {reason}")
-        return kernel.points(rows).variance
-    except GmdistError as error:
-        return Missing(f"the NNGP kernel is not known: {error}")
-
-
 def _keeps_its_variance(architecture: Architecture) -> bool:
-    """Whether the variance is the same at every width: each layer's is then linear in that of the one before."""
+    """Whether the variance is the same at every width, as it is if each layer's is linear in the one before."""
     if any(each.bias_variance != each.laws.limit_bias_variance for each in architecture.affines[1:]):
         return False
+    if architecture.ending and architecture.ending.last.is_gaussian and architecture.last_hidden_follows_no_chance:
+        return True  # that layer's units are those of the NNGP
     for before, step in pairwise([None, *architecture.steps]):
         assert step is not None
         activation = step.layer.first_activation if step.layer.kind == "activation" else None
@@ -75,16 +63,16 @@ def _keeps_its_variance(architecture: Architecture) -> bool:
     return True
 
 
-def known_variance(subject: Subject, index: int, u: Extent) -> tuple[float, float] | None:
+def known_variance(subject: Subject, index: int, u: Extent, most_error: float = 0.3) -> tuple[float, float] | None:
     """Theory's variance of the output at an input, with its error, if U is a safe and useful control variate.
 
     Most of the noise in a wide network's law is that of the mean of U. What is left after taking that out is about the
-    noise of its spread, so the draws must see that far into its tail.
+    noise of its spread, so the draws must see that far into its tail. `most_error` is a share of the draws' own error.
     """
     if isinstance(known := subject.nngp_variances, Missing) or subject.count < _LEAST_FOR_A_CONTROL:
         return None
     limit, shift, error = (float(each[index]) for each in known[:3])
-    if not (u.std > ROUNDING * limit > 0 and error * limit <= _USEFUL_ERROR * u.std / math.sqrt(subject.count)):
+    if not (u.std > ROUNDING * limit > 0 and error * limit <= most_error * u.std / math.sqrt(subject.count)):
         return None
     has_moments = min(subject.architecture.tail_indices[:-1], default=math.inf) > 8
     verdicts = subject.verdicts
@@ -100,7 +88,9 @@ class FirstOrder(NamedTuple):
     kurtosis: np.ndarray
 
 
-def first_order(ensemble: Ensemble, chain: Chain, variances: Variances | Missing, kurtosis: np.ndarray | None) -> FirstOrder | None:
+def first_order(
+    ensemble: Ensemble, chain: Chain, variances: Variances | Missing, kurtosis: np.ndarray | None
+) -> FirstOrder | None:
     """`kurtosis` is the recursion's, which leaves out the chains that have exact moments."""
     if isinstance(variances, Missing):
         return None

@@ -7,10 +7,11 @@ import xarray as xr
 
 from gmdist.errors import GmdistError
 from gmdist.network.quadrature import unit_rule
+from gmdist.sampling.observables import SHARE_SUMS
 from gmdist.stats.law_parts import Bias, Components, Counted
 from gmdist.stats.moments import Extent
 from gmdist.stats.output_law import OutputLaw, OutputLaws
-from gmdist.summary.conditional_law import SHARE_SUMS, conditional_laws, is_discrete, other_bias_variance
+from gmdist.summary.conditional_law import conditional_laws, is_discrete, last_affine, other_bias_variance
 from gmdist.summary.draws import unpack
 from gmdist.summary.nngp_variance import known_variance
 from gmdist.summary.subject import Subject
@@ -68,7 +69,7 @@ def _at_one_input(subject: Subject, values: dict[str, np.ndarray]) -> OutputLaw:
     counted = Counted.of(
         outputs if laws is None else outputs[~laws.is_chosen],
         count,
-        is_symmetric=readout is not None,
+        is_symmetric=architecture is not None and last_affine(architecture) is not None,
         is_discrete=is_fixed and is_discrete(subject.architecture),
     )
     if laws is None or readout is None or not laws.is_chosen.any():
@@ -78,9 +79,8 @@ def _at_one_input(subject: Subject, values: dict[str, np.ndarray]) -> OutputLaw:
         bias = Bias(variance**0.5, None if law.lattice else law.upper_quantile, unit_rule(0.05))
     result = OutputLaw(Components.of(laws.variances, laws.cumulants, count, bias), counted, outputs)
     # Under a power law, one large weight makes the far tail, and no draw need have shown one.
-    if min(each.laws.weight_law.tail_index for each in subject.architecture.affines) < np.inf or (
-        min(subject.architecture.tail_indices[:-1], default=np.inf) < np.inf
-    ):
-        result = replace(result, hidden_mass=3 / count)
+    if min([readout.laws.weight_law.tail_index, *subject.architecture.tail_indices[:-1]]) < np.inf:
+        series_error = 0.0 if laws.errors is None else laws.errors.sum() / count
+        result = replace(result, hidden_mass=3 / count, series_error=series_error)
     known = known_variance(subject, 0, Extent.of(values["readout_variance"])) if laws.is_chosen.all() else None
     return result if known is None else replace(result, true_mean=known[0] - variance)

@@ -31,3 +31,15 @@ def wide_kernel(ensemble: Ensemble, kind: str, *, diagonal: bool, by_layer: bool
     except GmdistError as error:
         return Missing(f"the {kind.upper()} is not known: {error}")
     return np.moveaxis(values[:, 0], 0, -1)
+
+
+def gaussian_limit(ensemble: Ensemble, *, diagonal: bool) -> np.ndarray | Missing:
+    """The NNGP over (input[, input2]), if the outputs tend to independent copies of it."""
+    from gmdist.theory.kernels.kernel import Kernel
+
+    if isinstance(kernel := wide_kernel(ensemble, "nngp", diagonal=diagonal), Missing):
+        return kernel
+    assert ensemble.inputs.rows is not None
+    if reason := Kernel(ensemble.network).program(ensemble.inputs.rows.shape[1:]).why_not_gaussian:
+        return Missing(f"the wide limit's outputs are not independent Gaussians, since {reason}")
+    return kernel[..., -1]

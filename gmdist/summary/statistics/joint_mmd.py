@@ -1,88 +1,234 @@
-"""The joint law of all outputs at all inputs, against N(0, K ⊗ I) with K the NNGP kernel."""
+"""The joint law of all outputs at all inputs: against N(0, K ⊗ I) with K the NNGP kernel, and against the mixture.
+
+With a Gaussian last layer the outputs are N(0, kernel ⊗ I) given the last hidden layer. So draws that keep `kernel`
+need no output, and have far less noise.
+"""
 
 from __future__ import annotations
 
+import functools
 import math
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from gmdist.errors import GmdistError
 from gmdist.stats.companions import BANDWIDTH, RELIABLE, RESOLVED, RESOLVED_AT, SE
-from gmdist.stats.reduction import GROUP, Statistic
-from gmdist.summary.declaration import AcrossInputs, Missing, declare
+from gmdist.stats.reduction import GROUP, Statistic, add
+from gmdist.summary.conditional_law import last_affine, other_bias_variance
+from gmdist.summary.declaration import AcrossInputs, Missing, declare, has_an_ending
+from gmdist.summary.nngp_variance import known_variance
 from gmdist.summary.result import CellResult
 from gmdist.summary.sections import Draws, Section
+from gmdist.summary.statistics.gaussian_mmd import LEAST_FOR_A_DISTANCE
+from gmdist.summary.wide_limit import gaussian_limit
 
 if TYPE_CHECKING:
-    from gmdist.sampling.ensemble import Ensemble
+    from gmdist.stats.covariance_mmd import PairSums
     from gmdist.summary.extents import Extents
     from gmdist.summary.subject import Subject
 
-_NAME = "mmd2_joint"
-#: The kernel is made again for each part of the draws, so a costly one is left out.
-_MOST_SECONDS = 10.0
+_TO_THE_NNGP, _TO_THE_MIXTURE = "mmd2_joint", "mmd2_joint_mixture"
+_NOT_FINITE = Missing("some draws leave float64's range, or are NaN")
+#: An error of theory's that is this share of the draws' own does not count.
+_NO_ERROR = 0.02
 
 
-def _kernel(ensemble: Ensemble) -> np.ndarray | Missing:
-    from gmdist.theory.kernels.kernel import Kernel
+class _Bandwidths(NamedTuple):
+    """Noise on both sides only widens the MMD's kernel, and scales it."""
 
-    nngp, rows = Kernel(ensemble.network), ensemble.inputs.rows
-    if rows is None:
-        return Missing("the NNGP kernel needs fixed inputs")
-    try:
-        if reason := nngp.program(rows.shape[1:]).why_not_gaussian:
-            return Missing(f"the wide limit's outputs are not independent Gaussians, since {reason}")
-        if (seconds := nngp.seconds_per_pair(rows.shape[1:]) * len(rows) ** 2 / 2) > _MOST_SECONDS:
-            return Missing(f"the NNGP kernel of these inputs would take about {seconds:,.0f} s; use fewer of them")
-        kernel = nngp.points(rows).tile(None)
-    except GmdistError as error:
-        return Missing(f"the NNGP kernel is not known: {error}")
-    return kernel if kernel.any() else Missing("the NNGP kernel is zero")
+    own: float
+    wider: float
+    factor: float
+
+    @classmethod
+    def of(cls, subject: Subject, total_variance: float) -> _Bandwidths:
+        own = subject.joint.bandwidth or math.sqrt(total_variance)
+        wider = math.sqrt(own**2 + 2 * subject.joint.noise)
+        return cls(own, wider, (own / wider) ** (subject.inputs * subject.units))
 
 
-def _statistic(subject: Subject, extents: Extents) -> Statistic[Draws, CellResult]:
-    from gmdist.stats.joint import JointTest
+def _is_joint(subject: Subject) -> bool:
+    return subject.ensemble is not None and subject.inputs * subject.units > 1
+
+
+def _keeps_the_kernel(subject: Subject) -> bool:
+    return subject.ensemble is not None and "kernel" in subject.ensemble.keep
+
+
+def _kernel_tells_the_law(subject: Subject) -> bool:
+    last = last_affine(subject.architecture)
+    if last is None or subject.architecture.outputs != last.width:  # a unit's positions are not independent
+        return False
+    return _keeps_the_kernel(subject) and last.is_gaussian and not other_bias_variance(last)
+
+
+def _are_finite(extents: Extents) -> bool:
+    names = ("output", "readout_variance", "mixing_variance")
+    return all(column.finite for each in extents for name in names for column in each.get(name, []))
+
+
+def _to_the_nngp(subject: Subject, extents: Extents) -> Statistic[Draws, CellResult]:
+    from gmdist.stats.covariance_mmd import to_a_gaussian
 
     assert subject.ensemble is not None
     is_finite = all(unit.finite for each in extents for unit in each["output"])
-    kernel = _kernel(subject.ensemble) if is_finite else Missing("some draws leave float64's range, or are NaN")
-    if isinstance(kernel, Missing):
-        nothing = _result(math.nan, math.nan, math.nan, f"{_NAME}: {kernel.reason}")
-        return Statistic(lambda draws, start: 0, lambda _: nothing)
-    bandwidth = subject.joint.bandwidth or math.sqrt(subject.units * np.trace(kernel))
-    # Noise on both sides only widens the kernel, and scales it.
-    wider = math.sqrt(bandwidth**2 + 2 * subject.joint.noise)
-    factor = (bandwidth / wider) ** (subject.inputs * subject.units)
-    test = JointTest(kernel, wider, copies=subject.units)
+    kernel = gaussian_limit(subject.ensemble, diagonal=False) if is_finite else _NOT_FINITE
+    if isinstance(kernel, Missing) or not kernel.any():
+        return _nothing(_TO_THE_NNGP, kernel if isinstance(kernel, Missing) else Missing("the NNGP kernel is zero"))
+    bandwidths = _Bandwidths.of(subject, subject.units * np.trace(kernel))
+    if not (_kernel_tells_the_law(subject) and _are_finite(extents)):
+        return _from_outputs(subject, kernel, bandwidths)
+
+    unit, diagonal = bandwidths.wider**2, _exact_diagonal(subject, extents)
+
+    def add_up(group: Draws) -> PairSums:
+        return to_a_gaussian(
+            group["kernel"] / unit, kernel / unit, subject.units, None if diagonal is None else diagonal / unit
+        )
+
+    return _from_kernels(_TO_THE_NNGP, subject, add_up, bandwidths)
+
+
+def _exact_diagonal(subject: Subject, extents: Extents) -> np.ndarray | None:
+    """The mean of the kept kernel's diagonal, if theory gives it far better than the draws do."""
+    variances = []
+    for index, each in enumerate(extents):
+        known = (
+            known_variance(subject, index, each["readout_variance"][0], _NO_ERROR)
+            if "readout_variance" in each
+            else None
+        )
+        if known is None:
+            return None
+        variances.append(known[0])
+    return np.array(variances)
+
+
+def _to_the_mixture(subject: Subject, extents: Extents) -> Statistic[Draws, CellResult]:
+    from gmdist.stats.covariance_mmd import to_a_mixture
+    from gmdist.theory.joint_mixing import mixing_covariances
+
+    assert subject.ensemble is not None
+    last, readout = subject.ending.last, subject.ending.readout
+    is_gaussian_when_wide = last.is_gaussian or last.laws.weight_law.rotation_invariant
+    if not (_kernel_tells_the_law(subject) and is_gaussian_when_wide and not other_bias_variance(last)):
+        return _nothing(_TO_THE_MIXTURE, Missing("it needs normal weights and biases in the last two layers"))
+    if not _are_finite(extents):
+        return _nothing(_TO_THE_MIXTURE, _NOT_FINITE)
+    # It takes the bandwidth of `mmd2_joint`, so that the two compare. With no NNGP, the draws give the variance.
+    variances = gaussian_limit(subject.ensemble, diagonal=True)
+    if isinstance(variances, Missing):
+        variances = np.array([each["readout_variance"][0].mean + readout.bias_variance for each in extents])
+    if not variances.any():
+        return _nothing(_TO_THE_MIXTURE, Missing("the outputs are always zero"))
+    bandwidths = _Bandwidths.of(subject, subject.units * variances.sum())
+
+    def add_up(group: Draws) -> PairSums:
+        kernels, v = group["kernel"], mixing_covariances(subject.ending, group["preactivation_kernel"])
+        # The kernel's mean is V plus the bias, unless orthogonal rows tie a unit's law to the width.
+        deviations = (kernels - readout.bias_variance - v) * last.is_gaussian
+        matrices = kernels, v + readout.laws.limit_bias_variance, deviations
+        return to_a_mixture(*(each / bandwidths.wider**2 for each in matrices), copies=subject.units)
+
+    return _from_kernels(_TO_THE_MIXTURE, subject, add_up, bandwidths)
+
+
+def _groups(draws: Draws) -> Iterator[Draws]:
+    for first in range(0, len(next(iter(draws.values()))), GROUP):
+        yield {name: values[first : first + GROUP] for name, values in draws.items()}
+
+
+def _from_outputs(subject: Subject, kernel: np.ndarray, bandwidths: _Bandwidths) -> Statistic[Draws, CellResult]:
+    from gmdist.stats.joint import JointTest
+
+    test = JointTest(kernel, bandwidths.wider, copies=subject.units)
 
     def add_up(draws: Draws, start: int) -> np.ndarray:
-        by_unit = draws["output"].reshape(-1, subject.inputs, subject.units).mT
-        groups = (by_unit[first : first + GROUP] for first in range(0, len(by_unit), GROUP))
-        return np.sum([test.add_up(group.reshape(len(group), -1)) for group in groups], axis=0)
+        by_unit = (group["output"].reshape(-1, subject.inputs, subject.units).mT for group in _groups(draws))
+        return np.sum([test.add_up(each.reshape(len(each), -1)) for each in by_unit], axis=0)
 
     def finish(sums: np.ndarray) -> CellResult:
         value, se = test.estimate(sums)
-        # One draw moves the estimate by up to about 2·MMD/n, and a sample of nearly dead networks may have seen few.
-        se = math.hypot(se, 2 * math.sqrt(max(value, 0)) / sums[0])
-        return _result(factor * value, factor * se, bandwidth)
+        return _result(_TO_THE_NNGP, value, math.hypot(se, _pull_of_one_draw(value, subject)), bandwidths)
 
     return Statistic(add_up, finish)
 
 
-def _result(value: float, se: float, bandwidth: float, note: str = "") -> CellResult:
-    variables = {"": value, SE: se, RESOLVED: value > RESOLVED_AT * se, RELIABLE: not note, BANDWIDTH: bandwidth}
-    return CellResult(0, {_NAME + suffix: np.array(each) for suffix, each in variables.items()}, note)
+def _from_kernels(
+    name: str, subject: Subject, of_a_group: Callable[[Draws], PairSums], bandwidths: _Bandwidths
+) -> Statistic[Draws, CellResult]:
+    from gmdist.stats.covariance_mmd import LEAST_GROUP, NO_PAIRS
+
+    def add_up(draws: Draws, start: int) -> PairSums:
+        sums = (of_a_group(group) for group in _groups(draws) if len(group["kernel"]) >= LEAST_GROUP)
+        total: PairSums = functools.reduce(add, sums, NO_PAIRS)
+        return total
+
+    def finish(sums: PairSums) -> CellResult:
+        value, se = sums.estimate()
+        # Near its limit the distance is the square of the kernel's spread, whose tail theory may vouch for.
+        if not (subject.verdicts and all(each.readout.spread for each in subject.verdicts)):
+            se = math.hypot(se, _pull_of_one_draw(value, subject))
+        return _result(name, value, se, bandwidths, reliable=subject.count >= LEAST_FOR_A_DISTANCE)
+
+    return Statistic(add_up, finish)
+
+
+def _pull_of_one_draw(value: float, subject: Subject) -> float:
+    """One draw moves the estimate by up to about 2·MMD/n, and a sample of nearly dead networks may have seen few."""
+    return 2 * math.sqrt(max(value, 0)) / subject.count
+
+
+def _nothing(name: str, why: Missing) -> Statistic[Draws, CellResult]:
+    result = _result(name, math.nan, math.nan, _Bandwidths(math.nan, math.nan, 1), reliable=False)
+    result.note = f"{name}: {why.reason}"
+    return Statistic(lambda draws, start: 0, lambda _: result)
+
+
+def _result(name: str, value: float, se: float, bandwidths: _Bandwidths, *, reliable: bool = True) -> CellResult:
+    variables = {
+        "": bandwidths.factor * value,
+        SE: bandwidths.factor * se,
+        RESOLVED: value > RESOLVED_AT * se,
+        RELIABLE: reliable,
+        BANDWIDTH: bandwidths.own,
+    }
+    return CellResult(0, {name + suffix: np.array(each) for suffix, each in variables.items()})
+
+
+def _nngp_sections(subject: Subject, extents: Extents) -> list[Section]:
+    read = "kernel" if _kernel_tells_the_law(subject) and _are_finite(extents) else "output"
+    return [Section({read: ()}, partial(_to_the_nngp, subject, extents))]
+
+
+def _mixture_sections(subject: Subject, extents: Extents) -> list[Section]:
+    return [Section({"kernel": (), "preactivation_kernel": ()}, partial(_to_the_mixture, subject, extents))]
+
+
+def _the_only(results: list[Any], at_sites: object) -> CellResult:
+    result: CellResult = results[0]
+    return result
 
 
 declare(
     AcrossInputs(
-        name=_NAME,
+        name=_TO_THE_NNGP,
         description="MMD² of all outputs at all inputs to the NNGP",
         dims=(),
-        needs=lambda subject: subject.ensemble is not None and subject.inputs * subject.units > 1,
-        sections=lambda subject, extents: [Section({"output": ()}, partial(_statistic, subject, extents))],
-        join=lambda results, at_sites: results[0],
+        needs=_is_joint,
+        sections=_nngp_sections,
+        join=_the_only,
+    )
+)
+declare(
+    AcrossInputs(
+        name=_TO_THE_MIXTURE,
+        description="MMD² of all outputs at all inputs to their limit mixture",
+        dims=(),
+        needs=lambda subject: _is_joint(subject) and _keeps_the_kernel(subject) and has_an_ending(subject),
+        sections=_mixture_sections,
+        join=_the_only,
     )
 )

@@ -15,6 +15,7 @@ from gmdist.network.quadrature import bias_rule
 from gmdist.summary.conditional_law import (
     conditional_laws,
     is_discrete,
+    last_affine,
     mean_excess,
     normal_bias_variance,
     other_bias_variance,
@@ -54,9 +55,7 @@ class _Measured(NamedTuple):
 def _nngp_variance(at: Site) -> float | Missing:
     if isinstance(known := at.subject.nngp_variances, Missing):
         return known
-    steps = at.subject.architecture.steps
-    last = next((each for each in reversed(steps) if not each.layer.kind.endswith(("pool", "flatten"))), None)
-    if last is None or last.layer.kind not in ("dense", "conv"):
+    if last_affine(at.subject.architecture) is None:
         return Missing("it needs a symmetric output, such as a dense or conv layer gives")
     variance = float(known.limit[at.index[0]])
     if not 1e-290 < variance < math.inf:
@@ -177,7 +176,7 @@ def _distance(name: str, at: Site) -> Estimate | Missing:
     if isinstance(measured := _measured(at), Missing):
         return measured
     if name == "total_variation" and is_discrete(at.subject.architecture):
-        return Estimate(1.0, 0.0)
+        return Estimate(1.0, math.ulp(1))
     if name not in at.remembered:
         at.remembered[name] = getattr(measured.gap, name)()
     value, se, _ = at.remembered[name]
@@ -205,7 +204,9 @@ def _first_order(name: str, at: Site) -> float | None:
 
     if (known := at.subject.nngp_first_order) is None:
         return None
-    if isinstance(_nngp_variance(at), Missing) or (at.subject.architecture.can_tie and is_discrete(at.subject.architecture)):
+    if isinstance(_nngp_variance(at), Missing) or (
+        at.subject.architecture.can_tie and is_discrete(at.subject.architecture)
+    ):
         return math.nan  # the steps of a lattice are of a lower order
     return near_a_gaussian(known.shift[at.index[0]], known.kurtosis[at.index[0]])[name] * _unit(name, at)
 
