@@ -12,12 +12,13 @@ MODULES = {
     "inference": ["kernels", "kernel_by_activation", "mnist_50k", "accuracies"],
     "calibration": ["error_bars", "true_zeros"],
     "layered_calibration": ["layered_error_bars"],
+    "law_calibration": ["law_error_bars"],
     "layers": ["layers"],
     "layer_kernels": ["layer_kernels"],
     **{name: [name] for name in ("others", "interfaces", "limits", "gpu", "two_sample", "estimators", "p_values")},
 }
 GROUPS = {"matrix": ["by_law", "by_activation", "others", "kernel_by_activation", "interfaces", "start_up"]}
-GROUPS["calibration"] = ["error_bars", "layered_error_bars", "true_zeros", "p_values"]
+GROUPS["calibration"] = ["error_bars", "layered_error_bars", "law_error_bars", "true_zeros", "p_values"]
 BENCHMARKS = {name: module for module, names in MODULES.items() for name in names}
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)

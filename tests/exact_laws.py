@@ -109,3 +109,40 @@ def distances(sf, variance=1.0):
         "wasserstein_nngp": 2 * np.trapezoid(np.abs(gap), X) * np.sqrt(variance),
         "tv_nngp": np.abs(np.diff(gap, prepend=0)).sum(),
     }
+
+
+def joint_distances(network, inputs, kernel, count, rng, batches=8):
+    """`mmd2_joint` and `mmd2_joint_mixture` with their errors, at two inputs, for a homogeneous normal chain.
+
+    The earlier layers are literal. The last hidden layer's units are i.i.d. given those, so it is integrated out: in
+    polar coordinates a unit is r · g(θ), and E exp(−a r²/2) = 1 / (1 + a).
+    """
+    phi, gain, width = ACTIVATIONS[network.activation], network.weight_variance, network.widths[-1]
+    radii, angles = 0.3 * np.sinh(np.arange(0.125, 3.6, 0.25)), np.arange(0.5, 12) * np.pi / 12
+    weights = np.repeat(np.hypot(0.3, radii) * radii * np.exp(-(radii**2) / 2), len(angles))
+    t = np.multiply.outer(radii, np.c_[np.cos(angles), np.sin(angles)]).reshape(-1, 2) / np.sqrt(np.trace(kernel))
+    weights *= 0.25 / len(angles)
+    bias, gaussian = np.exp(-network.bias_variance * t.sum(axis=1) ** 2 / 2), np.exp(-np.sum(t @ kernel * t, 1) / 2)
+    theta = np.arange(0.5, 48) * np.pi / 24 if network.depth > 1 else np.arange(0.5, 2000) * np.pi / 1000
+    gaps = []
+    for _ in range(batches):
+        h = np.repeat(np.asarray(inputs, float).T[None], count // batches if network.depth > 1 else 1, axis=0)
+        for each in network.widths:
+            scales, axes = np.linalg.eigh(gain * h.mT @ h / h.shape[1] + network.bias_variance)
+            root = (axes * np.sqrt(np.maximum(scales, 0))[:, None]).mT
+            h = phi(rng.standard_normal((len(h), each, 2)) @ root)
+        own, limit = 0, 0
+        for part in np.array_split(phi(np.c_[np.cos(theta), np.sin(theta)] @ root), 1 + len(h) // 50):
+            a = gain * (part @ t.T) ** 2
+            own, limit = own + (np.mean(1 / (1 + a / width), axis=1) ** width).sum(0), limit + np.exp(-a.mean(1)).sum(0)
+        gaps.append(np.array([own / len(h) * bias - gaussian, (own - limit) / len(h) * bias]) * np.sqrt(weights))
+    products = np.einsum("ant,bnt->nab", gaps, gaps)
+
+    def among(rows):
+        chosen = products[:, rows][:, :, rows]
+        return (chosen.sum(axis=(1, 2)) - np.einsum("naa->n", chosen)) / (len(rows) * (len(rows) - 1))
+
+    every = np.arange(batches)
+    values, errors = among(every), np.std([among(np.delete(every, i)) for i in every], axis=0) * np.sqrt(batches - 1)
+    errors = np.hypot(errors, 2e-3 * values)  # the quadrature's
+    return dict(zip(("mmd2_joint", "mmd2_joint_mixture"), zip(values, errors, strict=True), strict=True))

@@ -36,6 +36,7 @@ _TITLES = {
     "mmd2": "Distance to a Gaussian",
     "mmd2_mixture": "Distance to the limit mixture",
     "mmd2_joint": "Joint law against the NNGP",
+    "mmd2_joint_mixture": "Joint law against the mixture",
 }
 _THEORY = {EXACT: "Solid lines are exact.", FIRST_ORDER: "Dashed lines are first order in 1/width."}
 #: The most characters on a line of a small panel's title.
@@ -54,6 +55,9 @@ def prior_plots(stats: xr.Dataset) -> Iterator[Plot]:
     if axes:
         moments = with_values(stats, "variance", "excess_kurtosis", "mixing_cv2") or ["variance"]
         yield _moments_plot("moments", f"Moments against {axes[0]}.", stats, axes[0], moments)
+    if axes and (to_the_nngp := with_values(stats, "kolmogorov_nngp", "wasserstein_nngp", "tv_nngp")):
+        caption = f"The output's distances to the NNGP, at the NNGP's own variance, against {axes[0]}."
+        yield _moments_plot("nngp", caption, stats, axes[0], to_the_nngp)
     if axes and (of_pairs := with_values(stats, "unit_covariance", "unit_square_covariance")):
         caption = f"Two outputs of one network, against {axes[0]}. Their squares covary if they share a random scale."
         yield _moments_plot("outputs", caption, stats, axes[0], of_pairs)

@@ -11,7 +11,8 @@ from gmdist.stats.companions import RELIABLE, RESOLVED, SE
 _BRIEF = ("excess_kurtosis", "mmd2", "mmd2_mixture", "mmd2_joint", "validation_accuracy", "test_accuracy", "test_error")
 _FULL = (
     *("n_samples", "variance", "excess_kurtosis", "mmd2", "p_value", "mmd2_mixture", "mmd2_limit", "mixing_cv2"),
-    *("mmd2_joint", "validation_accuracy", "test_accuracy", "validation_error", "test_error"),
+    *("kolmogorov_nngp", "mmd2_joint", "mmd2_joint_mixture"),
+    *("validation_accuracy", "test_accuracy", "validation_error", "test_error"),
     *("unit_covariance", "unit_square_covariance", "fitted_weight_variance", "fitted_bias_variance"),
 )
 #: These are computed, and have no errors.
