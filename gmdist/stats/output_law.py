@@ -210,7 +210,9 @@ class OutputLaw:
             spread = (gaps - np.outer(gaps @ (parts.weights * self._control), self._control)) ** 2 @ parts.weights
 
         doubt = doubts @ parts.weights + self.series_error * (3 / self.std() if density and self.series_error else 1)
-        se = np.hypot(np.hypot(np.sqrt(spread / n) * unit, counted_se), doubt)
+        # A tail that comes out low gets a low error too. This is the error of one that is a standard error higher.
+        relative = np.sqrt(spread / n)
+        se = np.hypot(np.hypot(relative * np.exp(np.minimum(relative, 1)) * unit, counted_se), doubt)
         return _Values(value, se, is_shared & (doubt + self.hidden_mass < _MOST_DOUBT * value) & (value > 1e-300))
 
     def _inverse(self, p: np.ndarray, *, upper: bool) -> np.ndarray:

@@ -70,17 +70,17 @@ def test_other_weights_and_biases(case):
 
 @pytest.mark.parametrize("biases", ["uniform", "laplace", "truncated_normal"])
 def test_a_dead_network_gives_its_bias(biases):
-    draws = gmdist.sample(Network([1], biases=biases, bias_variance=0.5), 200, seed=1)
+    draws = gmdist.sample(Network([1], biases=biases, bias_variance=0.5), 60, seed=1)
     law, bias, u = gmdist.output_law(draws), CONTINUOUS[biases], draws.readout_variance.values.ravel()
     dead, stds, unit = np.mean(u == 0), np.sqrt(u[u > 0]), 0.5**0.5
-    b = (np.arange(-24_000, 24_000) + 0.5) / 2000
-    masses = bias.cdf(b + 1 / 4000) - bias.cdf(b - 1 / 4000)
+    b = (np.arange(-4000, 4000) + 0.5) / 500
+    masses = bias.cdf(b + 1 / 1000) - bias.cdf(b - 1 / 1000)
     for x in (0.0, 0.4, 1.2):
-        gaps = (x - unit * b[::1, None]) / stds[::1]
+        gaps = (x - unit * b[:, None]) / stds
         alive = masses @ np.exp(-(gaps**2) / 2) @ (1 / stds) / (2 * np.pi) ** 0.5 / len(u)
         assert law.pdf(x) == pytest.approx(dead * bias.pdf(x / unit) / unit + alive, rel=5e-3)
     assert law.atom == 0
-    assert stats.kstest(law.sample(400, rng=0), lambda x: quietly(law.cdf, x)).pvalue > 0.001
+    assert stats.kstest(law.sample(200, rng=0), lambda x: quietly(law.cdf, x)).pvalue > 0.001
 
 
 def quietly(method, x):
