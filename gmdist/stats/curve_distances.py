@@ -2,7 +2,7 @@
 
 Each is the largest of a family of linear functions of the gap between the two laws' tails. The best of them is called
 the witness. A witness that is chosen and measured on the same samples gives too much, on average, and one that is
-chosen on the other folds gives too little. Near a smooth maximum the two biases are equal, so the estimate lies halfway.
+chosen on the other folds gives too little. Near a smooth maximum the two biases are equal, and their mean is taken.
 """
 
 import math
@@ -32,7 +32,7 @@ class Gap(NamedTuple):
 
     @classmethod
     def of(cls, x: np.ndarray, curve: np.ndarray, counts: np.ndarray) -> "Gap":
-        """From one of `tail_curves`. A first point is added in the middle of any atom at zero, where there is no gap."""
+        """From one of `tail_curves`. A first point, with no gap, is added in the middle of any atom at zero."""
         values = np.zeros((len(counts), len(x) + 1))
         values[:, 1:] = replicates(curve) / np.maximum(counts, 1)[:, None] - ndtr(-x)
         return cls(np.r_[0, x], values, counts)

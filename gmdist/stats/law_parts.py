@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gmdist.stats.bins import INVERSE_FACTORIALS, ORDER
-from gmdist.stats.tail_curves import series_of_exp, tail_terms
+from gmdist.stats.bins import ORDER
+from gmdist.stats.tail_curves import moments_of, tail_terms
 
 #: Bins of the log variance are at most this wide, and at most this share of its standard deviation.
 _BIN_WIDTH = 1 / 8
@@ -116,7 +116,7 @@ class Components:
         return self.series.size * (3 * len(self.bias.rule[0]) if self.bias else 1)
 
     def at(self, x: np.ndarray, *, density: bool, closed: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Over (x ≥ 0, component): each one's density, or its mass above x (and at x, where `closed`); and its doubt."""
+        """Over (x ≥ 0, component): the density, or the mass above x (and at x, where `closed`); and its doubt."""
         values, masses = self.bias.nodes(x) if self.bias else (np.zeros((len(x), 1)), np.ones((len(x), 1)))
         gaps, stds = x[:, None] - values, np.sqrt(self.variances[1:])
         with np.errstate(over="ignore"):
@@ -134,10 +134,9 @@ class Components:
 
 def _series(cumulants: np.ndarray, mean: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
     """Over (bin, k): the mean of the kth derivative of each network's exp(Σ cₖ uᵏ), at zero."""
-    exponents = np.r_[np.zeros((2, cumulants.shape[1])), cumulants]
-    series = np.ones((ORDER, cumulants.shape[1]))
-    series_of_exp.py_func(exponents, len(exponents) - 1, series)  # which runs on whole rows too
-    return np.stack([mean(each) for each in series], axis=1) / INVERSE_FACTORIALS
+    moments = moments_of.py_func(np.zeros(cumulants.shape[1]), *cumulants)  # which runs on whole rows too
+    means = np.stack([mean(each) for each in moments], axis=1)
+    return np.c_[np.ones(len(means)), means]
 
 
 @dataclass(frozen=True, eq=False)

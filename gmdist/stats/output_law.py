@@ -97,7 +97,7 @@ class OutputLaw:
         return np.where(self._is_outside(x), math.inf, self._evaluate(x, density=True).se)[()]
 
     def sf_se(self, x: ArrayLike) -> Any:
-        """The standard error of `sf`. Outside `reliable_range` it includes the networks that the draws may have missed."""
+        """The standard error of `sf`. Outside `reliable_range` it includes what the draws may have missed."""
         x = _as_points(x)
         return np.hypot(self._evaluate(x).se, self._is_outside(x) / len(self.outputs))[()]
 

@@ -9,13 +9,13 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.special import ndtr
 
 from gmdist.runtime.jit import inline, kernel
-from gmdist.stats.bins import INVERSE_FACTORIALS, ORDER, add_moments
+from gmdist.stats.bins import ORDER, add_moments
 from gmdist.stats.jackknife import FOLDS
 
 # A float64 shifted right by these is its exponent and its first 5 or 2 bits: 32 cells, or 4 bins, to an octave.
@@ -102,7 +102,7 @@ def _bin_code(variance: float) -> int:
 def _add_variances(
     v: np.ndarray, cumulants: np.ndarray, folds: np.ndarray, first: int, table: np.ndarray, zeros: np.ndarray
 ) -> None:
-    bins, moments, own = table.shape[1], np.ones(ORDER), np.zeros(ORDER)
+    bins = table.shape[1]
     for i in range(len(v)):
         if v[i] < _LEAST_VARIANCE:
             zeros[folds[i]] += 1.0
@@ -112,23 +112,26 @@ def _add_variances(
         if not len(cumulants):
             add_moments(table, folds[i] * bins + row, ratio - 1, 1.0)
             continue
-        own[1], power = ratio - 1, ratio
-        for k in range(len(cumulants)):
-            power *= ratio
-            own[k + 2] = cumulants[k, i] * power
-        series_of_exp(own, len(cumulants) + 1, moments)
-        for k in range(ORDER):
-            table[folds[i], row, k] += moments[k] / INVERSE_FACTORIALS[k]
+        square = ratio * ratio
+        moments = moments_of(
+            ratio - 1, cumulants[0, i] * square, cumulants[1, i] * square * ratio, cumulants[2, i] * square * square
+        )
+        table[folds[i], row, 0] += 1.0
+        for k in range(1, ORDER):
+            table[folds[i], row, k] += moments[k - 1]
 
 
 @inline
-def series_of_exp(exponent: np.ndarray, degree: int, series: np.ndarray) -> None:
-    """The coefficients of exp(p), for a polynomial p with no constant. They follow from (exp p)′ = p′ exp p."""
-    for k in range(1, len(series)):
-        total = 0.0
-        for j in range(1, min(k, degree) + 1):
-            total += j * exponent[j] * series[k - j]
-        series[k] = total * (1 / k)
+def moments_of(c1: Any, c2: Any, c3: Any, c4: Any) -> tuple[Any, ...]:
+    """The first seven derivatives at zero of exp(p), with p = Σ cₖ uᵏ. They follow from (exp p)′ = p′ exp p."""
+    k2, k3, k4 = 2 * c2, 6 * c3, 24 * c4
+    m2 = c1 * c1 + k2
+    m3 = c1 * m2 + 2 * k2 * c1 + k3
+    m4 = c1 * m3 + 3 * k2 * m2 + 3 * k3 * c1 + k4
+    m5 = c1 * m4 + 4 * k2 * m3 + 6 * k3 * m2 + 4 * k4 * c1
+    m6 = c1 * m5 + 5 * k2 * m4 + 10 * k3 * m3 + 10 * k4 * m2
+    m7 = c1 * m6 + 6 * k2 * m5 + 15 * k3 * m4 + 20 * k4 * m3
+    return c1, m2, m3, m4, m5, m6, m7
 
 
 class Variances(NamedTuple):
@@ -145,7 +148,7 @@ class Variances(NamedTuple):
     ) -> Variances:
         """`span` holds the least and the greatest v of all the parts that will be added.
 
-        With `cumulants`, Y is not Gaussian given v. Row k − 2 holds cₖ for k ≥ 2, where the logarithm of its
+        With `cumulants`, Y is not Gaussian given v. Row k − 2 holds cₖ for k up to 4, where the logarithm of its
         characteristic function is u + Σ cₖ uᵏ, and u = −v t²/2. That is as if v itself were spread a little.
         """
         codes = _codes(span)
@@ -161,7 +164,7 @@ class Variances(NamedTuple):
         occupied = np.flatnonzero(self.table[:, :, 0].any(axis=0))
         if not len(occupied):
             return np.zeros((FOLDS, len(grid.points)))
-        terms = np.concatenate([_terms_of_a_bin(_codes(span)[each], grid) for each in occupied])
+        terms = np.concatenate([_terms_of_a_bin(code, grid) for code in (_codes(span)[0] + occupied).tolist()])
         return self.table[:, occupied].reshape(FOLDS, -1) @ terms
 
 
@@ -170,7 +173,7 @@ def _codes(span: tuple[float, float]) -> range:
     return range(first, last + 1)
 
 
-@lru_cache(maxsize=512)
+@lru_cache(maxsize=1024)
 def _terms_of_a_bin(code: int, grid: Grid) -> np.ndarray:
     centre = float(np.int64(code << _BIN_SHIFT).view(np.float64))
     return tail_terms(grid.points / math.sqrt(centre), ORDER)

@@ -16,6 +16,7 @@ import numpy as np
 from gmdist.network import Affine, Architecture, Law
 from gmdist.network.quadrature import law_rule
 from gmdist.sampling.observables import SHARE_SUMS
+from gmdist.summary.readout import cumulant_factors
 
 #: The error in a CDF that is allowed, times √n. That of n outputs is about 0.35.
 _TOLERANCE = 0.1
@@ -31,8 +32,8 @@ class ConditionalLaws(NamedTuple):
     variances: np.ndarray
     #: Over (k − 2, network): cₖ, where the log characteristic function is u + Σ cₖ uᵏ and u = −variance · t²/2.
     cumulants: np.ndarray | None = None
-    #: About the most by which each CDF is off.
-    errors: np.ndarray | None = None
+    #: The sum of about the most by which each CDF is off.
+    error: float = 0.0
 
 
 def last_affine(architecture: Architecture) -> Affine | None:
@@ -61,19 +62,21 @@ def conditional_laws(
     if readout.is_gaussian:
         return ConditionalLaws(np.ones(len(u), bool), variances)
     if not law.independent:  # the output is √U times one coordinate of a point on a sphere
-        coefficients, shares = _of_a_sphere(max(readout.fan_in, readout.width)), [np.ones(len(u))] * 3
+        coefficients, shares = _coefficients(readout), [np.ones(len(u))] * 3
     elif SHARE_SUMS[0] in values and law.tail_index > 4 and not _may_lie_on_a_lattice(architecture):
-        coefficients, shares = _of_a_weight(law), [values[name] for name in SHARE_SUMS]
+        coefficients, shares = _coefficients(readout), [values[name] for name in SHARE_SUMS]
     else:
         return None
     errors = _series_error(coefficients, shares[len(coefficients) - 1], law.tail_index)
-    is_chosen = (errors < _TOLERANCE / math.sqrt(count)) | (u == 0)
+    is_chosen = errors < _TOLERANCE / math.sqrt(count)
     if law.lattice:
         is_chosen &= readout.fan_in * (readout.fan_in * shares[0] - 1) / 4 > _LEAST_UNEVENNESS
-    cumulants = np.array([each * share[is_chosen] for each, share in zip(coefficients, shares, strict=False)])
-    if normal_bias_variance(readout):
-        cumulants *= (u / variances)[is_chosen] ** np.arange(2, len(cumulants) + 2)[:, None]
-    return ConditionalLaws(is_chosen, variances[is_chosen], np.nan_to_num(cumulants), np.nan_to_num(errors[is_chosen]))
+    chosen = slice(None) if is_chosen.all() else np.flatnonzero(is_chosen)
+    variances, cumulants = variances[chosen], np.zeros((len(SHARE_SUMS), np.count_nonzero(is_chosen)))
+    weights_part = u[chosen] / variances if normal_bias_variance(readout) else 1.0
+    for k, (each, share) in enumerate(zip(coefficients, shares, strict=False)):
+        cumulants[k] = each * weights_part ** (k + 2) * share[chosen]
+    return ConditionalLaws(is_chosen, variances, cumulants, float(errors[chosen].sum()))
 
 
 def _series_error(coefficients: np.ndarray, last_share: np.ndarray, tail_index: float) -> np.ndarray:
@@ -83,7 +86,7 @@ def _series_error(coefficients: np.ndarray, last_share: np.ndarray, tail_index: 
     """
     order, steps = min(tail_index / 2 - 1, 4), np.arange(1, len(coefficients) + 1)
     size = np.max(np.abs(coefficients) ** (1 / steps))
-    return np.asarray(0.1 * (3 * size) ** order * last_share ** (order / steps[-1]))
+    return np.asarray(float(0.1 * (3 * size) ** order) * last_share.astype(np.float32) ** float(order / steps[-1]))
 
 
 def _may_lie_on_a_lattice(architecture: Architecture) -> bool:
@@ -108,24 +111,14 @@ def is_discrete(architecture: Architecture) -> bool:
     return _ends_in_steps(architecture) or all(map(is_finite, architecture.affines))
 
 
-def _logarithm(moment_ratios: list[float]) -> np.ndarray:
-    """c₂ onwards, from E X²ᵏ over a Gaussian's, for k from 2. The characteristic function is Σ ratioₖ uᵏ / k!."""
-    series, logs = [each / math.factorial(k) for k, each in enumerate([1, 1, *moment_ratios])], [0.0]
-    for k in range(1, len(series)):
-        logs.append(series[k] - sum(j * logs[j] * series[k - j] for j in range(1, k)) / k)
-    return np.array(logs[2:])
-
-
-@cache
-def _of_a_weight(law: Law) -> np.ndarray:
-    nodes, masses = law_rule(law, 0.02)
-    orders = [k for k in (3, 4) if 2 * k + 1 < law.tail_index]  # the rule cannot follow a moment that barely exists
-    higher = [masses @ nodes ** (2 * k) / math.prod(range(1, 2 * k, 2)) for k in orders]
-    return _logarithm([1 + law.cumulant / 3, *higher])
-
-
-def _of_a_sphere(n: int) -> np.ndarray:
-    return _logarithm([math.prod(n / (n + 2 * j) for j in range(k)) for k in (2, 3, 4)])
+def _coefficients(readout: Affine) -> np.ndarray:
+    """cₖ over its share sum, from k = 2 to 4, or as far as the law has moments."""
+    law = readout.laws.weight_law
+    if not law.independent:
+        return cumulant_factors(law, max(readout.fan_in, readout.width), 0)[2:5]
+    orders = [k for k in (3, 4) if 2 * k + 1 < law.tail_index]  # no rule can follow a moment that barely exists
+    with np.errstate(all="ignore"):  # as later ones may not
+        return np.r_[law.cumulant / 6, cumulant_factors(law, 0, 0)[orders]]
 
 
 def mean_excess(law: Law, std: float) -> Callable[[np.ndarray], np.ndarray]:

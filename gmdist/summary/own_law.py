@@ -80,7 +80,6 @@ def _at_one_input(subject: Subject, values: dict[str, np.ndarray]) -> OutputLaw:
     result = OutputLaw(Components.of(laws.variances, laws.cumulants, count, bias), counted, outputs)
     # Under a power law, one large weight makes the far tail, and no draw need have shown one.
     if min([readout.laws.weight_law.tail_index, *subject.architecture.tail_indices[:-1]]) < np.inf:
-        series_error = 0.0 if laws.errors is None else laws.errors.sum() / count
-        result = replace(result, hidden_mass=3 / count, series_error=series_error)
+        result = replace(result, hidden_mass=3 / count, series_error=laws.error / count)
     known = known_variance(subject, 0, Extent.of(values["readout_variance"])) if laws.is_chosen.all() else None
     return result if known is None else replace(result, true_mean=known[0] - variance)

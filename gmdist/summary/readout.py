@@ -63,7 +63,7 @@ def _slack(law: Law) -> np.ndarray:
 
 
 @lru_cache(maxsize=256)
-def _factors(law: Law, span: int, further_terms: int) -> np.ndarray:
+def cumulant_factors(law: Law, span: int, further_terms: int) -> np.ndarray:
     """A row of an orthogonal matrix is uniform on a sphere in `span` dimensions, so W h is as one unit's term."""
     from gmdist.stats.weighted_sums import TERMS, log_series
 
@@ -78,7 +78,9 @@ def _series(readout: Affine, sizes: TwoSizes, further_terms: int = 0) -> Series:
     from gmdist.stats.weighted_sums import Series
 
     law = readout.laws.weight_law
-    return Series(_factors(law, 0 if law.independent else max(readout.fan_in, readout.width), further_terms), sizes)
+    return Series(
+        cumulant_factors(law, 0 if law.independent else max(readout.fan_in, readout.width), further_terms), sizes
+    )
 
 
 def _one_unit(count: int) -> TwoSizes:

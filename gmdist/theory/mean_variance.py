@@ -54,7 +54,7 @@ def _by_moments(chain: Chain, first: np.ndarray) -> Variances:
     """With normal weights, q′ = σb² + σw²/d · Σ φ(√q gⱼ)², so the moments of q′ follow from those of q."""
     import torch
 
-    g, g_masses = law_rule(chain.weight_law, 0.05 if chain.nonlinearity.smooth else 0.002)
+    g, g_masses = law_rule(chain.weight_law, 0.08 if chain.nonlinearity.smooth else 0.002)
     factor = min(_NEARLY_INFINITE / sum(1 / width for width in chain.widths), 1)
     # Arrays are over (copy, input, node). The copies have the chain's own widths, far greater ones, and infinite ones.
     shrink = np.array([1, factor, 0])[:, None, None]

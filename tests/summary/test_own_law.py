@@ -160,7 +160,7 @@ def test_several_inputs_and_outputs_and_a_store(tmp_path):
 
 
 def test_draws_that_have_no_one_law_are_refused():
-    with pytest.raises(GmdistError, match="choose one with draws.isel.unit=0"):
+    with pytest.raises(GmdistError, match="has several outputs"):
         gmdist.output_law(xr.Dataset({"output": (("sample", "unit"), np.ones((50, 2)))}))
     with pytest.raises(GmdistError, match="NaN"):
         gmdist.output_law(xr.Dataset({"output": ("sample", np.r_[np.ones(50), np.nan])}))

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from gmdist.network.quadrature import bias_rule
+from gmdist.sampling.observables import SHARE_SUMS
 from gmdist.summary.conditional_law import (
     conditional_laws,
     is_discrete,
@@ -52,6 +53,7 @@ class _Measured(NamedTuple):
     doubt: float
 
 
+@once
 def _nngp_variance(at: Site) -> float | Missing:
     if isinstance(known := at.subject.nngp_variances, Missing):
         return known
@@ -97,22 +99,37 @@ def _grid(at: Site, variance: float) -> Grid:
     return Grid.spanning(math.sqrt(_span(at, variance)[0] + blur**2), _largest_size(at, variance))
 
 
+@once
+def _uses_the_layer(at: Site) -> bool:
+    """Not if the series is far from good for a typical network, since the outputs' noise would then remain."""
+    if at.subject.has_gaussian_readout:
+        return True
+    if _has_lattice_bias(at):  # its jumps lie between the points at which outputs are counted, so the two do not mix
+        return False
+    names = [name for name in ("readout_variance", *SHARE_SUMS) if at.has_finite(name)]
+    typical = {name: np.array([at.extent(name).mean]) for name in names}
+    laws = conditional_laws(at.subject.architecture, typical, at.count // 4)  # which doubles the tolerance
+    return laws is not None and bool(laws.is_chosen[0])
+
+
 def _add_up(part: Part) -> _Totals | None:
     from gmdist.stats.tail_curves import Sizes, Variances
 
     at, subject = part.at, part.at.subject
     if subject.has_gaussian_readout != (at.dims == PER_INPUT) or isinstance(variance := _nngp_variance(at), Missing):
         return None
-    laws = None
-    # The jumps at ± such a bias lie between the points at which outputs are counted, so the two ways do not mix.
-    if at.has_finite("readout_variance") and (subject.has_gaussian_readout or not _has_lattice_bias(at)):
-        laws = conditional_laws(subject.architecture, part.values, at.count)
-    variances, sizes, chosen = None, None, np.zeros(len(part.folds), bool) if laws is None else laws.is_chosen
-    if laws is not None:
-        variances = Variances.of(laws.variances / variance, part.folds[chosen], _span(at, variance), laws.cumulants)
-    if not subject.has_gaussian_readout:
-        sizes = Sizes.of(part.values["output"][~chosen], math.sqrt(variance), part.folds[~chosen], _grid(at, variance))
-    return _Totals(variances, sizes, 0.0 if laws is None or laws.errors is None else laws.errors.sum())
+    outputs, folds = part.values["output"], part.folds
+    laws = conditional_laws(subject.architecture, part.values, at.count) if _uses_the_layer(at.input) else None
+    if laws is None:
+        return _Totals(None, Sizes.of(outputs, math.sqrt(variance), folds, _grid(at, variance)))
+    rest = np.flatnonzero(~laws.is_chosen)
+    chosen_folds = np.delete(folds, rest) if len(rest) else folds
+    variances = Variances.of(laws.variances / variance, chosen_folds, _span(at, variance), laws.cumulants)
+    if subject.has_gaussian_readout:
+        return _Totals(variances, None)
+    return _Totals(
+        variances, Sizes.of(outputs[rest], math.sqrt(variance), folds[rest], _grid(at, variance)), laws.error
+    )
 
 
 #: With a Gaussian readout no output is read, so all the units share one estimate.
@@ -199,16 +216,21 @@ def _unit(name: str, at: Site) -> float:
     return math.sqrt(variance) if name == "wasserstein" and not isinstance(variance, Missing) else 1.0
 
 
-def _first_order(name: str, at: Site) -> float | None:
+@once
+def _first_orders(at: Site) -> dict[str, float]:
     from gmdist.stats.curve_distances import near_a_gaussian
 
-    if (known := at.subject.nngp_first_order) is None:
+    known = at.subject.nngp_first_order
+    assert known is not None
+    return near_a_gaussian(known.shift[at.index[0]], known.kurtosis[at.index[0]])
+
+
+def _first_order(name: str, at: Site) -> float | None:
+    if at.subject.nngp_first_order is None:
         return None
-    if isinstance(_nngp_variance(at), Missing) or (
-        at.subject.architecture.can_tie and is_discrete(at.subject.architecture)
-    ):
+    if isinstance(_nngp_variance(at), Missing) or is_discrete(at.subject.architecture):
         return math.nan  # the steps of a lattice are of a lower order
-    return near_a_gaussian(known.shift[at.index[0]], known.kurtosis[at.index[0]])[name] * _unit(name, at)
+    return _first_orders(at.input)[name] * _unit(name, at)
 
 
 for _name, _method, _words in (
