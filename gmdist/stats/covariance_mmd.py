@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gmdist.stats.determinants import invert, log_determinants
-from gmdist.stats.jackknife import error_of_a_square
+from gmdist.stats.jackknife import FOLDS, error_of_a_square, plug_in, replicates
 from gmdist.stats.pairs import standard_error
 
 #: With how many of the next draws each is paired. Each pair of the mixture's costs ten times as much.
@@ -19,62 +19,60 @@ _PARTNERS, _PARTNERS_FOR_A_MIXTURE = 2, 1
 LEAST_GROUP = 2 * _PARTNERS + 1
 #: A pair's term is a difference of similarities, and is known to this share of them.
 _ROUNDING = 1e-14
-
-
-class _Controls(NamedTuple):
-    #: For each pair, as the terms are laid out; and each draw's mean of the same over all the other draws.
-    of_pairs: np.ndarray
-    with_all: np.ndarray
-    #: For each draw, with mean zero.
-    of_draws: np.ndarray
+#: With more, a control that had every entry would take too much memory.
+_MOST_INPUTS_IN_FULL = 100
 
 
 class PairSums(NamedTuple):
-    """Sums of products: for each pair, among 1, its term and its control; and for each draw, among the means of those
-    over its pairs and a control of its own."""
+    """Of the pairs' terms, and of two controls: the product of a pair's features, and a number for each draw."""
 
+    #: Over (fold, 5): the count; each draw's mean term and mean product over its pairs; its number; its features².
     of_draws: np.ndarray
+    #: Over (fold, feature).
+    features: np.ndarray
+    #: The sums of products among 1, a pair's term and its features' product.
     of_pairs: np.ndarray
     #: Roughly, the sum over pairs of the kernel's mean between their two Gaussians.
     similarity: float
 
     @classmethod
-    def of(cls, terms: np.ndarray, similarity: float, controls: _Controls | None = None) -> "PairSums":
-        """Row s of `terms` pairs each draw with the one s + 1 places on, around a ring."""
+    def of(
+        cls, terms: np.ndarray, similarity: float, folds: np.ndarray, features: np.ndarray, numbers: np.ndarray
+    ) -> "PairSums":
+        """Row s of `terms` pairs each draw with the one s + 1 places on, around a ring. `numbers` have mean zero."""
 
         def by_draw(values: np.ndarray) -> np.ndarray:
             return np.mean([*values, *(np.roll(row, step) for step, row in enumerate(values, 1))], axis=0)
 
-        ones = np.ones(terms.shape[1])
-        of_pairs, with_all, of_draws = controls or (np.zeros_like(terms), 0 * ones, 0 * ones)
-        draws = np.array([ones, by_draw(terms), by_draw(of_pairs) - with_all, of_draws])
-        pairs = np.array([np.ones(terms.size), terms.ravel(), of_pairs.ravel()])
-        return cls(draws @ draws.T, pairs @ pairs.T, similarity * terms.size)
+        squares, *products = (np.vecdot(features, np.roll(features, -step, axis=0)) for step in range(len(terms) + 1))
+        draws = np.c_[np.ones(len(folds)), by_draw(terms), by_draw(np.array(products)), numbers, squares]
+        pairs, in_fold = np.array([np.ones(terms.size), terms.ravel(), np.ravel(products)]), np.eye(FOLDS)[folds].T
+        return cls(in_fold @ draws, in_fold @ features, pairs @ pairs.T, similarity * terms.size)
 
     def estimate(self) -> tuple[float, float]:
         """With its standard error. The controls are weighted so that the least noise is left."""
-        (means, of_draws), (_, of_pairs) = (_means_and_covariance(each) for each in self[:2])
-        mix, draws, pairs = np.array([1.0, 0, 0]), self.of_draws[0, 0], self.of_pairs[0, 0]
-        if of_draws[1, 1] > 0:
-            mix[1] = -min(max(of_draws[0, 1] / of_draws[1, 1], 0), 1)
-        if of_draws[2, 2] > 0:
-            mix[2] = -(mix @ of_draws[2]) / of_draws[2, 2]
-        # A draw is on both sides of the pairs, so it moves their mean twice as much as it moves a mean over draws.
-        value, pair_noise = float(means @ (mix * [1, 1, 2])), max(mix[:2] @ of_pairs @ mix[:2], 0) / pairs
-        se = error_of_a_square(value, standard_error(4 * (mix @ of_draws @ mix) / draws, pair_noise))
+        pairs, means = self.of_pairs[0, 0], self.of_pairs[0, 1:] / self.of_pairs[0, 0]
+        covariance = self.of_pairs[1:, 1:] / pairs - np.outer(means, means)
+        slope = min(max(covariance[0, 1] / covariance[1, 1], 0), 1) if covariance[1, 1] > 0 else 0.0
+        counts, terms, products, numbers, squares = replicates(self.of_draws).T
+        n, features = np.maximum(counts, 2), replicates(self.features)
+        rests = (terms - slope * products) / n
+        # A draw is on both sides of the pairs, so it moves their mean twice as far as it moves a mean over draws.
+        values = 2 * rests - rests[0] + slope * (np.vecdot(features, features) - squares) / (n * (n - 1))
+        if (pulls := numbers[1:] / n[1:] - numbers[0] / n[0]).any():
+            values -= numbers / n * (pulls @ (values[1:] - values[0]) / (pulls @ pulls))
+        pair_noise = max(np.array([1, -slope]) @ covariance @ [1, -slope], 0) / pairs
+        pair_noise += 2 * slope**2 * covariance[1, 1] / n[0] ** 2
+        value, se, _ = plug_in(values, counts)
+        se = error_of_a_square(value, standard_error(se**2, pair_noise))
         return value, max(se, _ROUNDING * self.similarity / pairs)
 
 
-NO_PAIRS = PairSums(np.zeros((4, 4)), np.zeros((3, 3)), 0.0)
-
-
-def _means_and_covariance(products: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    means = products[0, 1:] / products[0, 0]
-    return means, products[1:, 1:] / products[0, 0] - np.outer(means, means)
+NO_PAIRS = PairSums(np.zeros((FOLDS, 5)), np.zeros((FOLDS, 1)), np.zeros((3, 3)), 0.0)
 
 
 def to_a_gaussian(
-    covariances: np.ndarray, target: np.ndarray, copies: int, mean_diagonal: np.ndarray | None = None
+    covariances: np.ndarray, target: np.ndarray, folds: np.ndarray, copies: int, mean_diagonal: np.ndarray | None = None
 ) -> PairSums:
     """From the mixture over `covariances` to N(0, target).
 
@@ -90,31 +88,28 @@ def to_a_gaussian(
     whiten = axes / np.sqrt(1 + scales)
     deviations = whiten.T @ (covariances - target) @ whiten
     # The mixed second derivative of det(I + A + B)^(−p) is p² tr A tr B + p tr AB.
-    features = np.c_[math.sqrt(power) * np.einsum("nii->n", deviations), deviations.reshape(count, -1)]
-    features = np.clip(features, -1e30, 1e30, out=features)
-    terms, controls, weight = [], [], power * both_fixed
+    diagonals = np.einsum("nii->ni", deviations)
+    entries = deviations.reshape(count, -1) if len(target) <= _MOST_INPUTS_IN_FULL else diagonals
+    features = np.c_[math.sqrt(power) * diagonals.sum(axis=1), entries] * math.sqrt(power * both_fixed)
+    terms = []
     for step in range(1, _PARTNERS + 1):
         together = np.exp(-power * log_determinants(covariances + np.roll(covariances, -step, axis=0)))
         terms.append(together - one_fixed - np.roll(one_fixed, -step) + both_fixed)
-        controls.append(weight * np.einsum("nf,nf->n", features, np.roll(features, -step, axis=0)))
-    with_others = features @ features.sum(axis=0) - np.einsum("nf,nf->n", features, features)
-    sizes = (
-        np.zeros(count)
-        if mean_diagonal is None
-        else np.einsum("nii->ni", covariances) @ (1 / mean_diagonal) - len(target)
-    )
-    return PairSums.of(
-        np.array(terms), both_fixed, _Controls(np.array(controls), weight * with_others / (count - 1), sizes)
-    )
+    sizes = np.zeros(count)
+    if mean_diagonal is not None:
+        sizes = np.einsum("nii->ni", covariances) @ (1 / mean_diagonal) - len(target)
+    return PairSums.of(np.array(terms), both_fixed, folds, np.clip(features, -1e30, 1e30), sizes)
 
 
-def to_a_mixture(covariances: np.ndarray, targets: np.ndarray, deviations: np.ndarray, copies: int) -> PairSums:
+def to_a_mixture(
+    covariances: np.ndarray, targets: np.ndarray, deviations: np.ndarray, folds: np.ndarray, copies: int
+) -> PairSums:
     """From the mixture over `covariances` to that over `targets`, which are drawn with them.
 
     Each deviation must have mean zero given its target. The target's Gaussian is moved along it to first order, which
     changes no mean. If it is the covariance less the target, that cancels the first order of the noise.
     """
-    power = copies / 2
+    power, targets = copies / 2, np.ascontiguousarray(targets)
     next_covariances, next_targets, next_deviations = (
         np.roll(each, -_PARTNERS_FOR_A_MIXTURE, axis=0) for each in (covariances, targets, deviations)
     )
@@ -125,4 +120,4 @@ def to_a_mixture(covariances: np.ndarray, targets: np.ndarray, deviations: np.nd
     both, first, second = np.exp(-power * invert(inverses)), inverses @ deviations, inverses @ next_deviations
     moves = [1 - power * np.einsum("nii->n", each) for each in (first, second)]
     terms += both * (moves[0] * moves[1] + power * np.einsum("nij,nji->n", first, second))
-    return PairSums.of(terms[None], both.mean())
+    return PairSums.of(terms[None], both.mean(), folds, np.zeros((len(folds), 1)), np.zeros(len(folds)))

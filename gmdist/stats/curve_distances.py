@@ -12,6 +12,7 @@ import numpy as np
 from scipy.special import ndtr
 
 from gmdist.runtime.jit import kernel
+from gmdist.stats.ecdf import with_noise
 from gmdist.stats.jackknife import Estimate, jackknife, replicates
 
 #: What the grid of `tail_curves` can miss, as a share of the distance.
@@ -20,6 +21,8 @@ _GRID_ERROR = 5e-4
 _LEAST_RANGES, _MOST_RANGES = 2, 12
 #: A further range counts if its mass is this many of the gap's largest standard error.
 _CLEAR_OF_NOISE = 4.0
+#: About the distance that noise alone exceeds one time in twenty, over its root mean square.
+_HIGH_NOISE = 1.5
 
 
 class Gap(NamedTuple):
@@ -40,35 +43,42 @@ class Gap(NamedTuple):
     def controlled(self, control: np.ndarray) -> "Gap":
         """Without the noise that goes with a control variate, given its replicates. Its true mean must be zero."""
         pulls = control[1:] - control[0]
-        slopes = pulls @ (self.values[1:] - self.values[0]) / (pulls @ pulls)
+        slopes = pulls @ self._pulls() / (pulls @ pulls)
         return self._replace(values=self.values - np.outer(control, slopes))
 
     def kolmogorov(self) -> Estimate:
         at = np.abs(self.values).argmax(axis=1)
         rows, witnesses = np.arange(len(at)), np.zeros_like(self.values)
         witnesses[rows, at] = np.sign(self.values[rows, at])
-        return self._estimate(witnesses)
+        return self._estimate(witnesses, np.abs(self._pulls()).max(axis=1))
 
     def wasserstein(self) -> Estimate:
         """By the trapezoid rule, which is doubled for the other half of the line."""
         steps = np.diff(self.x)
-        return self._estimate(np.sign(self.values) * (np.r_[0, steps] + np.r_[steps, 0]))
+        weights = np.r_[0, steps] + np.r_[steps, 0]
+        return self._estimate(np.sign(self.values) * weights, np.abs(self._pulls()) @ weights)
 
     def total_variation(self) -> Estimate:
         """The mass by which the law exceeds the Gaussian, on the few ranges of |y| where it clearly does."""
-        pulls = self.values[1:] - self.values[0]
+        pulls = self._pulls()
         largest_error = math.sqrt(np.einsum("rx,rx->x", pulls, pulls).max())
         inside = _best_ranges(-np.diff(self.values), _CLEAR_OF_NOISE * largest_error)
-        return self._estimate(2 * np.diff(inside, prepend=0, append=0))
+        return self._estimate(2 * np.diff(inside, prepend=0, append=0), 2 * np.ptp(pulls, axis=1))
 
-    def _estimate(self, witnesses: np.ndarray) -> Estimate:
+    def _pulls(self) -> np.ndarray:
+        """How far leaving out each fold moves the gap: a draw of its noise, scaled down."""
+        return np.asarray(self.values[1:] - self.values[0])
+
+    def _estimate(self, witnesses: np.ndarray, sizes_of_pulls: np.ndarray) -> Estimate:
         values, counts = self.values, self.counts
         too_much, se = values[0] @ witnesses[0], jackknife(values @ witnesses[0], counts)[1]
         # A fold's own sum is that of all the samples, less that of its replicate.
         on_all, on_the_rest = witnesses[1:] @ values[0], np.einsum("rx,rx->r", witnesses[1:], values[1:])
         too_little = (on_all - counts[1:] / counts[0] * on_the_rest).sum()
         value = max((too_much + too_little) / 2, 0)
-        return Estimate(float(value), math.hypot(se, too_much - value, _GRID_ERROR * value))
+        # Where noise alone makes the distance, few folds may change the witness, and some bias is left.
+        noise = _HIGH_NOISE * math.sqrt(sizes_of_pulls @ sizes_of_pulls)
+        return with_noise(float(value), math.hypot(se, too_much - value, _GRID_ERROR * value), noise)
 
 
 _X = np.arange(0, 9, 1 / 128)

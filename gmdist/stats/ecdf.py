@@ -78,7 +78,7 @@ class FineHistogram:
         density = float(_density(points[best]))
         # Of each bin's samples, the share that lies below the point of the largest gap.
         share_below = np.clip((below[best] - np.cumsum(all_counts)) / np.maximum(all_counts, 1) + 1, 0, 1)
-        return _with_noise(
+        return with_noise(
             float(gaps[best]),
             self._error(share_below, density, density * points[best], kurtosis),
             _KOLMOGOROV_NOISE / math.sqrt(extent.count),
@@ -105,7 +105,7 @@ class FineHistogram:
         influence[ends] += np.abs(total[ends]) / np.maximum(share[ends], 1e-300) - _REACH
         by_mean, by_std = signs @ np.diff(_CDF_AT_EDGES), -signs @ np.diff(_DENSITY_AT_EDGES)
         by_std -= inner + tails  # the distance is itself in units of the standard deviation
-        return _with_noise(
+        return with_noise(
             float(inner + tails),
             self._error(influence, by_mean, by_std, kurtosis),
             _WASSERSTEIN_NOISE / math.sqrt(extent.count),
@@ -121,6 +121,6 @@ class FineHistogram:
         return math.sqrt((variance + by_std**2 / 4 * unseen) / n)
 
 
-def _with_noise(value: float, se: float, noise: float) -> Estimate:
+def with_noise(value: float, se: float, noise: float) -> Estimate:
     """Noise only ever adds to such a distance, and more so where it is small. The error bar covers that too."""
-    return Estimate(value, math.hypot(se, noise / 2 * math.sqrt(noise / max(value, noise))))
+    return Estimate(value, math.hypot(se, noise / 2 * math.sqrt(noise / max(value, noise, 1e-300))))

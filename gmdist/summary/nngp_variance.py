@@ -46,12 +46,23 @@ def nngp_variances(ensemble: Ensemble) -> Variances | Missing:
         return known._replace(limit=limit, error=known.error + 10 * np.abs(known.limit / limit - 1))
 
 
+def _has_a_vanishing_bias(architecture: Architecture) -> bool:
+    return any(each.bias_variance != each.laws.limit_bias_variance for each in architecture.affines[1:])
+
+
+def keeps_its_kernel(architecture: Architecture) -> bool:
+    """Whether the mean kernel is the NNGP at every width, because the one random layer's units are the NNGP's own."""
+    if architecture.ending is None or _has_a_vanishing_bias(architecture):
+        return False
+    return architecture.ending.last.is_gaussian and architecture.last_hidden_follows_no_chance
+
+
 def _keeps_its_variance(architecture: Architecture) -> bool:
     """Whether the variance is the same at every width, as it is if each layer's is linear in the one before."""
-    if any(each.bias_variance != each.laws.limit_bias_variance for each in architecture.affines[1:]):
+    if keeps_its_kernel(architecture):
+        return True
+    if _has_a_vanishing_bias(architecture):
         return False
-    if architecture.ending and architecture.ending.last.is_gaussian and architecture.last_hidden_follows_no_chance:
-        return True  # that layer's units are those of the NNGP
     for before, step in pairwise([None, *architecture.steps]):
         assert step is not None
         activation = step.layer.first_activation if step.layer.kind == "activation" else None

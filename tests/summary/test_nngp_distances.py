@@ -1,5 +1,6 @@
 """The distances to the NNGP at one input, and the joint ones that come from kept kernels."""
 
+import tomllib
 import warnings
 
 import numpy as np
@@ -8,6 +9,7 @@ from scipy import stats
 
 import gmdist
 from gmdist import Network
+from gmdist.presets import presets
 from gmdist.stats.determinants import invert, log_determinants
 from gmdist.theory.mean_variance import output_variances
 from tests.exact_laws import OneLayer, distances, joint_distances, relu_chain
@@ -127,11 +129,11 @@ def test_only_wasserstein_has_units(scale):
     [
         ({}, "normal", "fixed inputs"),
         ({}, [[0.0]], "variance is zero"),
-        ({"activation": "tanh", "weights": "uniform"}, [[1.0]], "NNGP is not known"),
+        ({"layers": [{"layer": "dense", "width": 3, "weights": "uniform"}, "tanh", "dense"]}, [[1.0]], "not known"),
     ],
 )
 def test_a_network_that_has_no_nngp_gets_a_note(fields, inputs, reason):
-    result = summary(Network([3], **fields), 200, inputs=inputs)
+    result = summary(Network(**(fields or {"widths": [3]})), 200, inputs=inputs)
     assert all(np.isnan(result[name]) for name in NAMES)
     assert reason in result.note.item()
 
@@ -146,14 +148,14 @@ def test_determinants_and_inverses(size):
     assert matrices == pytest.approx(np.linalg.inv(whole), abs=1e-6)
 
 
-@pytest.mark.parametrize("widths", [(2,), (300,), (4, 100)])
+@pytest.mark.parametrize("widths", [(2,), (300,), (4, 100), (20, 20)])
 def test_the_joint_distances_from_kept_kernels(widths):
     network = Network(widths, weight_variance=1.6, bias_variance=0.2)
     true = joint_distances(network, TWO_INPUTS, gmdist.nngp_kernel(network, TWO_INPUTS), 4000, np.random.default_rng(0))
     result = summary(network, 10_000, inputs=TWO_INPUTS, keep=["kernel"])
     for name, (value, error) in true.items():
         assert abs(result[name] - value) < 4 * np.hypot(result[f"{name}_se"], error)
-        assert result[f"{name}_se"] < (0.05 if name.endswith("mixture") else 0.25) * value
+        assert result[f"{name}_se"] < 0.12 * value
 
 
 @pytest.mark.parametrize(
@@ -187,3 +189,13 @@ def test_a_sweep_gives_what_summarize_gives(tmp_path):
     again = gmdist.summarize(draws_of(tmp_path / "s").sel(w=60))
     for name in (*NAMES, "mmd2_joint", "mmd2_joint_mixture"):
         assert stored[name].values == pytest.approx(again[name].values, rel=1e-9)
+
+
+def test_the_matthews_presets_error_at_width_500_is_thirty_times_less_than_that_of_outputs():
+    spec = tomllib.loads(presets()["matthews"].read_text())
+    network = Network(width=500, depth=3, **spec["network"])
+    draws = gmdist.sample(network, 4000, inputs=spec["inputs"], keep=spec["keep"])
+    joint = {f"joint_{name}": value for name, value in spec["joint"].items()}
+    kept, plain = (gmdist.summarize(each, **joint) for each in (draws, draws.drop_dims("input2")))
+    assert kept.mmd2_joint_se < plain.mmd2_joint_se / 30
+    assert kept.mmd2_joint_resolved

@@ -78,7 +78,7 @@ def test_a_dead_network_gives_its_bias(biases):
     for x in (0.0, 0.4, 1.2):
         gaps = (x - unit * b[:, None]) / stds
         alive = masses @ np.exp(-(gaps**2) / 2) @ (1 / stds) / (2 * np.pi) ** 0.5 / len(u)
-        assert law.pdf(x) == pytest.approx(dead * bias.pdf(x / unit) / unit + alive, rel=5e-3)
+        assert quietly(law.pdf, x) == pytest.approx(dead * bias.pdf(x / unit) / unit + alive, rel=5e-3)
     assert law.atom == 0
     assert stats.kstest(law.sample(200, rng=0), lambda x: quietly(law.cdf, x)).pvalue > 0.001
 

@@ -18,7 +18,7 @@ from gmdist.stats.companions import BANDWIDTH, RELIABLE, RESOLVED, RESOLVED_AT, 
 from gmdist.stats.reduction import GROUP, Statistic, add
 from gmdist.summary.conditional_law import last_affine, other_bias_variance
 from gmdist.summary.declaration import AcrossInputs, Missing, declare, has_an_ending
-from gmdist.summary.nngp_variance import known_variance
+from gmdist.summary.nngp_variance import keeps_its_kernel, known_variance
 from gmdist.summary.result import CellResult
 from gmdist.summary.sections import Draws, Section
 from gmdist.summary.statistics.gaussian_mmd import LEAST_FOR_A_DISTANCE
@@ -70,7 +70,7 @@ def _are_finite(extents: Extents) -> bool:
 
 
 def _to_the_nngp(subject: Subject, extents: Extents) -> Statistic[Draws, CellResult]:
-    from gmdist.stats.covariance_mmd import to_a_gaussian
+    from gmdist.stats.covariance_mmd import to_a_gaussian, to_a_mixture
 
     assert subject.ensemble is not None
     is_finite = all(unit.finite for each in extents for unit in each["output"])
@@ -83,10 +83,11 @@ def _to_the_nngp(subject: Subject, extents: Extents) -> Statistic[Draws, CellRes
 
     unit, diagonal = bandwidths.wider**2, _exact_diagonal(subject, extents)
 
-    def add_up(group: Draws) -> PairSums:
-        return to_a_gaussian(
-            group["kernel"] / unit, kernel / unit, subject.units, None if diagonal is None else diagonal / unit
-        )
+    def add_up(group: Draws, folds: np.ndarray) -> PairSums:
+        kernels, target = group["kernel"] / unit, kernel / unit
+        if keeps_its_kernel(subject.architecture):  # the whole first order then has mean zero
+            return to_a_mixture(kernels, np.broadcast_to(target, kernels.shape), kernels - target, folds, subject.units)
+        return to_a_gaussian(kernels, target, folds, subject.units, None if diagonal is None else diagonal / unit)
 
     return _from_kernels(_TO_THE_NNGP, subject, add_up, bandwidths)
 
@@ -125,12 +126,12 @@ def _to_the_mixture(subject: Subject, extents: Extents) -> Statistic[Draws, Cell
         return _nothing(_TO_THE_MIXTURE, Missing("the outputs are always zero"))
     bandwidths = _Bandwidths.of(subject, subject.units * variances.sum())
 
-    def add_up(group: Draws) -> PairSums:
+    def add_up(group: Draws, folds: np.ndarray) -> PairSums:
         kernels, v = group["kernel"], mixing_covariances(subject.ending, group["preactivation_kernel"])
         # The kernel's mean is V plus the bias, unless orthogonal rows tie a unit's law to the width.
         deviations = (kernels - readout.bias_variance - v) * last.is_gaussian
         matrices = kernels, v + readout.laws.limit_bias_variance, deviations
-        return to_a_mixture(*(each / bandwidths.wider**2 for each in matrices), copies=subject.units)
+        return to_a_mixture(*(each / bandwidths.wider**2 for each in matrices), folds=folds, copies=subject.units)
 
     return _from_kernels(_TO_THE_MIXTURE, subject, add_up, bandwidths)
 
@@ -157,12 +158,14 @@ def _from_outputs(subject: Subject, kernel: np.ndarray, bandwidths: _Bandwidths)
 
 
 def _from_kernels(
-    name: str, subject: Subject, of_a_group: Callable[[Draws], PairSums], bandwidths: _Bandwidths
+    name: str, subject: Subject, of_a_group: Callable[[Draws, np.ndarray], PairSums], bandwidths: _Bandwidths
 ) -> Statistic[Draws, CellResult]:
     from gmdist.stats.covariance_mmd import LEAST_GROUP, NO_PAIRS
+    from gmdist.stats.jackknife import folds_of
 
     def add_up(draws: Draws, start: int) -> PairSums:
-        sums = (of_a_group(group) for group in _groups(draws) if len(group["kernel"]) >= LEAST_GROUP)
+        groups = _groups({**draws, "fold": folds_of(start, len(draws["kernel"]))})
+        sums = (of_a_group(group, group["fold"]) for group in groups if len(group["fold"]) >= LEAST_GROUP)
         total: PairSums = functools.reduce(add, sums, NO_PAIRS)
         return total
 

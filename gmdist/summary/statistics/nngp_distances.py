@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from gmdist.stats.jackknife import Estimate
     from gmdist.stats.tail_curves import Grid, Sizes, Variances
     from gmdist.summary.site import Part, Site
+    from gmdist.summary.subject import Subject
 
 #: In the NNGP's standard deviations: how far the grid may have to reach.
 _MOST_REACH = 2.0**48
@@ -51,6 +52,13 @@ class _Measured(NamedTuple):
     is_controlled: bool
     #: About how far the CDF may be off, beside its noise.
     doubt: float
+
+
+def _may_have_an_nngp(subject: Subject) -> bool:
+    """A chain's laws tell at once. Any other network that turns out to have none gets a note."""
+    if (chain := subject.chain) is None:
+        return subject.ensemble is not None
+    return chain.nonlinearity.homogeneous or (chain.weight_law.rotation_invariant and chain.bias_law.rotation_invariant)
 
 
 @once
@@ -243,7 +251,7 @@ for _name, _method, _words in (
             name=_name,
             description=f"{_words} distance of the output to the NNGP",
             dims=PER_UNIT,
-            needs=lambda subject: subject.ensemble is not None,
+            needs=_may_have_an_nngp,
             sums=(_OF_AN_INPUT, _OF_A_UNIT),
             finish=partial(_distance, _method),
             moments=OUTPUT.moments_up_to(1) if _method == "wasserstein" else None,
