@@ -96,6 +96,8 @@ def _distances_plot(stats: xr.Dataset, axis: str, names: list[str]) -> Plot:
     sentences = [f"Squared MMD against {axis}."]
     if with_values(stats, "mmd2_limit"):
         sentences.append("Dashed lines are the limit mixture's own distance to a Gaussian.")
+    if with_values(stats, "mmd2_mixture" + FIRST_ORDER):
+        sentences.append("Beside the distance to the mixture they are C/d², its leading order in the last width d.")
     if is_numeric(stats, axis):
         sentences.append(f"Slopes are those that the curves tend to as {axis} grows, with 95% intervals.")
     draw = partial(_distances, lines, axis, names)

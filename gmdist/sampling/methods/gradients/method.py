@@ -15,7 +15,6 @@ from gmdist.sampling.methods import work
 from gmdist.sampling.methods.base import Blocks, Workload
 from gmdist.sampling.methods.chain.method import ChainMethod
 from gmdist.sampling.methods.general.method import GeneralMethod
-from gmdist.sampling.observables import copy_input
 
 if TYPE_CHECKING:
     import numpy as np
@@ -60,7 +59,7 @@ class GradientMethod(GeneralMethod):
     def _ntk_work(self, affine: Affine) -> float:
         if math.inf in (affine.fan_in, affine.width):
             return 0
-        return work.PER_PRODUCT * min(ntk_products(affine, self._inputs, self.ensemble.architecture.outputs))
+        return work.PER_PRODUCT * min(work.ntk_products(affine, self._inputs, self.ensemble.architecture.outputs))
 
     def blocks(self, device: str) -> Blocks:
         """Those of the forward pass alone, so that it draws the same, unless they would hold too much.
@@ -79,20 +78,10 @@ class GradientMethod(GeneralMethod):
         return partial(forward_and_backward, self.ensemble, self.outputs_at_once)
 
     def finish(self, draws: dict[str, np.ndarray]) -> None:
-        """A thin factor of the gradients rounds equal columns differently."""
         if self._as_a_chain:
             self._as_a_chain.finish(draws)
-        elif (rows := self.ensemble.inputs.rows) is not None:
-            firsts: dict[bytes, int] = {}
-            for index, row in enumerate(rows):
-                if (first := firsts.setdefault(row.tobytes(), index)) != index:
-                    copy_input(draws, index, first)
-
-
-def ntk_products(affine: Affine, inputs: int, outputs: int) -> tuple[float, float]:
-    """What a map's share of the NTK takes: from each input's own gradient, and from all pairs of positions."""
-    by_gradients = outputs * inputs * affine.width * affine.fan_in * (affine.uses + inputs)
-    return by_gradients, (inputs * affine.uses) ** 2 * (affine.fan_in + outputs * affine.width)
+        else:
+            super().finish(draws)
 
 
 def _check_infinite_layers(ensemble: Ensemble) -> None:
