@@ -104,7 +104,7 @@ def test_there_is_no_mixture_and_no_empty_panel_where_there_is_none(layered):
     assert not any("mixture" in plot.caption for plot in plots)
     figures = [figure_of(plot) for plot in plots]
     assert not any("mixture" in line.get_label() for figure in figures for ax in figure.axes for line in ax.lines)
-    assert list(panels(plots[0])) == ["mmd2"]
+    assert list(panels(plots[0])) == ["mmd2", "mmd2_joint"]  # three outputs have a joint law
 
 
 def test_an_inference_figure_shows_what_validation_chose_beside_the_nngp(tmp_path_factory):
