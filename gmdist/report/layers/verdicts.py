@@ -64,7 +64,7 @@ def layer_verdicts(stats: xr.Dataset, along: str | None = None) -> LayerVerdicts
     Returns
     -------
     LayerVerdicts
-        Print it, or read its `findings` and `slopes`. The rules are in docs/own-work.md.
+        Print it, or read its `findings` and `slopes`. The rules are in docs/initialisation.md.
 
     Examples
     --------
