@@ -60,6 +60,8 @@ def taps_along(length, size, stride, padding):
     """For each tap, the matrix of 0 and 1 that picks the position which each output reads."""
     count = (length - size) // stride + 1 if padding == "valid" else math.ceil(length / stride)
     before = 0 if padding == "valid" else max((count - 1) * stride + size - length, 0) // 2
+    if padding == "centred":
+        count, before = (length + size // 2 * 2 - size) // stride + 1, size // 2
     taps = np.zeros((size, count, length))
     for tap, output in itertools.product(range(size), range(count)):
         source = stride * output + tap - before

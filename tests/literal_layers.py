@@ -44,6 +44,7 @@ class Literal:
         axes = h.ndim - 3
         if padding != "valid":
             totals = [max((-(-length // stride) - 1) * stride + size - length, 0) for length in h.shape[3:]]
+            totals = [size // 2 * 2] * axes if padding == "centred" else totals
             margins = [(0, 0)] * 3 + [(total // 2, total - total // 2) for total in totals]
             h = torch.from_numpy(np.pad(h.numpy(), margins, "wrap" if padding == "circular" else "constant"))
         w, b = self.parameters(table, table["width"], h.shape[2] * size**axes)

@@ -129,6 +129,41 @@ class Network:
                 laws, name = chain.laws, chain.activation
         vars(self).update(vars(laws), activation=name, chain=chain)
 
+    @classmethod
+    def from_module(cls, factory: Callable[[], Any], inputs: Any) -> Network:
+        """Read a torch model, and the laws that its factory draws its parameters from, as layers.
+
+        The reading is checked: with the module's own parameters, the layers must give the module's outputs. The first
+        operation that has no layer, or parameter whose law has no counterpart, is named in a `GmdistError`.
+
+        Parameters
+        ----------
+        factory : callable
+            It builds a new `torch.nn.Module` each time that it is called, as for `sample_module`.
+        inputs : array_like
+            A batch that the module takes. Its shape decides what is read, such as a flattened layer's fan-in.
+
+        Returns
+        -------
+        Network
+            Its outputs have the law of the module's, in the mode that `factory` leaves it in.
+
+        Examples
+        --------
+        >>> import gmdist
+        >>> from torch import nn
+        >>> def factory():
+        ...     return nn.Sequential(nn.Linear(2, 8), nn.Tanh(), nn.Linear(8, 1))
+        >>> net = gmdist.Network.from_module(factory, [[1.0, 0.5]])
+        >>> net == gmdist.Network(widths=[8], activation="tanh", init="pytorch")
+        True
+        """
+        from gmdist.network.reading.api import read_layers
+
+        layers = read_layers(factory, inputs)
+        first = next(each for layer in layers for each in layer.with_inner_layers() if isinstance(each, Weighted))
+        return cls(layers=layers, **vars(first.laws))
+
     @staticmethod
     def init_name(text: str) -> str:
         return parse_name("init", text, _INITS)[0]

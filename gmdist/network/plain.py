@@ -59,7 +59,8 @@ def _of_layers(layers: tuple[Layer, ...]) -> Plain:
             raise GmdistError(f"layers[{place}]: the mean field needs the first layer's variances and biases; {_FIX}")
     if not activations:
         raise GmdistError('layers: the mean field needs an activation; write "linear" for none')
-    pads_with_zeros = any(isinstance(each, Conv) and each.padding == "same" and each.size > 1 for each in maps)
+    convs = [each for each in maps if isinstance(each, Conv)]
+    pads_with_zeros = any(each.padding in ("same", "centred") and each.size > 1 for each in convs)
     return Plain(activations[0], maps[0].laws, pads_with_zeros)
 
 

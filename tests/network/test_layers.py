@@ -68,6 +68,7 @@ ALONE = {
     "conv, stride": ([conv(2, stride=2)], (2, 2, 6, 7)),
     "conv, valid": ([conv(2, size=2, stride=2, padding="valid")], (1, 3, 5, 4)),
     "conv, circular": ([conv(1, padding="circular", stride=2)], (3, 1, 6, 5)),
+    "conv, centred": ([conv(1, padding="centred", stride=2)], (3, 1, 6, 5)),
     "conv, wrapped twice": ([conv(2, size=7, padding="circular")], (2, 1, 2)),
     "activation": ([dense(3), "gelu"], (2, 3)),
     "avg_pool": ([conv(2), {"layer": "avg_pool", "size": 2}], (2, 1, 5, 4)),

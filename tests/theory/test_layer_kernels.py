@@ -149,6 +149,13 @@ def test_a_users_activation_follows_its_rule(ending):
     assert_follows_the_rules(network, normal(3, 2, 3), rules={network.layers[1].function: rule})
 
 
+@pytest.mark.parametrize(("size", "ending"), [(3, POOLED), (2, FLATTENED)])
+def test_centred_padding_follows_its_rule(size, ending):
+    conv = {"layer": "conv", "size": size, "padding": "centred"}
+    network = Network(layers=[conv, "relu", conv | {"stride": 2}, "relu", *ending], bias_variance=0.1)
+    assert_follows_the_rules(network, normal(3, 2, 4, 5))
+
+
 @each_body
 def test_any_number_of_rows_and_columns(layers):
     """Pairs are computed 16 at a time."""

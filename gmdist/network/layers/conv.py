@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from gmdist.network.run import Run
 
 MAX_SIZE = 10_000
+PADDINGS = ("same", "valid", "circular", "centred")
 
 
 @dataclass(frozen=True)
@@ -30,9 +31,10 @@ class Conv(Weighted):
         The number of channels that it gives, with the same default as in `Dense`.
     size, stride : int
         The filter's length, and its step, along each axis.
-    padding : {"same", "valid", "circular"}
+    padding : {"same", "valid", "circular", "centred"}
         "same" adds zeros so that n positions give ⌈n / stride⌉, with any odd one at the end. "circular" adds as many
-        positions, from the other side. "valid" adds none.
+        positions, from the other side. "valid" adds none. "centred" adds `size // 2` zeros at each end, as torch's
+        models do; it differs from "same" only with a stride or an even size.
     weights, biases, weight_variance, bias_variance, bias_scaling : optional
         As for `Network`. Orthogonal weights are one matrix of width × fan-in, as in `torch.nn.init.orthogonal_`.
 
@@ -57,13 +59,15 @@ class Conv(Weighted):
         self._set(
             size=whole_number("size", self.size, 1, MAX_SIZE),
             stride=whole_number("stride", self.stride, 1, MAX_SIZE),
-            padding=parse_name("padding", self.padding, ("same", "valid", "circular"))[0],
+            padding=parse_name("padding", self.padding, PADDINGS)[0],
         )
 
     def margins(self, length: int) -> tuple[int, int]:
         """How many positions are added before and after an axis."""
         if self.padding == "valid":
             return 0, 0
+        if self.padding == "centred":
+            return self.size // 2, self.size // 2
         total = max((math.ceil(length / self.stride) - 1) * self.stride + self.size - length, 0)
         return total // 2, total - total // 2
 

@@ -1,0 +1,107 @@
+"""A factory's model as layers. The reading is checked against the model itself before it is believed."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from gmdist.errors import GmdistError
+from gmdist.io.numbers import as_rows
+from gmdist.network.architecture import Architecture
+from gmdist.network.inputs import MAX_INPUT_VALUES
+from gmdist.network.layers.base import Layer, Shape
+from gmdist.network.parameters import Affine
+from gmdist.network.reading.lowering import as_layers, lowered, maps_in
+from gmdist.network.reading.parts import Map
+from gmdist.network.reading.trace import WAY_OUT, Trace
+from gmdist.network.reading.weighted import parameters_of, with_laws
+from gmdist.network.run import Run
+from gmdist.sampling.modules.global_generators import borrowed_generators, key_generators, places_of_other_generators
+from gmdist.sampling.modules.tape import NotReplayable
+from gmdist.sampling.modules.watch import Watcher
+
+_MOST_ROWS = 16
+#: This many modules must give the same layers. The first runs on the user's inputs, and the rest on random ones.
+_READINGS = 3
+
+
+def read_layers(factory: Callable[[], nn.Module], inputs: Any) -> list[Layer]:
+    if isinstance(factory, nn.Module) or not callable(factory):
+        raise GmdistError("factory: must be a function that builds a new module, such as `lambda: MyModel(8)`")
+    some = inputs[:_MOST_ROWS] if getattr(inputs, "ndim", 0) > 1 else inputs
+    rows = as_rows("inputs", some, MAX_INPUT_VALUES, most_axes=4)[:_MOST_ROWS]
+    rows = rows if len(rows) > 1 else np.concatenate([rows, rows])  # one row would hide which axis is the batch
+    readings = []
+    with borrowed_generators("cpu"), torch.inference_mode(False):
+        for number in range(_READINGS):
+            key_generators([number], "cpu")
+            noise = np.random.default_rng(number).normal(size=rows.shape) * (np.abs(rows).mean() or 1)
+            readings.append(_reading(factory, torch.tensor(noise if number else rows)))
+            if readings[-1] != readings[0]:
+                raise GmdistError(f"factory: its layers or their laws differ from one module to the next; {WAY_OUT}")
+    return readings[0]
+
+
+def _reading(factory: Callable[[], nn.Module], inputs: Tensor) -> list[Layer]:
+    watcher, before, seen = Watcher(), places_of_other_generators(), []
+
+    def build_and_run() -> dict[str, Tensor]:
+        if not isinstance(module := factory(), nn.Module):
+            raise GmdistError(f"factory: must return a torch.nn.Module, not {type(module).__name__}")
+        if watcher.reason is not None:
+            raise NotReplayable(watcher.reason)
+        with torch.no_grad():
+            parts, output = Trace(watcher.is_random).follow(module, inputs.clone())
+        seen.extend([module, parts, output])
+        return parameters_of(maps_in(parts))
+
+    try:
+        tape = watcher.tape_of(build_and_run)
+    except NotReplayable as reason:
+        raise GmdistError(f"factory: its laws cannot be read, since {reason}; {WAY_OUT}") from None
+    if places_of_other_generators() != before:
+        raise GmdistError(f"factory: its laws cannot be read, since it uses NumPy's or Python's generator; {WAY_OUT}")
+    module, parts, output = seen
+    with torch.no_grad():
+        items = lowered(parts)
+        maps = maps_in(items)
+        weighted = iter(with_laws(maps, tape, {id(each): name for name, each in module.named_parameters()}))
+        layers = as_layers(items, lambda _: next(weighted))
+        _check(layers, maps, inputs, output)
+    return layers
+
+
+class _WithParameters(Run):
+    """One network, with the module's own parameters."""
+
+    def __init__(self, maps: Sequence[Map]) -> None:
+        self._maps = iter(maps)
+
+    def affine(self, affine: Affine, h: Tensor) -> Tensor:
+        own = next(self._maps)
+        weight = own.weight.movedim(1, -1).flatten(1).double() * own.weight_factor  # a window has its taps first
+        z = h.movedim(2, -1) @ weight.T
+        return (z if own.bias is None else z + own.bias.flatten().double() * own.bias_factor).movedim(-1, 2)
+
+
+def _check(layers: list[Layer], maps: Sequence[Map], inputs: Tensor, expected: Tensor) -> None:
+    """The same parameters must give the same outputs."""
+    steps = Architecture(layers, Shape(inputs.shape[1], tuple(inputs.shape[2:]))).steps
+
+    def outputs(x: Tensor) -> Tensor:
+        return _WithParameters(maps).through(steps, x[:, None]).flatten(1)
+
+    found, expected = outputs(inputs), expected.reshape(len(inputs), -1)
+    if not expected.isfinite().all():
+        raise GmdistError("inputs: the module's outputs overflow on them, so its reading cannot be checked")
+    if found.shape == expected.shape:
+        gap, rounding = (found - expected).abs().max(), 1e-8 * expected.abs().max()
+        # A chaotic network amplifies rounding, as it does a nudge of its inputs.
+        if gap <= rounding or gap <= (outputs(inputs * (1 + 1e-10 * torch.randn_like(inputs))) - found).abs().max():
+            return
+    raise GmdistError(
+        "factory: the layers that were read give other outputs than the module; does it change a tensor in place "
+        f"through a view, or compute outside torch? {WAY_OUT}"
+    )
