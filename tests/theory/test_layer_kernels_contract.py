@@ -32,8 +32,7 @@ ATTENTION = layer("attention", scaling="1/d")
 CASES = {
     "dense": ([DENSE, "relu", DENSE, "relu"], [DENSE, "relu", layer("dense", bias_variance=0.5), "relu"]),
     "conv": tuple(
-        [DENSE, "relu", layer("conv", size=3, stride=2, padding=padding), "relu"]
-        for padding in ("same", "circular")
+        [DENSE, "relu", layer("conv", size=3, stride=2, padding=padding), "relu"] for padding in ("same", "circular")
     ),
     "activation": ([DENSE, "erf"], [DENSE, "tanh"]),
     "avg_pool": tuple([DENSE, {"layer": "avg_pool", "size": size}, "relu"] for size in (3, 2)),
