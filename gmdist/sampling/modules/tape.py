@@ -53,6 +53,10 @@ class Step:
         return [each for each in leaves((self.arguments, self.keywords)) if isinstance(each, View)]
 
     @cached_property
+    def constants(self) -> list[Tensor]:
+        return tensors_in((self.arguments, self.keywords))
+
+    @cached_property
     def written(self) -> list[View]:
         return [*self.changed, *(each for each in self.made if each is not None)]
 
@@ -63,6 +67,8 @@ class Tape:
     #: The size of each value.
     value_bytes: list[int]
     results: dict[str, View | Tensor]
+    #: How many of torch's functions Python called. It measures the time that a replay saves.
+    calls: int
 
     def steps_behind(self, names: Iterable[str]) -> list[Step]:
         """The steps that these results depend on, in order. A draw that was wholly overwritten is not among them."""

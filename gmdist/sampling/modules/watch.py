@@ -84,8 +84,9 @@ class Watcher(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.reason: str | None = None
         self.is_paused = False
-        #: The addresses of storages that were changed, and may be older than this run.
-        self.changed_outside: set[int] = set()
+        self.calls = 0
+        #: Storages that were changed, and may be older than this run.
+        self.changed_outside: set[StorageWeakRef] = set()
         self._steps: list[Step] = []
         self._value_bytes: list[int] = []
         self._memories: dict[int, _Memory] = {}
@@ -104,7 +105,8 @@ class Watcher(TorchDispatchMode):
         self._check_generator()
         if self.reason is not None:
             raise NotReplayable(self.reason)
-        return Tape(self._steps, self._value_bytes, {name: self._written_down(x) for name, x in results.items()})
+        kept = {name: self._written_down(each) for name, each in results.items()}
+        return Tape(self._steps, self._value_bytes, kept, self.calls)
 
     def refuse(self, reason: str) -> None:
         self.reason = self.reason or reason
@@ -136,8 +138,8 @@ class Watcher(TorchDispatchMode):
         starts = name in _OVERWRITING and _is_whole(arguments[0])
         read = [] if name in _SHAPE_ONLY else tensors[starts:]
         for tensor in changed:
-            if not self._memory(tensor).made_here:
-                self.changed_outside.add(tensor.untyped_storage()._cdata)
+            if not (memory := self._memory(tensor)).made_here:
+                self.changed_outside.add(memory.reference)
         if draws or any(map(self.is_random, read)):
             return self._random_step(operation, arguments, keywords, changed, starts)
         return self._constant_step(operation, arguments, keywords, changed, starts)
@@ -288,6 +290,7 @@ class _AboveOperations(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        self._watcher.calls += name != "__get__"
         read = (
             args if name in _READING else [each for each in args if name in _FROM_LISTS and type(each) in (list, tuple)]
         )

@@ -1,0 +1,78 @@
+"""Whether one run of the user's code stands for all of them.
+
+It does if its only chance is torch's global generator, and no random value reaches Python: every run then makes the same
+calls. The watcher checks what goes through torch, and `outside.py` the rest. Then the tape is tried against a plain run.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from gmdist.sampling.modules.batches.outside import PYTHONS_GENERATOR, Outside
+from gmdist.sampling.modules.batches.replay import LiteralReplay
+from gmdist.sampling.modules.batches.schedule import is_worth_replaying
+from gmdist.sampling.modules.global_generators import key_generators, places_of_other_generators
+from gmdist.sampling.modules.tape import NotReplayable, Tape, View
+from gmdist.sampling.modules.watch import Watcher
+
+Work = Callable[[], Mapping[str, Tensor]]
+#: A fused kernel rounds otherwise than the steps that stand for it, and depth amplifies that.
+_ROUNDING = 1e-2
+
+
+def proven_tape(work: Work, *roots: object) -> Tape:
+    """`work` must have run once before, so that imports and caches are done. Raises NotReplayable.
+
+    `roots` are the user's objects that it calls. The caller must have borrowed the global generators.
+    """
+    first = _watched(work, 1)
+    if not is_worth_replaying(first.tape):  # before the other runs, which would then be costly
+        raise NotReplayable("its time goes into arithmetic, which batches would not shorten")
+    outside = Outside(*roots)
+    key_generators([2], "cpu")
+    with outside.listening():
+        plain = work()
+    end, before = torch.get_rng_state(), outside.state()
+    second = _watched(work, 3)
+    if first.moves_pythons_generator and second.moves_pythons_generator:  # once may be another thread's doing
+        raise NotReplayable(PYTHONS_GENERATOR)
+    after = outside.state()
+    for name in before | after:
+        if before.get(name) != after.get(name):
+            raise NotReplayable(f"it changes state that outlives the call ({name})")
+    if first.changed_outside & second.changed_outside:
+        raise NotReplayable("it changes a tensor that outlives the call")
+    if not first.tape.same_as(second.tape):
+        raise NotReplayable("two runs of it made different calls")
+    if not any(isinstance(each, View) for each in first.tape.results.values()):
+        raise NotReplayable("nothing random reaches its output")
+    key_generators([2], "cpu")
+    replayed = LiteralReplay(first.tape).results()
+    if not (torch.equal(torch.get_rng_state(), end) and all(_agree(plain[name], replayed[name]) for name in plain)):
+        raise NotReplayable("a replay of its operations gave other values than it does")
+    return first.tape
+
+
+class _Watched(NamedTuple):
+    tape: Tape
+    changed_outside: set[StorageWeakRef]
+    moves_pythons_generator: bool
+
+
+def _watched(work: Work, key: int) -> _Watched:
+    key_generators([key], "cpu")
+    watcher, before = Watcher(), places_of_other_generators()
+    tape = watcher.tape_of(work)
+    after = places_of_other_generators()
+    if after[1] != before[1]:
+        raise NotReplayable("it draws from NumPy's generator")
+    return _Watched(tape, watcher.changed_outside, after[0] != before[0])
+
+
+def _agree(plain: Tensor, replayed: Tensor) -> bool:
+    plain, replayed = plain.double(), replayed.double()
+    size = float(plain.nan_to_num(0, 0, 0).abs().max()) if plain.numel() else 0.0
+    return plain.shape == replayed.shape and torch.allclose(plain, replayed, 0, _ROUNDING * size, equal_nan=True)
