@@ -1,7 +1,8 @@
 """Whether one run of the user's code stands for all of them.
 
-It does if its only chance is torch's global generator, and no random value reaches Python: every run then makes the same
-calls. The watcher checks what goes through torch, and `outside.py` the rest. Then the tape is tried against a plain run.
+It does if its only chance is torch's global generator, and no random value reaches Python: every run then makes
+the same calls. The watcher checks what goes through torch, and `outside.py` the rest. Last, the tape is tried against a
+plain run.
 """
 
 from collections.abc import Callable, Mapping
@@ -14,6 +15,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from gmdist.sampling.modules.batches.outside import PYTHONS_GENERATOR, Outside
 from gmdist.sampling.modules.batches.replay import LiteralReplay
 from gmdist.sampling.modules.batches.schedule import is_worth_replaying
+from gmdist.sampling.modules.batches.simplify import simplified
 from gmdist.sampling.modules.global_generators import key_generators, places_of_other_generators
 from gmdist.sampling.modules.tape import NotReplayable, Tape, View
 from gmdist.sampling.modules.watch import Watcher
@@ -29,7 +31,7 @@ def proven_tape(work: Work, *roots: object) -> Tape:
     `roots` are the user's objects that it calls. The caller must have borrowed the global generators.
     """
     first = _watched(work, 1)
-    if not is_worth_replaying(first.tape):  # before the other runs, which would then be costly
+    if not is_worth_replaying(simplified(first.tape), first.tape):  # before the other runs, which would then be costly
         raise NotReplayable("its time goes into arithmetic, which batches would not shorten")
     outside = Outside(*roots)
     key_generators([2], "cpu")

@@ -11,6 +11,7 @@ from torch import Tensor
 from gmdist.sampling.modules.batches.draws import Draw, Streams, own_draw
 from gmdist.sampling.modules.batches.rules import Call, Rule, one_by_one, ways_to_run
 from gmdist.sampling.modules.batches.schedule import block_size, freed_after, just_in_time, peak_bytes
+from gmdist.sampling.modules.batches.simplify import simplified
 from gmdist.sampling.modules.global_generators import key_generators
 from gmdist.sampling.modules.tape import Step, Tape, View, fills, mapped, tensors_in
 
@@ -56,12 +57,10 @@ class _Values:
 
     def keep_draws(self, view: View, draws: Tensor, is_new: bool) -> None:
         draws = draws.to(self._device)
-        if is_new and view.value not in self._viewed_once and draws.shape[1] == self._elements(view):
-            self._held[view.value] = draws.view(-1)  # they are independent, so their order is of no account
-        elif is_new:
-            self.keep(view, draws.view(self.count, *view.shape), [])
+        if is_new and fills(view.shape, view.strides, self._elements(view)):  # then in the order of its memory
+            self.keep(view, draws.as_strided((self.count, *view.shape), (draws.shape[1], *view.strides)), [])
         else:
-            self.read(view).copy_(draws.view(self.count, *view.shape))
+            (self.make_room if is_new else self.read)(view).copy_(draws.view(self.count, *view.shape))
 
     def free(self, values: list[int]) -> None:
         for value in values:
@@ -116,7 +115,7 @@ class Replay:
 
 
 class LiteralReplay(Replay):
-    """Every step as it was watched, on torch's generator. From the same state it must give what the user's code does."""
+    """Every step as it was watched, on torch's generator. From one state, it and the user's code must agree."""
 
     def __init__(self, tape: Tape) -> None:
         super().__init__(tape, tape.steps, "cpu")
@@ -127,6 +126,7 @@ class LiteralReplay(Replay):
 
 class BatchedReplay(Replay):
     def __init__(self, tape: Tape, device: str = "cpu") -> None:
+        tape = simplified(tape)
         steps = just_in_time(tape)
         super().__init__(tape, steps, device)
         views = {view for step in steps for view in (*step.views, *step.written)}
@@ -167,7 +167,6 @@ class BatchedReplay(Replay):
 
 
 def _moved(step: Step, device: str) -> Step:
-    arguments, keywords = mapped(
-        lambda x: x.to(device) if isinstance(x, Tensor) else x, (step.arguments, step.keywords)
-    )
+    both = step.arguments, step.keywords
+    arguments, keywords = mapped(lambda each: each.to(device) if isinstance(each, Tensor) else each, both)
     return replace(step, arguments=arguments, keywords=keywords | ({"device": device} if "device" in keywords else {}))

@@ -127,6 +127,14 @@ def _multiply_and_add(call: Call) -> Tensor:
     return product.add_(call.aligned(added, len(left.shape)), alpha=keywords.get("beta", 1))
 
 
+def _as_channels(call: Call, inputs: View | Tensor) -> Tensor:
+    """Over (input, module and channel, *positions). Torch's kernels are quickest with those channels last in memory."""
+    by_input = call.for_each(inputs).transpose(0, 1)
+    if call.count == 1 or by_input.ndim != 5:
+        return by_input.flatten(1, 2)
+    return by_input.permute(0, 3, 4, 1, 2).contiguous().flatten(3).permute(0, 3, 1, 2)
+
+
 def _convolution(call: Call) -> Tensor:
     """Modules are groups of one convolution."""
     inputs, weight, bias, stride, padding, dilation, transposed, output_padding, groups = call.step.arguments
@@ -136,7 +144,9 @@ def _convolution(call: Call) -> Tensor:
     weights = call.for_each(weight).flatten(0, 1)
     biases = None if bias is None else call.for_each(bias).flatten()
     if isinstance(inputs, View) or groups > 1:
-        inputs, groups = call.for_each(inputs).transpose(0, 1).flatten(1, 2), groups * call.count
+        inputs, groups = _as_channels(call, inputs), groups * call.count
+    elif call.count > 1 and inputs.ndim == 4:
+        inputs = inputs.contiguous(memory_format=torch.channels_last)
     result: Tensor = aten.convolution(inputs, weights, biases, *settings, groups)
     return result.unflatten(1, (call.count, -1)).transpose(0, 1)
 
@@ -145,8 +155,7 @@ def _batch_norm(call: Call) -> list[Tensor]:
     """Modules are further channels of one batch norm."""
     inputs, *by_channel, training, momentum, epsilon = call.step.arguments
     flat = [None if each is None else call.for_each(each).flatten() for each in by_channel]
-    together = call.for_each(inputs).transpose(0, 1).flatten(1, 2)
-    result, *saved = aten.native_batch_norm(together, *flat, training, momentum, epsilon)
+    result, *saved = aten.native_batch_norm(_as_channels(call, inputs), *flat, training, momentum, epsilon)
     for running, updated in zip(by_channel[2:], flat[2:], strict=True):
         if training and updated is not None and updated.data_ptr() != call.tensors[running].data_ptr():
             call.tensors[running].copy_(updated.view(call.count, -1))

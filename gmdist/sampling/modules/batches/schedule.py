@@ -10,8 +10,8 @@ _MOST_MODULES = 512
 _STEP_BYTES = 2**19
 #: All that a block holds at once, unless one module takes more.
 _BLOCK_BYTES = 2**25
-#: Rough times on one core, which are fixed so that every machine chooses alike. A replay saves these: building a module,
-#: for each of Python's calls to torch, and each number that torch draws.
+#: Rough times on one core, fixed so that every machine chooses alike. A replay saves these: each of Python's
+#: calls to torch, and each number that torch draws.
 _CALL_SECONDS, _DRAW_SECONDS = 5e-6, 2.5e-9
 #: It adds these: each step of a block, and each byte that it writes where torch would use a fused kernel or no copy.
 _STEP_SECONDS, _BYTE_SECONDS = 20e-6, 0.2e-9
@@ -69,17 +69,16 @@ def peak_bytes(steps: list[Step], tape: Tape) -> int:
 def block_size(steps: list[Step], tape: Tape) -> int:
     """A power of two. Torch's rounding depends on it, so it follows from the tape alone."""
     written = sum(map(_bytes_written, steps))
-    most = min(
-        _MOST_MODULES, _STEP_BYTES * len(steps) // max(written, 1), _BLOCK_BYTES // max(peak_bytes(steps, tape), 1)
-    )
+    by_cache, by_memory = _STEP_BYTES * len(steps) // max(written, 1), _BLOCK_BYTES // max(peak_bytes(steps, tape), 1)
+    most = min(_MOST_MODULES, by_cache, by_memory)
     return 1 << max(most.bit_length() - 1, 0)
 
 
-def is_worth_replaying(tape: Tape) -> bool:
-    steps = tape.steps_behind(tape.results)
-    drawn = sum(math.prod(step.written[0].shape) for step in tape.steps if step.stream is not None)
+def is_worth_replaying(tape: Tape, as_watched: Tape) -> bool:
+    steps = just_in_time(tape)
+    drawn = sum(math.prod(step.written[0].shape) for step in as_watched.steps if step.stream is not None)
     written = sum(_bytes_written(step) for step in steps if step.stream is None)
-    added = _STEP_SECONDS * len(steps) / block_size(just_in_time(tape), tape) + _BYTE_SECONDS * written
+    added = _STEP_SECONDS * len(steps) / block_size(steps, tape) + _BYTE_SECONDS * written
     return _CALL_SECONDS * tape.calls + _DRAW_SECONDS * drawn > added
 
 
