@@ -162,7 +162,6 @@ STRUCTURES = {
     ),
     "spectral norm": partial(two_layers, lambda m: parametrizations.spectral_norm(m[2])),
     "old spectral norm": partial(two_layers, lambda m: nn.utils.spectral_norm(m[2])),
-    "orthogonal": partial(two_layers, lambda m: parametrizations.orthogonal(m[2])),
     "own parametrization": partial(
         two_layers, lambda m: parametrize.register_parametrization(m[2], "weight", Symmetric())
     ),
@@ -239,11 +238,14 @@ OPERATIONS = {name: case for name, case in zoo.ZOO.items() if name != "GPT-2"} |
 def test_batched_operations_give_what_torch_does_for_each_module(name, loss, monkeypatch):
     monkeypatch.setattr(replay, "block_size", lambda *_: 16)
     watch = Watch(("*",), loss=loss) if loss else None
-    quick = batched(*OPERATIONS[name], watch).draw(range(16))
+    factory, inputs = OPERATIONS[name]
+    if loss:  # in float32, rounding would take a unit across ReLU's kink
+        factory = lambda: OPERATIONS[name][0]().double()  # noqa: E731
+    quick = batched(factory, inputs, watch).draw(range(16))
     monkeypatch.setattr(replay, "ways_to_run", lambda step: [one_by_one])
     monkeypatch.setattr(replay, "simplified", lambda tape: tape)
     monkeypatch.setattr(replay, "just_in_time", lambda tape: tape.steps)
-    for key, values in batched(*OPERATIONS[name], watch).draw(range(16)).items():
+    for key, values in batched(factory, inputs, watch).draw(range(16)).items():
         np.testing.assert_allclose(quick[key], values, rtol=1e-3, atol=2e-4 * np.abs(values).max(), err_msg=key)
 
 

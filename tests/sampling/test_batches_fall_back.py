@@ -135,6 +135,7 @@ FOOLS = {
     "equal": (rarely(lambda w: torch.equal(w, w.abs().sign())), READS),
     "an early alias": (rarely(by_an_early_alias), "shares its memory"),
     "an error": (rarely(by_an_error), READS),
+    "torch's own test of orthogonality": (lambda: nn.utils.parametrizations.orthogonal(nn.Linear(3, 3)), READS),
     "a shape": (rarely(lambda w: len(w[w > 9])), "shape"),
     "a global": (rarely(by_a_global), "`COUNT`"),
     "a closure": (rarely(by_a_closure()), OUTLIVES),
