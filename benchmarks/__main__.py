@@ -14,6 +14,7 @@ MODULES = {
     "layered_calibration": ["layered_error_bars"],
     "kernel_calibration": ["kernel_error_bars"],
     "layers": ["layers"],
+    "modules": ["modules"],
     "empirical_ntk": ["empirical_ntk"],
     "keeping": ["keeping"],
     "layer_kernels": ["layer_kernels"],

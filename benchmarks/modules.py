@@ -35,4 +35,13 @@ def modules():
             count = int(float(f"{count * (_MORE if method == 'batches' else 5):.1g}"))
             ours, one = seconds(partial(sample, count)) / count, seconds(partial(sample, 1))
             sizes = f"{sum(each.numel() for each in factory().parameters()):,}", " × ".join(map(str, inputs.shape))
-            row(name, *sizes, f"{count:,}", method, duration(ours), duration(theirs), ratio(theirs / ours), duration(one))
+            row(
+                name,
+                *sizes,
+                f"{count:,}",
+                method,
+                duration(ours),
+                duration(theirs),
+                ratio(theirs / ours),
+                duration(one),
+            )

@@ -6,12 +6,10 @@ from pathlib import Path
 
 import numpy as np
 import scipy.stats
-import torch
 from scipy.linalg import cho_factor, cho_solve
 from scipy.spatial.distance import pdist
 from scipy.special import ndtr
 from sklearn.metrics.pairwise import rbf_kernel
-from torch import nn
 
 import gmdist
 from benchmarks.timing import best, duration, header, one_thread, ratio, row
@@ -109,23 +107,6 @@ def regression():
         )
 
 
-def modules():
-    def model():
-        return nn.Sequential(nn.Linear(7, 37), nn.GELU(), nn.Linear(37, 1))
-
-    @torch.no_grad()
-    def loop():
-        return torch.stack([model()(batch) for _ in range(3000)])
-
-    batch = torch.randn(3, 7)
-    compare(
-        "`sample_module`, 3,000 small modules",
-        partial(gmdist.sample_module, model, 3000, inputs=batch),
-        "A plain loop",
-        loop,
-    )
-
-
 def files():
     with tempfile.TemporaryDirectory() as folder:
         for n, m in ((1_000_001, 1), (30_001, 37)):
@@ -141,5 +122,5 @@ def files():
 def others():
     header("Work, on one thread", "gmdist", "Baseline", "Ratio")
     with one_thread():
-        for rows in (statistics, distances, regression, modules, files):
+        for rows in (statistics, distances, regression, files):
             rows()

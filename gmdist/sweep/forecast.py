@@ -2,6 +2,8 @@
 
 import math
 import sys
+from collections import Counter
+from collections.abc import Iterable
 
 from dask.utils import format_bytes, format_time
 
@@ -80,8 +82,26 @@ def kernel_line(plan: Plan) -> str:
     )
 
 
+def sampler_lines(ways: Iterable[str]) -> list[str]:
+    """From each cell's `sampled_by`."""
+    counts = Counter(filter(None, ways))
+    if len(counts) == 1:
+        return [f"sampled by: {way}" for way in counts]
+    return [f"sampled by: {way} ({count:,} of {counts.total():,} cells)" for way, count in counts.most_common(5)]
+
+
 def announcement(plan: Plan, cores: int) -> str:
-    return "\n".join(filter(None, [kernel_line(plan), time_line(plan, cores), gpu_line(plan)]))
+    return "\n".join(
+        filter(
+            None,
+            [
+                *sampler_lines(each.sampled_by for each in plan.needs.values()),
+                kernel_line(plan),
+                time_line(plan, cores),
+                gpu_line(plan),
+            ],
+        )
+    )
 
 
 def shard_announcement(plan: Plan, threads: int, shard: tuple[int, int]) -> str:

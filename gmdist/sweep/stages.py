@@ -169,6 +169,10 @@ def _dataset(plan: Plan, results: list[CellResult], spans: dict[int, list[Span]]
     stats = plan.request.experiment.assemble(results, geometry.coordinates())
     for name in geometry.axes:
         stats[name].attrs["long_name"] = name
+    if any(each.sampled_by for each in plan.needs.values()):
+        ways = [plan.needs[cell].sampled_by if cell in plan.needs else "" for cell in range(len(results))]
+        attributes = {"long_name": "whether the modules were drawn in batches, or why not"}
+        stats["sampled_by"] = tuple(geometry.axes), np.array(ways, object).reshape(geometry.shape), attributes
     # If the deepest or widest cell has no statistics, they would not line up with the draws.
     for dim, values in own_coordinates(plan.layout).items():
         if stats.sizes.get(dim, len(values)) < len(values):

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from gmdist.sweep.forecast import sampler_lines
 from gmdist.sweep.spec.grid import describe
 from gmdist.sweep.store.chunks import Chunks
 from gmdist.sweep.store.inventory import take_inventory
@@ -30,6 +31,8 @@ class Status:
     notes: dict[str, tuple[int, str]]
     #: For each costly kernel: what it is, and how many of its tiles are there and are wanted.
     kernels: list[tuple[str, int, int]]
+    #: For each cell of a sweep of modules.
+    sampled_by: tuple[str, ...] = ()
 
     def lines(self) -> list[str]:
         geometry, counts = self.layout.geometry, self.layout.n_samples
@@ -42,6 +45,7 @@ class Status:
             f"chunks: {total - self.missing.sum():,} of {total:,} present",
             *(f"kernel: {there:,} of {wanted:,} tiles present, for {what}" for what, there, wanted in self.kernels),
             *map(_drawn_by, self.origins),
+            *sampler_lines(self.sampled_by),
             f"statistics: {self.statistics}",
         ]
         for cell in np.flatnonzero(self.missing)[:_EXAMPLES]:
@@ -118,6 +122,6 @@ def status(location: str) -> Status:
         for note, count in Counter(notes).items()
         if note
     }
-    return Status(
-        layout, missing, drawn_by, _CURRENT if (counted == layout.n_samples).all() else "out of date", reasons, kernels
-    )
+    state = _CURRENT if (counted == layout.n_samples).all() else "out of date"
+    ways = tuple(stats["sampled_by"].values.ravel()) if "sampled_by" in stats else ()
+    return Status(layout, missing, drawn_by, state, reasons, kernels, ways)

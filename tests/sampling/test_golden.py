@@ -55,8 +55,8 @@ def mlp():
 
 
 def first_and_last(name):
-    if name == "module":
-        draws = gmdist.sample_module(mlp, 81, inputs=TWO, seed=7)
+    if name.startswith("module"):
+        draws = gmdist.sample_module(mlp, 81, inputs=TWO, seed=7, batches=name != "module")
     else:
         fields, inputs, count = CASES[name]
         draws = gmdist.sample(Network(**fields), count, inputs=inputs, seed=7)

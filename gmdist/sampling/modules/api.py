@@ -1,6 +1,7 @@
 """`sample_module`: draws of a user's module, as a Dataset."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from gmdist.sampling.modules.inputs import as_module_inputs
 from gmdist.sampling.modules.observe import Watch
 from gmdist.sampling.modules.record import checked_record
 from gmdist.sampling.modules.repeats import refuse_repeats, stretch_digests
-from gmdist.sampling.modules.sampler import ENOUGH_TO_TELL, ModuleEnsemble, is_constant
+from gmdist.sampling.modules.sampler import ENOUGH_TO_TELL, TURNED_OFF, ModuleEnsemble, is_constant
 
 
 def dims_of(name: str, ndim: int) -> tuple[str, ...]:
@@ -29,6 +30,7 @@ def sample_module(
     seed: int = 0,
     record: Sequence[str] = (),
     device: object = "cpu",
+    batches: bool = True,
 ) -> xr.Dataset:
     """Build `n` modules, and evaluate each on `inputs`, in the mode that `factory` leaves it in.
 
@@ -48,6 +50,9 @@ def sample_module(
         The names of submodules whose outputs are kept too.
     device : str, default "cpu"
         Where the modules run: "cpu", "cuda" or "auto".
+    batches : bool, default True
+        Replay one module's operations for many at once, where that is exact in law and saves time. Otherwise, and
+        with False, `factory` builds each one. The attribute `sampled_by` says which ran, and why.
 
     Returns
     -------
@@ -70,6 +75,7 @@ def sample_module(
     ensemble = ModuleEnsemble(
         factory, as_module_inputs(inputs), whole_number("seed", seed, 0, MAX_SEED), Watch(checked_record(record))
     )
+    ensemble = ensemble if batches else replace(ensemble, loop_because=TURNED_OFF)
     values = ensemble.draw(range(whole_number("n", n, 1, MAX_SAMPLES)), resolve_device(device))
     if n >= ENOUGH_TO_TELL and all(map(is_constant, values.values())) and values["output"].any():
         raise GmdistError(f"factory: all {n:,} draws are the same; nothing random reaches the output, so set no seed")
@@ -80,6 +86,7 @@ def sample_module(
             for name, array in values.items()
         },
         {"input": np.arange(ensemble.inputs.rows)},
+        {"sampled_by": str(ensemble.method)},
     )
 
 

@@ -71,6 +71,8 @@ class Needs:
     gpu_block: int = 1
     #: Its cost is no part of the times above.
     kernel: CostlyKernel | None = None
+    #: For a user's module: "batches", or "loop, since …".
+    sampled_by: str = ""
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:

@@ -1,11 +1,12 @@
 """A sweep over a user's own torch module. The grid's axes are its factory's keyword arguments."""
 
+import copy
 import inspect
 import json
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -24,7 +25,7 @@ from gmdist.sampling.modules.inputs import as_module_inputs
 from gmdist.sampling.modules.observe import Watch
 from gmdist.sampling.modules.record import checked_record
 from gmdist.sampling.modules.repeats import refuse_repeats, stretch_digests
-from gmdist.sampling.modules.sampler import BLOCK, ModuleEnsemble
+from gmdist.sampling.modules.sampler import TURNED_OFF, ModuleEnsemble
 from gmdist.stats.reduction import Statistic
 from gmdist.summary.passes import check_columns, module_extents, module_statistics
 from gmdist.summary.result import CellResult
@@ -49,7 +50,8 @@ class ModuleCell:
         """From a trial, which also finds a factory that fails before anything is written."""
         first = self._tried(1)["output"].ravel()
         start, trial = time.perf_counter(), self._tried(2)
-        seconds = (time.perf_counter() - start) / 2
+        method = self.ensemble.method
+        seconds = (time.perf_counter() - start) / max(method.block if method.replay else 0, 2)
         shapes = {name: np.atleast_3d(array).shape[1:] for name, array in trial.items()}
         check_columns(shapes["output"])
         for name, shape in shapes.items():
@@ -64,8 +66,11 @@ class ModuleCell:
         repeats = np.array_equal(first, outputs[: len(first)]) and np.isfinite(outputs).all()
         name = f"model: with {dict(sorted(self.ensemble.arguments.items()))}, it"
         witnesses = {name: outputs[:: len(outputs) // 16 + 1].tolist()} if repeats else {}
+        if not self.ensemble.loop_because:  # so that no worker, and no later run, draws a cell in the other way
+            witnesses[_choice_at(self.ensemble.arguments)] = [float(method.replay is not None)]
         inputs, *units = shapes["output"]
-        return Needs(arrays, seconds, BLOCK, 0, math.prod(units) * result_bytes(inputs), witnesses)
+        working, results = method.replay.working_bytes if method.replay else 0, math.prod(units) * result_bytes(inputs)
+        return Needs(arrays, seconds, method.block, working, results, witnesses, sampled_by=str(method))
 
     def _tried(self, count: int) -> dict[str, np.ndarray]:
         try:
@@ -117,7 +122,9 @@ class ModuleExperiment:
         self._fixed = {name: _plain_argument(name, value) for name, value in spec.model_arguments.items()}
         self.axes = distinct(checked_axes(spec.grid))
         self.network_table: dict[str, Any] = {}
-        self.reserved = frozenset([*ALL_NAMES, "output", *self._record, *(f"{name}_unit" for name in self._record)])
+        self.reserved = frozenset(
+            [*ALL_NAMES, "sampled_by", "output", *self._record, *(f"{name}_unit" for name in self._record)]
+        )
         try:
             inspect.signature(self._factory()).bind(**self._fixed, **self.axes)
         except TypeError as error:
@@ -130,26 +137,39 @@ class ModuleExperiment:
             "model_arguments": self._fixed,
             "record": sorted(self._record),
             "inputs": self._inputs.summary(),
+            "batches": spec.batches,
         }
         self.description = self.identity
+        self._loop_because = "" if spec.batches else TURNED_OFF
 
     def _factory(self) -> Callable[..., Any]:
         """By name each time, so that a worker imports it for itself."""
         return resolve("model", self._model) if isinstance(self._model, str) else self._model
 
     def continuing(self, old: Layout) -> Self:
-        return self
+        """A store that the loop began goes on with it. Those of earlier releases do not say so."""
+        if old.identity.get("batches") or self.identity["batches"] is old.identity.get("batches"):
+            return self
+        other = copy.copy(self)
+        other._loop_because = "the store was begun with it"
+        kept = {"batches": False} if "batches" in old.identity else {}
+        other.identity = {key: value for key, value in self.identity.items() if key != "batches"} | kept
+        other.description = self.description | {"batches": False}
+        return other
 
     def cell(self, point: Point) -> ModuleCell:
-        return ModuleCell(
-            ModuleEnsemble(self._factory(), self._inputs, self._seed, Watch(self._record), self._fixed | point)
-        )
+        ensemble = ModuleEnsemble(self._factory(), self._inputs, self._seed, Watch(self._record), self._fixed | point)
+        return ModuleCell(replace(ensemble, loop_because=self._loop_because))
 
     def cell_identity(self, point: Point, network_table: Mapping[str, Any] | None = None) -> dict[str, Any]:
         return {"grid": point}
 
     def assemble(self, results: Sequence[CellResult], coords: dict[str, Any]) -> xr.Dataset:
         return assemble(results, coords)
+
+
+def _choice_at(arguments: Mapping[str, Any]) -> str:
+    return f"model: with {dict(sorted(arguments.items()))}, the choice between batches and the loop"
 
 
 def _plain_argument(name: str, value: Any) -> Any:

@@ -108,7 +108,7 @@ class PhaseExperiment:
     def __init__(self, spec: Spec, table: MeanField) -> None:
         kind = "a phase diagram"
         spec.refuse(kind, "seed", "inputs", "by_layer", "keep", "precision", "joint", "inference")
-        spec.refuse(kind, "model", "model_arguments", "record")
+        spec.refuse(kind, "model", "model_arguments", "record", "batches")
         if spec.samples != 1:
             spec.refuse(kind, "samples")
         template = NetworkTemplate(spec.network, checked_axes(spec.grid))

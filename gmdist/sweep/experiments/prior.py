@@ -92,7 +92,7 @@ class PriorExperiment:
     reserved = frozenset([*ALL_NAMES, *OBSERVABLES])
 
     def __init__(self, spec: Spec, folder: Path) -> None:
-        spec.refuse("a sweep with no `model`", "model_arguments", "record")
+        spec.refuse("a sweep with no `model`", "model_arguments", "record", "batches")
         whole_number("samples", spec.samples, MIN_SAMPLES, MAX_SAMPLES)
         self._template = NetworkTemplate(spec.network, checked_axes(spec.grid))
         self._inputs, self._seed, self._by_layer = _inputs_of(spec, folder), spec.seed, spec.by_layer

@@ -82,6 +82,7 @@ class Spec(_Table):
     inference: Inference | None = None
     mean_field: MeanField | None = None
     model: Any = None
+    batches: bool = True
     model_arguments: dict[str, Any] = Field(default_factory=dict)
     record: list[str] = Field(default_factory=list)
 

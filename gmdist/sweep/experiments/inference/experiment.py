@@ -57,7 +57,9 @@ class InferenceExperiment:
     reserved = frozenset([*results_of.LONG_NAMES, *results_of.DIMENSIONS, "selected", "n_samples", "note"]) - {"noise"}
 
     def __init__(self, spec: Spec, table: Inference, code: Snapshot) -> None:
-        spec.refuse("an inference sweep", "inputs", "by_layer", "keep", "joint", "model", "model_arguments", "record")
+        spec.refuse(
+            "an inference sweep", "inputs", "by_layer", "keep", "joint", "model", "model_arguments", "record", "batches"
+        )
         self.code, folder, name = code, code.folder, table.data.lower()
         self.network_table, axes = table_and_axes(spec.network, spec.grid, _OWN_AXES)
         self.axes = _with_own_axes_checked(axes, table)
