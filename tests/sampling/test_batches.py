@@ -12,7 +12,7 @@ from torch.nn import init
 from torch.nn.utils import parametrizations, parametrize, prune
 
 from benchmarks import module_zoo as zoo
-from gmdist.sampling.modules.batches import replay
+from gmdist.sampling.modules.batches import replay, rules
 from gmdist.sampling.modules.batches.rules import one_by_one
 from gmdist.sampling.modules.inputs import as_module_inputs
 from gmdist.sampling.modules.observe import Watch
@@ -241,6 +241,7 @@ def test_batched_operations_give_what_torch_does_for_each_module(name, loss, mon
     factory, inputs = OPERATIONS[name]
     if loss:  # in float32, rounding would take a unit across ReLU's kink
         factory = lambda: OPERATIONS[name][0]().double()  # noqa: E731
+    monkeypatch.setattr(replay, "agree", lambda *_: True)  # or a wrong way would only be slow
     quick = batched(factory, inputs, watch).draw(range(16))
     monkeypatch.setattr(replay, "ways_to_run", lambda step: [one_by_one])
     monkeypatch.setattr(replay, "simplified", lambda tape: tape)
@@ -256,6 +257,20 @@ def test_a_draw_depends_on_its_index_and_the_seed(factory):
         np.testing.assert_array_equal(batched(factory).draw(part)["output"], whole[part])
     other = batched(factory, seed=2**32).draw(range(1300))["output"]
     assert len(np.unique(np.r_[whole, other], axis=0)) == 2600
+
+
+def test_a_way_that_gives_other_values_is_not_used(monkeypatch):
+    right = batched(two_layers).draw(range(9))["output"]
+    monkeypatch.setitem(rules._RULES, torch.ops.aten.addmm.default, lambda call: rules._multiply_and_add(call).flip(0))
+    np.testing.assert_allclose(batched(two_layers).draw(range(9))["output"], right, atol=1e-6)
+
+
+def test_a_chaotic_network_is_drawn_in_batches():
+    def factory():
+        layers = [each for _ in range(100) for each in (nn.Linear(16, 16), nn.Tanh())]
+        return nn.Sequential(*layers).apply(lambda m: isinstance(m, nn.Linear) and init.normal_(m.weight, std=2))
+
+    assert batched(factory, zoo.numbers(2, 16)).draw(range(50))["output"].std() > 0.8
 
 
 def test_recording_changes_no_draw():

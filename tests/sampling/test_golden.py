@@ -69,7 +69,7 @@ def assert_golden(name, found):
     np.testing.assert_allclose(found, golden, rtol=0, atol=1e-4 * abs(golden).max())
 
 
-@pytest.mark.parametrize("name", [*CASES, "module"])
+@pytest.mark.parametrize("name", [*CASES, "module", "modules in batches"])
 def test_a_seed_keeps_its_draws(name):
     assert_golden(name, first_and_last(name))
 

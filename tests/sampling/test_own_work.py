@@ -127,18 +127,22 @@ class Slope(nn.Linear):
         self.weight.mul_(2)  # which autograd would forbid
 
     def forward(self, x):
+        if self.how == "torch":
+            return super().forward(x)
         if self.how == "jacobian":
             return torch.autograd.functional.jacobian(super().forward, x).reshape(1, 1)
         if self.how == "grad":
             return torch.autograd.grad(super().forward(x.requires_grad_()).sum(), x)[0]
-        return torch.from_numpy(self.weight.detach().numpy() if self.how == "weight" else (self.weight * 1).numpy())
+        return torch.from_numpy((self.weight * 1).numpy())
 
 
 @pytest.mark.parametrize("how", ["jacobian", "grad", "numpy"])
 def test_a_forward_pass_may_use_autograd_or_not(how):
     with torch.inference_mode():
         found = gmdist.sample_module(lambda: Slope(how), 100, inputs=torch.ones(1, 1))
-    xr.testing.assert_equal(found, gmdist.sample_module(lambda: Slope("weight"), 100, inputs=[[1.0]]))
+    assert (found.sampled_by == "batches") == (how != "numpy")
+    plain = gmdist.sample_module(lambda: Slope("torch"), 100, inputs=[[1.0]], batches=how != "numpy")
+    xr.testing.assert_equal(found, plain)
     assert found.output.std() > 1
 
 

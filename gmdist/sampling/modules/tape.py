@@ -96,6 +96,18 @@ def _same(one: Any, other: Any) -> bool:
     return type(one) is type(other) and bool(one == other or (one != one and other != other))
 
 
+def agree(expected: Tensor, found: Tensor, share: float) -> bool:
+    """To within this share of the largest value."""
+    if expected.shape != found.shape or not (expected.is_floating_point() or expected.is_complex()):
+        return _same(expected, found.to(expected.dtype))
+    size = float(expected.abs().nan_to_num_(0, 0).max()) if expected.numel() else 0.0
+    tolerance = max(share, 4 * torch.finfo(expected.dtype).eps) * size
+    found = found.to(expected.dtype)
+    if not size or not float((expected - found).abs_().max()) <= tolerance:  # rare, so it may be slow
+        return torch.allclose(expected, found, 0, tolerance, equal_nan=True)
+    return True
+
+
 def leaves(nested: Any) -> Iterator[Any]:
     """Of an operation's arguments. Torch's own walk of a tree is slower, and would open a `View`."""
     for each in nested.values() if isinstance(nested, dict) else nested:

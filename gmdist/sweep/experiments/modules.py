@@ -67,7 +67,7 @@ class ModuleCell:
         name = f"model: with {dict(sorted(self.ensemble.arguments.items()))}, it"
         witnesses = {name: outputs[:: len(outputs) // 16 + 1].tolist()} if repeats else {}
         if not self.ensemble.loop_because:  # so that no worker, and no later run, draws a cell in the other way
-            witnesses[_choice_at(self.ensemble.arguments)] = [float(method.replay is not None)]
+            witnesses = {_choice_at(self.ensemble.arguments): [float(method.replay is not None)]} | witnesses
         inputs, *units = shapes["output"]
         working, results = method.replay.working_bytes if method.replay else 0, math.prod(units) * result_bytes(inputs)
         return Needs(arrays, seconds, method.block, working, results, witnesses, sampled_by=str(method))

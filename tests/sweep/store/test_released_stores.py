@@ -55,6 +55,15 @@ def test_it_opens_reruns_and_grows(name, release, client):
     assert "samples" in xr.open_datatree(name, engine="zarr").children
 
 
+def test_a_store_of_modules_goes_on_with_the_loop(release):
+    spec = SPECS["model"][0] | {"samples": 2100, "grid": {"width": [3, 4]}}
+    stats = run_here(spec, "model").stats
+    assert set(stats.sampled_by.values) == {"loop, since the store was begun with it"}
+    run_here(spec | {"batches": False}, "afresh")
+    xr.testing.assert_equal(draws_of("model").output[:, 2000:], draws_of("afresh").output[:, 2000:])
+    run_here(spec | {"batches": False}, "model")
+
+
 def test_a_cell_knows_its_network_before_any_migration(release):
     stored = xr.open_zarr("grown").sel(width=2).mmd2_mixture.values
     assert gmdist.summarize(draws_of("grown").sel(width=2)).mmd2_mixture == pytest.approx(stored, rel=1e-6)

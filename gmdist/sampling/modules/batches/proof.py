@@ -13,11 +13,11 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from gmdist.sampling.modules.batches.outside import PYTHONS_GENERATOR, Outside
-from gmdist.sampling.modules.batches.replay import LiteralReplay
+from gmdist.sampling.modules.batches.replay import literal_results
 from gmdist.sampling.modules.batches.schedule import is_worth_replaying
 from gmdist.sampling.modules.batches.simplify import simplified
 from gmdist.sampling.modules.global_generators import key_generators, places_of_other_generators
-from gmdist.sampling.modules.tape import NotReplayable, Tape, View
+from gmdist.sampling.modules.tape import NotReplayable, Tape, View, agree
 from gmdist.sampling.modules.watch import Watcher
 
 Work = Callable[[], Mapping[str, Tensor]]
@@ -52,8 +52,9 @@ def proven_tape(work: Work, *roots: object) -> Tape:
     if not any(isinstance(each, View) for each in first.tape.results.values()):
         raise NotReplayable("nothing random reaches its output")
     key_generators([2], "cpu")
-    replayed = LiteralReplay(first.tape).results()
-    if not (torch.equal(torch.get_rng_state(), end) and all(_agree(plain[name], replayed[name]) for name in plain)):
+    replayed = literal_results(first.tape)
+    ends_alike = torch.equal(torch.get_rng_state(), end)
+    if not (ends_alike and all(agree(plain[name], replayed[name], _ROUNDING) for name in plain)):
         raise NotReplayable("a replay of its operations gave other values than it does")
     return first.tape
 
@@ -72,9 +73,3 @@ def _watched(work: Work, key: int) -> _Watched:
     if after[1] != before[1]:
         raise NotReplayable("it draws from NumPy's generator")
     return _Watched(tape, watcher.changed_outside, after[0] != before[0])
-
-
-def _agree(plain: Tensor, replayed: Tensor) -> bool:
-    plain, replayed = plain.double(), replayed.double()
-    size = float(plain.nan_to_num(0, 0, 0).abs().max()) if plain.numel() else 0.0
-    return plain.shape == replayed.shape and torch.allclose(plain, replayed, 0, _ROUNDING * size, equal_nan=True)

@@ -1,169 +1,130 @@
-"""Running a tape again, with new random numbers, for a block of modules."""
+"""Running a tape again, with new random numbers."""
 
+import copy
 import math
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from gmdist.sampling.modules.batches.draws import Draw, Streams, own_draw
+from gmdist.sampling.modules.batches.draws import Streams, own_draw
 from gmdist.sampling.modules.batches.rules import Call, Rule, one_by_one, ways_to_run
 from gmdist.sampling.modules.batches.schedule import block_size, freed_after, just_in_time, peak_bytes
 from gmdist.sampling.modules.batches.simplify import simplified
+from gmdist.sampling.modules.batches.values import Values
 from gmdist.sampling.modules.global_generators import key_generators
-from gmdist.sampling.modules.tape import Step, Tape, View, fills, mapped, tensors_in
+from gmdist.sampling.modules.tape import Step, Tape, View, agree, mapped, tensors_in
+
+#: What a way to run a step raises if it does not cover that step's shapes or types.
+_NOT_COVERED = (RuntimeError, TypeError, ValueError, IndexError)
 
 
-class _Values:
-    """The random tensors of a block, each with the modules on a first axis.
-
-    A value that is viewed in several ways lies as it did in the watched module, one module after another. Any other
-    stays as its operation left it, which spares a copy.
-    """
-
-    def __init__(self, tape: Tape, count: int, viewed_once: set[int], device: str) -> None:
-        self.count, self._bytes, self._viewed_once, self._device = count, tape.value_bytes, viewed_once, device
-        self._held: dict[int, Tensor] = {}
-
-    def read(self, view: View) -> Tensor:
-        held = self._held[view.value]
-        if view.value in self._viewed_once:
-            return held
-        held = held if held.dtype == view.dtype else held.view(view.dtype)
-        strides = self._elements(view), *view.strides
-        return held.as_strided((self.count, *view.shape), strides, held.storage_offset() + view.offset)
-
-    def make_room(self, view: View) -> Tensor:
-        shape = (self.count, *view.shape) if view.value in self._viewed_once else (self.count * self._elements(view),)
-        self._held[view.value] = torch.empty(shape, dtype=view.dtype, device=self._device)
-        return self.read(view)
-
-    def keep(self, view: View, tensor: Tensor, inputs: list[Tensor]) -> None:
-        """`tensor` is copied unless it is memory of its own, laid out as is needed."""
-        shape = self.count, *view.shape
-        if tensor.shape != shape:
-            raise RuntimeError(f"a batched step gave shape {tuple(tensor.shape)}, not {shape}")
-        address = tensor.untyped_storage().data_ptr()
-        fits = tensor.dtype == view.dtype and fills(shape, tensor.stride(), tensor.numel())
-        fits = fits and all(each.untyped_storage().data_ptr() != address for each in inputs)
-        if fits and view.value in self._viewed_once:
-            self._held[view.value] = tensor
-        elif fits and self._lies_as_watched(view, tensor):
-            self._held[view.value] = tensor.as_strided((tensor.numel(),), (1,))
-        else:
-            self.make_room(view).copy_(tensor)
-
-    def keep_draws(self, view: View, draws: Tensor, is_new: bool) -> None:
-        draws = draws.to(self._device)
-        if is_new and fills(view.shape, view.strides, self._elements(view)):  # then in the order of its memory
-            self.keep(view, draws.as_strided((self.count, *view.shape), (draws.shape[1], *view.strides)), [])
-        else:
-            (self.make_room if is_new else self.read)(view).copy_(draws.view(self.count, *view.shape))
-
-    def free(self, values: list[int]) -> None:
-        for value in values:
-            del self._held[value]
-
-    def _elements(self, view: View) -> int:
-        return self._bytes[view.value] // view.dtype.itemsize
-
-    def _lies_as_watched(self, view: View, tensor: Tensor) -> bool:
-        wanted = zip(tensor.shape, tensor.stride(), (self._elements(view), *view.strides), strict=True)
-        is_whole = tensor.numel() == self.count * self._elements(view)
-        return is_whole and all(size == 1 or found == stride for size, found, stride in wanted)
+def literal_results(tape: Tape) -> dict[str, Tensor]:
+    """Every step as it was watched, on torch's generator. From one state, this and the user's code must agree."""
+    values = Values(tape, 1, set(), "cpu")
+    for step, freed in zip(tape.steps, freed_after(tape.steps, tape), strict=True):
+        _run(one_by_one, _call(step, values), values)
+        values.free(freed)
+    return {name: each[0] for name, each in _results(tape, values).items()}
 
 
-class Replay:
-    """Steps of a tape, in the order given. Subclasses say how each is run."""
+class BatchedReplay:
+    """The caller must have borrowed the global generators."""
 
-    def __init__(self, tape: Tape, steps: list[Step], device: str) -> None:
-        self._tape, self._device, self._freed = tape, device, freed_after(steps, tape)
-        self._steps = steps if device == "cpu" else [_moved(step, device) for step in steps]
-        self._viewed_once: set[int] = set()
+    def __init__(self, tape: Tape) -> None:
+        self._tape = tape = simplified(tape)
+        self._steps, self._device = just_in_time(tape), "cpu"
+        self._freed = freed_after(self._steps, tape)
+        self.block = block_size(self._steps, tape)
+        #: Some ways copy what they read, so there is room for that.
+        self.working_bytes = 3 * self.block * peak_bytes(self._steps, tape)
+        views = {view for step in self._steps for view in (*step.views, *step.written)}
+        views |= {each for each in tape.results.values() if isinstance(each, View)}
+        self._viewed_once = {value for value, ways in Counter(view.value for view in views).items() if ways == 1}
+        self._draws = {number: own_draw(step) for number, step in enumerate(self._steps) if step.stream is not None}
+        #: For each step that gmdist's generator does not make, the way that runs it.
+        self._ways: dict[int, Rule] = {}
+        self._block(0, 0, min(self.block, 2), self._choose_way)
 
-    def _results(self, count: int, draws: Any = None) -> dict[str, Tensor]:
-        """`draws` gives a step's random numbers, or None if torch's operation is to run."""
-        values = _Values(self._tape, count, self._viewed_once, self._device)
-        for step, freed in zip(self._steps, self._freed, strict=True):
-            if draws and (drawn := draws(step)) is not None:
-                values.keep_draws(step.written[0], drawn, step.starts or not step.changed)
-            elif step.operation is torch.ops.aten.clone.default and count > 1:  # straight into its place
+    def on(self, device: str) -> "BatchedReplay":
+        other = copy.copy(self)
+        if device != self._device:
+            other._steps, other._device = [_moved(step, device) for step in self._steps], device
+        return other
+
+    def results(self, key: int, first: int) -> dict[str, Tensor]:
+        """Of the block of modules that starts at `first`."""
+        return self._block(key, first, self.block, lambda number, call, values: _run(self._ways[number], call, values))
+
+    def _block(self, key: int, first: int, count: int, run: Callable[[int, Call, Values], None]) -> dict[str, Tensor]:
+        if None in self._draws.values():
+            key_generators([key, first], self._device)
+        values = Values(self._tape, count, self._viewed_once, self._device)
+        for number, (step, freed) in enumerate(zip(self._steps, self._freed, strict=True)):
+            if step.stream is not None and (draw := self._draws[number]):
+                drawn = draw(Streams(key, first, count, step.stream, math.prod(step.written[0].shape)))
+                values.keep_draws(step.written[0], drawn, is_new=step.starts or not step.changed)
+            elif step.operation is torch.ops.aten.clone.default:  # straight into its place
                 source = step.arguments[0]
                 values.make_room(step.written[0]).copy_(values.read(source) if isinstance(source, View) else source)
             else:
-                if step.starts:
-                    values.make_room(step.arguments[0])
-                self._run(Call(step, count, {view: values.read(view) for view in step.views}), values)
+                run(number, _call(step, values), values)
             values.free(freed)
-        return {
-            name: values.read(each) if isinstance(each, View) else each.expand(count, *each.shape)
-            for name, each in self._tape.results.items()
-        }
+        return _results(self._tape, values)
 
-    def _run(self, call: Call, values: _Values) -> None:
-        self._run_by(one_by_one, call, values)
+    def _choose_way(self, number: int, call: Call, values: Values) -> None:
+        """The quickest that gives what torch does for each module alone.
 
-    @staticmethod
-    def _run_by(rule: Rule, call: Call, values: _Values) -> None:
-        inputs = [*call.tensors.values(), *call.step.constants]
-        for view, tensor in zip(call.step.made, tensors_in(rule(call)), strict=True):
-            if view is not None:
-                values.keep(view, tensor, inputs)
-                inputs.append(tensor)
-
-
-class LiteralReplay(Replay):
-    """Every step as it was watched, on torch's generator. From one state, it and the user's code must agree."""
-
-    def __init__(self, tape: Tape) -> None:
-        super().__init__(tape, tape.steps, "cpu")
-
-    def results(self) -> dict[str, Tensor]:
-        return {name: each[0] for name, each in self._results(1).items()}
+        Steps are compared one at a time, since a deep network amplifies rounding.
+        """
+        ways = ways_to_run(call.step)
+        if len(ways) > 1:
+            alone = _with_own_copies(call)
+            expected = _written(alone, one_by_one(alone))
+            ways = [next(filter(partial(_gives, expected, call), ways[:-1]), one_by_one)]
+        self._ways[number] = ways[0]
+        _run(self._ways[number], call, values)
 
 
-class BatchedReplay(Replay):
-    def __init__(self, tape: Tape, device: str = "cpu") -> None:
-        tape = simplified(tape)
-        steps = just_in_time(tape)
-        super().__init__(tape, steps, device)
-        views = {view for step in steps for view in (*step.views, *step.written)}
-        views |= {each for each in tape.results.values() if isinstance(each, View)}
-        self._viewed_once = {value for value, ways in Counter(view.value for view in views).items() if ways == 1}
-        self.block = block_size(steps, tape)
-        #: Rules copy some of what they read, so there is room for that.
-        self.working_bytes = 3 * self.block * peak_bytes(steps, tape)
-        self._draws: dict[Step, Draw | None] = {each: own_draw(each) for each in self._steps if each.stream is not None}
-        self._ways = {step: ways_to_run(step) for step in self._steps if not self._draws.get(step)}
+def _call(step: Step, values: Values) -> Call:
+    if step.starts:
+        values.make_room(step.arguments[0])
+    return Call(step, values.count, {view: values.read(view) for view in step.views})
 
-    def on(self, device: str) -> "BatchedReplay":
-        return self if device == self._device else BatchedReplay(self._tape, device)
 
-    def results(self, key: int, first: int) -> dict[str, Tensor]:
-        """Of the block of modules that starts at `first`. The caller must have borrowed the global generators."""
-        if None in self._draws.values():
-            key_generators([key, first], self._device)
+def _run(way: Rule, call: Call, values: Values) -> None:
+    taken = [*call.tensors.values(), *call.step.constants]
+    for view, tensor in zip(call.step.made, tensors_in(way(call)), strict=True):
+        if view is not None:
+            values.keep(view, tensor, taken)
+            taken.append(tensor)
 
-        def draws(step: Step) -> Tensor | None:
-            if (draw := self._draws.get(step)) is None or step.stream is None:
-                return None
-            return draw(Streams(key, first, self.block, step.stream, math.prod(step.written[0].shape)))
 
-        return self._results(self.block, draws)
+def _results(tape: Tape, values: Values) -> dict[str, Tensor]:
+    return {
+        name: values.read(each) if isinstance(each, View) else each.expand(values.count, *each.shape)
+        for name, each in tape.results.items()
+    }
 
-    def _run(self, call: Call, values: _Values) -> None:
-        """A way that does not cover a step fails on its shapes and types, and so in every block."""
-        ways = self._ways[call.step]
-        while len(ways) > 1:
-            try:
-                return self._run_by(ways[0], call, values)
-            except (RuntimeError, TypeError, ValueError, IndexError) as error:
-                if "memory" in str(error) and "format" not in str(error):  # it ran out, which another block may not
-                    raise
-                del ways[0]
-        return self._run_by(ways[0], call, values)
+
+def _with_own_copies(call: Call) -> Call:
+    return replace(call, tensors=call.tensors | {view: call.tensors[view].clone() for view in call.step.changed})
+
+
+def _written(call: Call, returned: object) -> list[Tensor]:
+    made = [tensor for view, tensor in zip(call.step.made, tensors_in(returned), strict=True) if view is not None]
+    return [*made, *(call.tensors[view] for view in call.step.changed)]
+
+
+def _gives(expected: list[Tensor], call: Call, way: Rule) -> bool:
+    call = _with_own_copies(call)
+    try:
+        return all(agree(*pair, 1e-3) for pair in zip(expected, _written(call, way(call)), strict=True))
+    except _NOT_COVERED:
+        return False
 
 
 def _moved(step: Step, device: str) -> Step:

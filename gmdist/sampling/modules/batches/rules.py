@@ -1,6 +1,6 @@
 """How one operation runs for many modules. Each way returns what the operation does, with the modules on a first axis.
 
-`one_by_one` is always right, and the tests hold the others to it.
+`one_by_one` is always right, and any other is tried against it before it is used.
 """
 
 import warnings
@@ -53,16 +53,12 @@ Rule = Callable[[Call], Any]
 
 
 def ways_to_run(step: Step) -> list[Rule]:
-    """The quickest first. A random step has only one, so that no failed try uses up random numbers."""
+    """The quickest first. A random step has only one, since two ways cannot be compared by their values."""
     if step.stream is not None:
         return [_elementwise if step.name in _ELEMENTWISE_DRAWS else one_by_one]
     if step.name in _ELEMENTWISE or torch.Tag.pointwise in step.operation.tags:
         return [_elementwise, _by_vmap, one_by_one]
-    if step.name == "native_batch_norm":
-        return [_batch_norm, one_by_one]
-    # If vmap failed halfway through a change in place, the next way would make it twice.
-    others: list[Rule] = [one_by_one] if len(step.changed) > 1 else [_by_vmap, one_by_one]
-    return [_RULES[step.operation], *others] if step.operation in _RULES else others
+    return [*([_RULES[step.operation]] if step.operation in _RULES else []), _by_vmap, one_by_one]
 
 
 def one_by_one(call: Call) -> list[Tensor | None]:
@@ -185,6 +181,7 @@ _RULES: dict[Any, Rule] = {
     aten.addmm.default: _multiply_and_add,
     aten.baddbmm.default: _multiply_and_add,
     aten.convolution.default: _convolution,
+    aten.native_batch_norm.default: _batch_norm,
     aten.native_layer_norm.default: _layer_norm,
     aten.native_group_norm.default: _group_norm,
 }
