@@ -177,6 +177,7 @@ STRUCTURES = {
 }
 
 
+@pytest.mark.cluster
 @pytest.mark.parametrize("name", STRUCTURES)
 def test_structures(name):
     assert_same_law(STRUCTURES[name], count=200)
@@ -233,7 +234,7 @@ OPERATIONS = {name: case for name, case in zoo.ZOO.items() if name != "GPT-2"} |
 }
 
 
-@pytest.mark.parametrize("loss", [None, lambda output: output.square().mean()], ids=["forward", "gradients"])
+@pytest.mark.parametrize("loss", [None, pytest.param(lambda y: y.square().mean(), marks=pytest.mark.cluster)])
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_batched_operations_give_what_torch_does_for_each_module(name, loss, monkeypatch):
     monkeypatch.setattr(replay, "block_size", lambda *_: 16)

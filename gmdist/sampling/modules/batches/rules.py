@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gmdist.sampling.modules.tape import Step, View, leaves, mapped, tensors_in
+from gmdist.sampling.modules.tape import Step, View, fills, leaves, mapped, tensors_in
 
 aten = torch.ops.aten
 #: They treat each element alone, but lack torch's tag for that.
@@ -35,6 +35,15 @@ class Call:
     def arguments(self, function: Callable[[View], Any]) -> tuple[Any, Any]:
         both = self.step.arguments, self.step.keywords
         return mapped(lambda each: function(each) if isinstance(each, View) else each, both)  # type: ignore[no-any-return]
+
+    def of_one(self, view: View, module: int) -> Tensor:
+        """In the layout that was watched, on which some of torch's kernels insist."""
+        tensor = self.tensors[view][module]
+        if tensor.stride() == view.strides or view in self.step.changed:
+            return tensor
+        if not fills(view.shape, view.strides, tensor.numel()):
+            return tensor
+        return tensor.new_empty_strided(view.shape, view.strides).copy_(tensor)
 
     def stacked(self, argument: View | Tensor) -> Tensor:
         """With the modules' axis, which has length 1 for a constant."""
@@ -64,7 +73,7 @@ def ways_to_run(step: Step) -> list[Rule]:
 def one_by_one(call: Call) -> list[Tensor | None]:
     returned = []
     for module in range(call.count):
-        arguments, keywords = call.arguments(lambda view: call.tensors[view][module])  # noqa: B023
+        arguments, keywords = call.arguments(lambda view: call.of_one(view, module))  # noqa: B023
         returned.append(tensors_in(call.step.operation(*arguments, **keywords)))
     stack = torch.stack if call.count > 1 else lambda each: each[0][None]
     return [stack(each) if made else each[0] for made, *each in zip(call.step.made, *returned, strict=True)]
