@@ -14,7 +14,7 @@ from gmdist.presets import presets
 from gmdist.sampling.ensemble import MAX_SAMPLES, MAX_SEED, checked_keep
 
 #: The keys that mean something only beside `model`.
-OF_A_MODEL = ("model_arguments", "record", "output", "loss")
+OF_A_MODEL = ("model_arguments", "record", "output", "loss", "batches")
 
 
 def _count(field: str, least: int = 1, most: int = MAX_SAMPLES) -> BeforeValidator:
@@ -85,6 +85,7 @@ class Spec(_Table):
     inference: Inference | None = None
     mean_field: MeanField | None = None
     model: Any = None
+    batches: bool = True
     model_arguments: dict[str, Any] = Field(default_factory=dict)
     record: list[str] = Field(default_factory=list)
     output: Any = None
