@@ -149,6 +149,14 @@ def test_the_gradient_passes_through_whatever_a_layer_returns(wrap):
     np.testing.assert_allclose(draws.layer_moments.sel(layer_moment="gradient_rms"), np.ones((3, 3)))
 
 
+def test_the_gradient_is_of_the_tensor_that_the_model_uses():
+    def factory():
+        return nn.Sequential(Wraps(lambda y: (y, (2 * y, 3 * y))))
+
+    draws = gmdist.sample_module(factory, 3, inputs=X, record=["*"], output=lambda out: 5 * out[1][1], loss="sum")
+    np.testing.assert_allclose(draws.layer_moments.sel(layer_moment="gradient_rms", submodule="0"), 5)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 _TITLES = {
     "layer_rms": "RMS",
     "layer_gradient_rms": "RMS of the gradient",
-    "layer_dead_share": "Share of units that are dead",
+    "layer_dead_share": "Dead share",
     "layer_mean": "Mean",
     "layer_excess_kurtosis": "Excess kurtosis",
 }

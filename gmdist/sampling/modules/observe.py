@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from gmdist.errors import GmdistError
 from gmdist.sampling.modules.inputs import ModuleInputs
 from gmdist.sampling.modules.layer_table import GRADIENT, MOMENTS
 from gmdist.sampling.modules.losses import Loss
-from gmdist.sampling.modules.outputs import OutputChoice, chosen_output, main_tensor, with_replaced
+from gmdist.sampling.modules.outputs import OutputChoice, chosen_output, main_tensor, tensors_in, with_replaced
 from gmdist.sampling.modules.pooling import pooled_moments, root_mean_square
 from gmdist.sampling.modules.record import recorded_submodules
 
@@ -70,7 +71,7 @@ class _Pass:
     def __init__(self, watch: Watch, inputs: ModuleInputs, zero: Tensor | None) -> None:
         self._watch, self._inputs, self._zero, self._rows = watch, inputs, zero, inputs.rows
         self._kept: dict[str, Tensor] = {}
-        self._taps: dict[str, Tensor] = {}
+        self._taps: dict[str, list[Tensor]] = {}
         self._calls: Counter[str] = Counter()
 
     def run(self, module: nn.Module, state: Mapping[str, Tensor] | None) -> dict[str, Tensor]:
@@ -113,13 +114,19 @@ class _Pass:
             self._kept[name + MOMENTS] = pooled_moments(value.detach())
         else:
             return None
-        return None if self._zero is None else with_replaced(returned, value, self._tapped(name, value))
+        if self._zero is None:
+            return None
+        # The model may use only another of the tensors, such as an LSTM's last state. The gradient is then that one's.
+        for each in {id(tensor): tensor for tensor in (value, *tensors_in(returned))}.values():
+            returned = with_replaced(returned, each, self._tapped(name, each))
+        return returned
 
     def _tapped(self, name: str, value: Tensor) -> Tensor:
-        if self._zero is None or not value.is_floating_point():
+        if self._zero is None or not value.is_floating_point() or not value.numel():
             return value
-        self._taps[name] = self._zero.to(value).expand(value.shape)
-        return value + self._taps[name]
+        tap = self._zero.to(value).expand(value.shape)
+        self._taps.setdefault(name, []).append(tap)
+        return value + tap
 
     def _by_input(self, name: str, value: Any) -> Tensor:
         rows = self._rows
@@ -133,11 +140,12 @@ class _Pass:
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             found = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
             raise GmdistError(f"loss: must give a tensor of one number; got {found}")
-        taps = list(self._taps.values())
+        taps = [tap for own in self._taps.values() for tap in own]
         if "output" not in self._taps or not loss.requires_grad:
             raise GmdistError("loss: must depend on the output in a way that autograd can follow")
-        gradients = torch.autograd.grad(loss.sum(), taps, allow_unused=True)
-        return {
-            name + GRADIENT: root_mean_square((tap if gradient is None else gradient).detach())
-            for (name, tap), gradient in zip(self._taps.items(), gradients, strict=True)
-        }
+        gradients = iter(torch.autograd.grad(loss.sum(), taps, allow_unused=True))
+        sizes = {}
+        for name, own in self._taps.items():
+            used = [each for each in islice(gradients, len(own)) if each is not None]
+            sizes[name + GRADIENT] = root_mean_square((used or own)[0].detach())  # a tap itself is zeros
+        return sizes

@@ -34,8 +34,15 @@ def main_tensor(value: Any) -> Any:
     return next((tensors[key] for key in _USUAL_KEYS if key in tensors), value)
 
 
+def tensors_in(value: Any) -> list[Tensor]:
+    """Those of what a module returned that `with_replaced` can replace."""
+    if isinstance(value, tuple | list):
+        return [tensor for each in value for tensor in tensors_in(each)]
+    return [each for each in (value, *_fields(value).values()) if isinstance(each, Tensor)]
+
+
 def with_replaced(value: Any, old: Tensor, new: Tensor) -> Any:
-    """What a module returned, with another tensor in place of its `main_tensor`."""
+    """What a module returned, with a new tensor in place of an old one."""
     if value is old:
         return new
     if isinstance(value, tuple | list):
