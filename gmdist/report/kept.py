@@ -52,7 +52,7 @@ def kept_plots(stats: xr.Dataset) -> Iterator[Plot]:
 
 
 def _fluctuations_plot(stats: xr.Dataset, axes: list[str], names: list[str]) -> Plot:
-    depth = table_in(stats.attrs, "spec")["network"].get("depth")
+    depth = table_in(stats.attrs, "spec").get("network", {}).get("depth")
     axis = depth if depth in axes else axes[0]
     lines = curves(only(stats, *names), axis)
     ratios = [[_depth_over_width(curve.isel({axis: i})) for i in range(curve.sizes[axis])] for _, curve in lines]
@@ -65,8 +65,10 @@ def _fluctuations_plot(stats: xr.Dataset, axes: list[str], names: list[str]) -> 
 
 
 def _depth_over_width(cell: xr.Dataset) -> float:
-    """NaN for a network of `layers`, which has no one width."""
+    """NaN for a module or a network of `layers`, which has no one width."""
     spec = table_in(cell.attrs, "spec")
+    if "model" in spec:
+        return math.nan
     fields = fields_at(spec["network"], {axis: cell[axis].item() for axis in spec["grid"]})
     if "widths" in fields:
         return float(np.sum(1 / np.array(fields["widths"], float)))

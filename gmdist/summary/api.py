@@ -60,7 +60,7 @@ def summarize(
         finite_number("joint_noise", joint_noise, allow_zero=True),
     )
     if ensemble is None:
-        result = summary_of_module(draws["output"], recorded or xr.Dataset())
+        result = summary_of_module(draws, recorded or xr.Dataset())
     else:
         count, shapes = draws.sizes["sample"], {str(name): array.shape[1:] for name, array in draws.items()}
         check_columns(shapes["output"])

@@ -124,7 +124,8 @@ class AtPairs:
         for suffix in ("", SE):
             variables[suffix] = np.where(times_over > 1, variables[suffix], np.nan)
         value, se = variables[""], variables[SE]
-        may_be_silenced = (se == 0) & self._subject.architecture.can_tie & (declaration.verdict is not None)
+        can_tie = self._subject.ensemble is not None and self._subject.architecture.can_tie
+        may_be_silenced = (se == 0) & can_tie & (declaration.verdict is not None)
         variables[RELIABLE] &= least_of_the_two(of_diagonal[RELIABLE]) & np.isfinite(se) & ~may_be_silenced
         variables[RESOLVED] = np.abs(value) > RESOLVED_AT * se
         if of_diagonal[EXACT] is not None:

@@ -64,7 +64,8 @@ def unpack(draws: xr.Dataset | xr.DataTree) -> Unpacked:
         except UnknownNetwork as error:
             why_unknown = str(error).removeprefix("draws: ")
     recorded = None if ensemble else recorded_in(draws)
-    draws = draws[list(kept_sizes(ensemble) if ensemble else ["output"])]
+    has_ntk = "ntk" in draws and {"sample", "input", "input2"} == set(draws["ntk"].dims)
+    draws = draws[list(kept_sizes(ensemble) if ensemble else ["output", *["ntk"] * has_ntk])]
     draws = draws.transpose("sample", "input", *(["input2"] if "input2" in draws.dims else []), ...)
     if ensemble and "gmdist_format" in draws.attrs:
         draws = _without_spare_units(draws, ensemble.architecture.outputs)

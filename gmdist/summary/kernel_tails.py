@@ -12,7 +12,7 @@ from gmdist.summary.tails import Tail, kurtosis_from_variances
 
 if TYPE_CHECKING:
     from gmdist.summary.site import Site
-    from gmdist.theory.tails import Trust, Verdicts
+    from gmdist.theory.tails import Trust
 
 _LOG_NTK = Logarithm(PER_INPUT, "ntk")
 #: What the NTK's verdict needs.
@@ -34,17 +34,24 @@ def _index_of_the_ntk(at: Site) -> float:
     return min([_index_of_a_kernel(at, len(architecture.steps) - 1), *of_weights])
 
 
-def _trust_in_the_ntk(found: Verdicts, at: Site) -> Trust:
-    """Theory follows only the forward pass. The backward pass multiplies one random gain for each layer.
+class _NtkTail(Tail):
+    """Theory follows only the forward pass, and knows nothing of a module. The backward pass is judged apart."""
+
+    def mean_is_seen(self, at: Site) -> bool:
+        return _trust_in_the_backward_pass(at).mean and super().mean_is_seen(at)
+
+    def spread_is_seen(self, at: Site) -> bool:
+        return _trust_in_the_backward_pass(at).spread and super().spread_is_seen(at)
+
+
+def _trust_in_the_backward_pass(at: Site) -> Trust:
+    """It multiplies one random gain for each layer.
 
     That makes it about log-normal, and a sample sees the variance of a logarithm even where it misses the tail.
     """
-    from gmdist.theory.tails import Trust
-
     logs = _LOG_NTK.moments(at)
     spread = math.sqrt(logs.variance().value) if logs is not None and logs.size > 1 else 0.0
-    backward = _of_a_log_normal(round(min(spread, 20), 2), at.count)
-    return Trust(found.readout.mean and backward.mean, found.readout.spread and backward.spread)
+    return _of_a_log_normal(round(min(spread, 20), 2), at.count)
 
 
 @lru_cache(maxsize=1024)
@@ -68,4 +75,4 @@ LAYER_KERNEL = Tail(
     lambda found, at: found.layer_kernels[at.index[1]],
     partial(kurtosis_from_variances, "layer_kernel"),
 )
-NTK = Tail(_index_of_the_ntk, _trust_in_the_ntk, partial(kurtosis_from_variances, "ntk"))
+NTK = _NtkTail(_index_of_the_ntk, lambda found, at: found.readout, partial(kurtosis_from_variances, "ntk"))

@@ -42,7 +42,7 @@ class Logarithm:
     def _source(self, at: Site) -> tuple[str, float]:
         """The observable, and what is added to it. U is the kernel's diagonal less the bias."""
         observable = next(name for name in self.observables if name in at.extents)
-        readout = at.subject.architecture.readout
+        readout = at.subject.architecture.readout if at.subject.ensemble else None
         return observable, readout.bias_variance if readout and observable == "readout_variance" else 0.0
 
     def _centre(self, at: Site) -> float:

@@ -61,8 +61,9 @@ def wide_output_note(inputs: int) -> str:
     return f"the output is wide, so only its first {first_units(inputs)} units are shown; the layer `output` pools all"
 
 
-def summary_of_module(output: xr.DataArray, recorded: xr.Dataset) -> CellResult:
+def summary_of_module(draws: xr.Dataset, recorded: xr.Dataset) -> CellResult:
     """Of draws in memory, or lazy ones. `recorded` is from `recorded_in`."""
+    output, kernels = draws["output"], {str(name): each.variable for name, each in draws.items() if name != "output"}
     count, inputs, *units = output.shape
     is_wide = math.prod(units) > max(most_units(inputs), 1)
     variables = {str(name): each.variable for name, each in recorded.items()}
@@ -73,8 +74,9 @@ def summary_of_module(output: xr.DataArray, recorded: xr.Dataset) -> CellResult:
         variables[_WHOLE_OUTPUT] = output.variable
     sources = list(variables)
     variables["output"] = output.variable[..., : first_units(inputs)] if is_wide else output.variable
+    variables |= kernels
     read, shapes = reader_of(variables), {name: each.shape[1:] for name, each in variables.items()}
-    of_outputs = module_statistics(module_extents(shapes["output"]).over(read, shapes, count))
+    of_outputs = module_statistics(module_extents(shapes["output"], list(kernels)).over(read, shapes, count))
     return with_layers(of_outputs, layers, sources, wide_output_note(inputs) * is_wide).over(read, shapes, count)
 
 

@@ -1,7 +1,7 @@
 """The two passes over the draws of a network or a module: extents first, then every declared statistic."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import islice
 from typing import Any
 
@@ -47,10 +47,10 @@ def network_statistics(
     return Pass([*statistics.sections, Section({"output": (0,)}, lambda: noted)], join)
 
 
-def module_extents(shape: tuple[int, ...]) -> Pass[FirstPass]:
-    """For outputs alone, of shape (input[, unit])."""
+def module_extents(shape: tuple[int, ...], kept: Sequence[str] = ()) -> Pass[FirstPass]:
+    """For outputs of shape (input[, unit]), and any kernels that are `kept` with them."""
     check_columns(shape)
-    return extents_pass(["output"])
+    return extents_pass(["output", *kept])
 
 
 def module_statistics(first: FirstPass) -> Pass[CellResult]:
@@ -60,7 +60,9 @@ def module_statistics(first: FirstPass) -> Pass[CellResult]:
 def _statistics(ensemble: Ensemble | None, first: FirstPass, joint: JointSettings) -> Pass[CellResult]:
     extents = first.at_sites
     outputs = extents[0]["output"]
-    subject = Subject(ensemble, outputs[0].count, len(extents), len(outputs), joint)
+    subject = Subject(
+        ensemble, outputs[0].count, len(extents), len(outputs), joint, () if ensemble else tuple(first.of_kernels)
+    )
     declarations = declared_for(subject)
     rows = _sections_at_sites([each for each in declarations if isinstance(each, AtASite)], subject, extents)
     across: dict[AcrossInputs | AtPairs, list[Section]] = {

@@ -44,6 +44,8 @@ class Subject:
     inputs: int
     units: int
     joint: JointSettings = JointSettings()
+    #: What a module's draws keep beside its outputs.
+    kept_of_a_module: tuple[str, ...] = ()
     _wide_kernels: dict[tuple[str, bool], np.ndarray | Missing] = field(default_factory=dict, init=False, repr=False)
 
     def at_inputs(self, some: range) -> Subject:
@@ -70,11 +72,12 @@ class Subject:
     @cached_property
     def kept(self) -> frozenset[str]:
         """The names of the observables that the draws have."""
-        return frozenset(kept_sizes(self.ensemble) if self.ensemble else ["output"])
+        return frozenset(kept_sizes(self.ensemble) if self.ensemble else ["output", *self.kept_of_a_module])
 
     def wide_kernel(self, observable: str, *, diagonal: bool) -> np.ndarray | Missing:
         """The limit of `kernel`, `layer_kernel` or `ntk`, over (input[, input2], layer)."""
-        assert self.ensemble is not None
+        if self.ensemble is None:
+            return Missing("a module has no wide limit; read it with Network.from_module")
         if (observable, diagonal) not in self._wide_kernels:
             kind, by_layer = "ntk" if observable == "ntk" else "nngp", observable == "layer_kernel"
             found = wide_kernel(self.ensemble, kind, diagonal=diagonal, by_layer=by_layer)

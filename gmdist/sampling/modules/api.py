@@ -11,16 +11,18 @@ from gmdist.errors import GmdistError, whole_number
 from gmdist.runtime.devices import resolve_device
 from gmdist.sampling.ensemble import MAX_SAMPLES, MAX_SEED
 from gmdist.sampling.modules.inputs import as_module_inputs
-from gmdist.sampling.modules.layer_table import TABLE, TABLE_DESCRIPTION, TABLE_DIMS, with_table
+from gmdist.sampling.modules.layer_table import NTK, TABLE, TABLE_DESCRIPTION, TABLE_DIMS, with_table
 from gmdist.sampling.modules.losses import Loss, checked_loss
 from gmdist.sampling.modules.observe import Watch
 from gmdist.sampling.modules.outputs import OutputChoice, checked_choice
-from gmdist.sampling.modules.record import checked_record
+from gmdist.sampling.modules.record import checked_record, keeps_ntk
 from gmdist.sampling.modules.repeats import refuse_repeats, stretch_digests
 from gmdist.sampling.modules.sampler import ENOUGH_TO_TELL, ModuleEnsemble, is_constant
 
 
 def dims_of(name: str, ndim: int) -> tuple[str, ...]:
+    if name == NTK:
+        return "input", "input2"
     return TABLE_DIMS if name == TABLE else ("input", "unit" if name == "output" else f"{name}_unit")[:ndim]
 
 
@@ -33,6 +35,7 @@ def sample_module(
     record: Sequence[str] = (),
     output: OutputChoice = None,
     loss: str | Loss | None = None,
+    keep: Sequence[str] = (),
     device: object = "cpu",
 ) -> xr.Dataset:
     """Build `n` modules, and evaluate each on `inputs`, in the mode that `factory` leaves it in.
@@ -58,6 +61,9 @@ def sample_module(
     loss : str or callable, optional
         "cross_entropy", "mean_square", "sum", or a function that gives one number from the output.
         With it, the gradient is measured at each recorded layer.
+    keep : list of {"ntk"}, optional
+        Keeps each module's `gmdist.empirical_ntk` as `ntk`, over (sample, input, input2). `gmdist.summarize` then
+        gives its mean and its fluctuation, with errors.
     device : str, default "cpu"
         Where the modules run: "cpu", "cuda" or "auto".
 
@@ -83,7 +89,7 @@ def sample_module(
     if isinstance(factory, nn.Module) or not callable(factory):
         raise GmdistError("factory: must be a function that builds a new module, such as `lambda: MyModel(8)`")
     record = checked_record(record)
-    watch = Watch(record, checked_choice(output), checked_loss(loss, record))
+    watch = Watch(record, checked_choice(output), checked_loss(loss, record), ntk=keeps_ntk(keep))
     ensemble = ModuleEnsemble(factory, as_module_inputs(inputs), whole_number("seed", seed, 0, MAX_SEED), watch)
     values = ensemble.draw(range(whole_number("n", n, 1, MAX_SAMPLES)), resolve_device(device))
     if n >= ENOUGH_TO_TELL and all(map(is_constant, values.values())) and values["output"].any():
@@ -91,6 +97,7 @@ def sample_module(
     refuse_repeats(stretch_digests(values["output"]))
     values, labels = with_table(values)
     coords = {dim: np.array(names, object) for dim, names in zip(TABLE_DIMS, labels, strict=False)}
+    coords |= {"input2": np.arange(ensemble.inputs.rows)} if watch.ntk else {}
     return xr.Dataset(
         {
             name: (("sample", *dims_of(name, array.ndim - 1)), array, {"long_name": long_name(name)})
@@ -101,6 +108,8 @@ def sample_module(
 
 
 def long_name(name: str) -> str:
+    if name == NTK:
+        return "empirical neural tangent kernel, in the module's own parameters"
     if name == TABLE:
         return TABLE_DESCRIPTION
     return "output of the module" if name == "output" else f"output of the submodule {name}"

@@ -11,6 +11,8 @@ TABLE_DESCRIPTION = "moments of each recorded layer's values, over its units and
 COLUMNS = ("mean", "std", "skewness", "kurtosis", "dead_share", "gradient_rms")
 #: These end the names of a layer's observables.
 MOMENTS, GRADIENT = ":moments", ":gradient"
+#: The one observable that is not a layer's. No submodule is recorded under this name.
+NTK = "ntk"
 
 #: So many values stay in cache.
 _VALUES_AT_ONCE = 2**16
@@ -28,7 +30,9 @@ def with_table(observed: Mapping[str, np.ndarray]) -> tuple[dict[str, np.ndarray
     whole = {name: values for name, values in observed.items() if not name.endswith((MOMENTS, GRADIENT))}
     if len(whole) == len(observed):
         return whole, ()
-    names = dict.fromkeys(name.removesuffix(MOMENTS) for name in observed if not name.endswith(GRADIENT))
+    names = dict.fromkeys(
+        name.removesuffix(MOMENTS) for name in observed if not name.endswith(GRADIENT) and name != NTK
+    )
     layers = (*(name for name in names if name != "output"), "output")
     has_gradients = any(name.endswith(GRADIENT) for name in observed)
     columns = COLUMNS if has_gradients else COLUMNS[:-1]

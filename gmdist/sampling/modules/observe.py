@@ -7,7 +7,7 @@ import math
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -18,6 +18,7 @@ from gmdist.errors import GmdistError
 from gmdist.sampling.modules.inputs import ModuleInputs
 from gmdist.sampling.modules.layer_table import GRADIENT, MOMENTS
 from gmdist.sampling.modules.losses import Loss
+from gmdist.sampling.modules.ntk.kept import with_ntk
 from gmdist.sampling.modules.outputs import OutputChoice, chosen_output, main_tensor, with_replaced
 from gmdist.sampling.modules.pooling import pooled_moments, root_mean_square
 from gmdist.sampling.modules.record import recorded_submodules
@@ -37,6 +38,8 @@ class Watch:
     #: An output with more units than this keeps their moments, and only the first few of them.
     most_units: float = math.inf
     first_units: int = 0
+    #: Whether to keep `ntk`, over (input, input2). That takes plain autograd, so it does not run under `vmap`.
+    ntk: bool = False
 
 
 def observe(
@@ -48,6 +51,8 @@ def observe(
     `state`, if given, stands in for the module's parameters and buffers, and may be batched by `vmap`.
     The module may change `inputs` in place, and is left without hooks.
     """
+    if watch.ntk:
+        return with_ntk(module, inputs, watch.output, partial(observe, module, inputs, replace(watch, ntk=False)))
     if watch.loss is None:
         return _Pass(watch, inputs, None).run(module, state)
     if state is None:  # plain autograd takes more code than torch.func does

@@ -9,9 +9,17 @@ import torch
 from torch import nn
 
 from gmdist.errors import GmdistError, suggest
-from gmdist.sampling.modules.layer_table import TABLE
+from gmdist.sampling.ensemble import checked_keep
+from gmdist.sampling.modules.layer_table import NTK, TABLE
 
-_TAKEN = ("output", "sample", "input", "unit", "n_samples", "zarr.json", TABLE)
+_TAKEN = ("output", "sample", "input", "unit", "n_samples", "zarr.json", TABLE, NTK)
+
+
+def keeps_ntk(keep: Any) -> bool:
+    names = checked_keep(keep)
+    if others := [name for name in names if name != NTK]:
+        raise GmdistError(f"keep: a module has only 'ntk'; for {others[0]!r}, read it with Network.from_module")
+    return bool(names)
 
 
 def checked_record(record: Any) -> tuple[str, ...]:

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from gmdist.stats.random_kernels import EntryMoments, EntrySums, Estimates
     from gmdist.summary.pairs import PairPart, Pairs
     from gmdist.summary.site import Site
+    from gmdist.summary.subject import Subject
 
 #: Relative to the kernel. A draw is rounded to the first, which averaging does not remove where it has no other noise.
 #: The second is the least spread that float64's own rounding cannot give.
@@ -87,6 +88,10 @@ def zero_at_infinite_width(pairs: Pairs) -> np.ndarray | None:
     return np.zeros_like(pairs.units) if settles else None
 
 
+def _has_a_network_and(observable: str, subject: Subject) -> bool:
+    return subject.ensemble is not None and observable in subject.kept
+
+
 def _exact(name: str, at: Site) -> float | None:
     return at.exact(name)
 
@@ -119,6 +124,7 @@ for _observable, _what, _dims, _tail, _exact_mean in (
         _declaration(
             name=f"{_observable}_bias",
             description=f"mean of {_what}, less its infinite-width value",
+            needs=partial(_has_a_network_and, _observable),
             finish=_bias,
             moments=_tail.moments_up_to(2),
             verdict=_tail.mean_is_seen,

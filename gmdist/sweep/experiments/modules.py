@@ -21,11 +21,11 @@ from gmdist.runtime.devices import resolve_device
 from gmdist.sampling.ensemble import MAX_SAMPLES, MIN_SAMPLES
 from gmdist.sampling.modules.api import dims_of, long_name
 from gmdist.sampling.modules.inputs import as_module_inputs
-from gmdist.sampling.modules.layer_table import MOMENTS, TABLE, TABLE_DIMS, with_table
+from gmdist.sampling.modules.layer_table import MOMENTS, NTK, TABLE, TABLE_DIMS, with_table
 from gmdist.sampling.modules.losses import checked_loss
 from gmdist.sampling.modules.observe import Watch
 from gmdist.sampling.modules.outputs import checked_choice
-from gmdist.sampling.modules.record import checked_record
+from gmdist.sampling.modules.record import checked_record, keeps_ntk
 from gmdist.sampling.modules.repeats import refuse_repeats, stretch_digests
 from gmdist.sampling.modules.sampler import BLOCK, ModuleEnsemble
 from gmdist.stats.reduction import Statistic
@@ -107,7 +107,7 @@ class ModuleCell:
             lambda parts: refuse_repeats(np.concatenate(parts)),
             list.__add__,
         )
-        extents = module_extents(self.needs.shapes["output"])
+        extents = module_extents(self.needs.shapes["output"], [NTK] * self.ensemble.watch.ntk)
         return Pass([*extents.sections, *whole_pass(["output"], repeats).sections], extents.join)
 
     def second_pass(self, first: Any) -> Pass[CellResult]:
@@ -115,17 +115,15 @@ class ModuleCell:
         if TABLE in arrays:
             layers, sources = list(arrays[TABLE].labels[0]), [TABLE]
         else:
-            recorded = [name for name in arrays if name != "output"]
+            recorded = [name for name in arrays if name not in ("output", NTK)]
             layers = sources = [*recorded, "output"] if recorded else []
         note = wide_output_note(self.ensemble.inputs.rows) if self._has_a_wide_output else ""
         return with_layers(module_statistics(first), layers, sources, note)
 
 
 class ModuleExperiment:
-    estimates = OF_OUTPUTS
-
     def __init__(self, spec: Spec, folder: Path) -> None:
-        spec.refuse("a sweep of a `model`", "network", "by_layer", "keep", "joint")
+        spec.refuse("a sweep of a `model`", "network", "by_layer", "joint")
         whole_number("samples", spec.samples, MIN_SAMPLES, MAX_SAMPLES)
         if not (isinstance(spec.model, str) or callable(spec.model)):
             raise GmdistError(f"model: must be 'module:factory', not {spec.model!r}")
@@ -139,12 +137,14 @@ class ModuleExperiment:
             )
         self._model, self._seed, self._record = spec.model, spec.seed, checked_record(spec.record)
         self._output, self._loss = spec.output, spec.loss
+        self._ntk = keeps_ntk(spec.keep)
+        self.estimates = (*OF_OUTPUTS, "ntk_mean", "ntk_fluctuation") if self._ntk else OF_OUTPUTS
         self._watch()
         self._fixed = {name: _plain_argument(name, value) for name, value in spec.model_arguments.items()}
         self.axes = distinct(checked_axes(spec.grid))
         self.network_table: dict[str, Any] = {}
         of_layers = [*self._record, *(f"{name}_unit" for name in self._record), *LAYER_VARIABLES, TABLE, *TABLE_DIMS]
-        self.reserved = frozenset([*ALL_NAMES, "output", *of_layers])
+        self.reserved = frozenset([*ALL_NAMES, "output", *of_layers, *[NTK, "input2"] * self._ntk])
         try:
             inspect.signature(self._factory()).bind(**self._fixed, **self.axes)
         except TypeError as error:
@@ -160,6 +160,7 @@ class ModuleExperiment:
         }
         choices = {"output": spec.output, "loss": spec.loss}
         self.identity |= {key: _name_of(value) for key, value in choices.items() if value is not None}
+        self.identity |= {"keep": [NTK]} if self._ntk else {}
         self.description = self.identity
 
     def _factory(self) -> Callable[..., Any]:
@@ -175,6 +176,7 @@ class ModuleExperiment:
             most_values=_MAX_RECORDED_VALUES,
             most_units=max(most_units(rows), 1),
             first_units=first_units(rows),
+            ntk=self._ntk,
         )
 
     def continuing(self, old: Layout) -> Self:

@@ -1,7 +1,7 @@
 """A module on one set of inputs, whose gradients are made a few inputs and outputs at a time."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -14,7 +14,7 @@ from gmdist.sampling.modules.ntk.gradients import bytes_of, joined, product
 from gmdist.sampling.modules.ntk.graph import Gradients, Graph
 
 #: The δ of one pass may take this many bytes. Its graph holds a few times as many as one output's δ.
-PASS_BYTES = 2**24
+PASS_BYTES = 2**26
 #: So few inputs are run together without a trial.
 _FEW = 16
 #: The size of a trial batch, and the fewest inputs that are worth a pass.
@@ -32,7 +32,9 @@ class Batch:
         trial = None if self.count <= _FEW else self._trial()
         if trial is None or not self._is_better_in_parts(trial):
             self._whole = self._graph(self._inputs)
-        self._example: Graph = trial or self._whole  # type: ignore[assignment]
+        example = trial or self._whole
+        assert example is not None
+        self._example = example
         self.outputs = self._example.output.shape[1]
 
     @cached_property
@@ -71,8 +73,7 @@ class Batch:
 
     def _trial(self, inputs: ModuleInputs | None = None) -> Graph | None:
         """Of a few inputs, or None if the module cannot take so few. It uses up no random numbers."""
-        device = self._parameters[0].device
-        with torch.random.fork_rng([] if device.type == "cpu" else [device]):
+        with same_random_numbers_after(self._parameters[0].device):
             try:
                 return self._graph(inputs or self._only(range(_TRIAL)))
             except Exception:
@@ -106,6 +107,10 @@ class Batch:
                 if ((kernel_of(*pair, (2, 2)) - own).diagonal().abs() > tolerance).any():
                     return False
         return True
+
+
+def same_random_numbers_after(device: torch.device) -> AbstractContextManager[Any]:
+    return torch.random.fork_rng([] if device.type == "cpu" else [device])
 
 
 def kernel_of(one: Gradients, other: Gradients, shape: tuple[int, int]) -> Tensor:
