@@ -12,8 +12,8 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 _PASSWORD = "PREFECT_SERVER_API_AUTH_STRING"
@@ -22,6 +22,8 @@ _PASSWORD = "PREFECT_SERVER_API_AUTH_STRING"
 class Server(NamedTuple):
     url: str
     auth: str
+    #: Until this is called the server only loads its code, so it can be dropped at once.
+    open: Callable[[], None]
 
 
 @contextmanager
@@ -30,9 +32,16 @@ def embedded_server() -> Iterator[Server | None]:
     if os.environ.get("PREFECT_API_URL"):
         yield None
         return
-    auth = f"gmdist:{secrets.token_hex(16)}"
+    auth, is_open = f"gmdist:{secrets.token_hex(16)}", False
+
+    def open_server() -> None:
+        nonlocal is_open
+        is_open = True
+        with suppress(BrokenPipeError):  # it has ended, which the first request will tell
+            os.write(process.stdin.fileno(), b"\n")  # type: ignore[union-attr]
+
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        server = Server(f"http://127.0.0.1:{listener.getsockname()[1]}/api", auth)
+        server = Server(f"http://127.0.0.1:{listener.getsockname()[1]}/api", auth, open_server)
         process = subprocess.Popen(
             [sys.executable, "-P", "-m", __name__, str(listener.fileno())],
             stdin=subprocess.PIPE,
@@ -43,6 +52,8 @@ def embedded_server() -> Iterator[Server | None]:
     try:
         yield server
     finally:
+        if not is_open:
+            process.kill()
         try:
             process.communicate(timeout=15)
         except subprocess.TimeoutExpired:
@@ -59,6 +70,8 @@ def _serve(descriptor: int) -> None:
         return
     from prefect.server.api.server import create_app
 
+    if not sys.stdin.readline():
+        return
     server = uvicorn.Server(
         uvicorn.Config(create_app(ephemeral=True, final=True), log_level="error", timeout_graceful_shutdown=2)
     )

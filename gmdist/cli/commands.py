@@ -6,11 +6,16 @@ import sys
 from contextlib import nullcontext
 from importlib import import_module
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from gmdist.errors import GmdistError, suggest
+
+if TYPE_CHECKING:
+    from gmdist.flows.server import Server
+    from gmdist.sweep.cluster.options import Options
+    from gmdist.sweep.plan import Plan
 
 app = typer.Typer(
     help="Measure the distribution of randomly initialised networks, and its distance from the wide limits.",
@@ -42,50 +47,61 @@ def run(
     ] = None,
 ) -> None:
     """Run a sweep: draw what the store lacks, reduce it, and write the report."""
-    from gmdist.sweep.cluster.options import Options
-    from gmdist.sweep.request import make_request
-
-    options, request = Options(cluster, workers, device), make_request(spec, store)
-    from gmdist.sweep.planner import plan_for
-
-    plan = plan_for(request)
-    if shard is not None:
-        from gmdist.cli.terminal import progress_bar, show_shard_plan
-        from gmdist.sweep.shards import parse_shard, run_shard
-
-        if cluster != "local" or workers is not None:
-            raise GmdistError("shard: it runs in this process alone; leave out --cluster and --workers")
-        if dry_run:
-            show_shard_plan(plan, options, parse_shard(shard))
-            return
-        drawn = run_shard(request, parse_shard(shard), options.worker_device, progress_bar)
-        print(f"drawn: {drawn:,} chunks. Once every shard has ended, run without --shard to reduce.")
-        return
-    if dry_run:
-        from gmdist.cli.terminal import show_plan
-
-        show_plan(plan, options)
-        return
     from gmdist.flows.server import embedded_server
+
+    # The server takes longest to load, so it starts before the spec is even read.
+    with embedded_server() if prefect and shard is None and not dry_run else nullcontext() as server:
+        from gmdist.sweep.cluster.options import Options
+        from gmdist.sweep.request import make_request
+
+        options, request = Options(cluster, workers, device), make_request(spec, store)
+        from gmdist.sweep.planner import plan_for
+
+        plan = plan_for(request)
+        if shard is not None:
+            _run_shard(plan, options, shard, dry_run=dry_run)
+        elif dry_run:
+            from gmdist.cli.terminal import show_plan
+
+            show_plan(plan, options)
+        else:
+            _run_sweep(spec, plan, options, server, prefect=prefect)
+
+
+def _run_shard(plan: "Plan", options: "Options", shard: str, *, dry_run: bool) -> None:
+    from gmdist.cli.terminal import progress_bar, show_shard_plan
+    from gmdist.sweep.shards import parse_shard, run_shard
+
+    if options.cluster != "local" or options.workers is not None:
+        raise GmdistError("shard: it runs in this process alone; leave out --cluster and --workers")
+    if dry_run:
+        show_shard_plan(plan, options, parse_shard(shard))
+        return
+    drawn = run_shard(plan.request, parse_shard(shard), options.worker_device, progress_bar)
+    print(f"drawn: {drawn:,} chunks. Once every shard has ended, run without --shard to reduce.")
+
+
+def _run_sweep(spec: str, plan: "Plan", options: "Options", server: "Server | None", *, prefect: bool) -> None:
     from gmdist.sweep.cluster.worker_start import start_fork_server
 
     # Both load in the background, while this process loads the rest.
+    if server is not None:
+        server.open()
     if options.is_on_this_machine:
         start_fork_server()
-    with embedded_server() if prefect else nullcontext() as server:
-        from gmdist.cli import terminal
-        from gmdist.sweep.api import execute
-        from gmdist.sweep.cluster.connect import connect
+    from gmdist.cli import terminal
+    from gmdist.sweep.api import execute
+    from gmdist.sweep.cluster.connect import connect
 
+    if prefect:
+        from gmdist.flows.embedded import run_flow
+    import_module("dask.array")  # xarray asks for it on first use, when the workers would be waiting
+    with connect(options, plan) as runner:
         if prefect:
-            from gmdist.flows.embedded import run_flow
-        import_module("dask.array")  # xarray asks for it on first use, when the workers would be waiting
-        with connect(options, plan) as runner:
-            if prefect:
-                outcome = run_flow(spec, request, options, runner, terminal.progress_bar, server)
-            else:
-                outcome = execute(request, runner, progress=terminal.progress_bar, announce=terminal.announce)
-            terminal.show_outcome(outcome)
+            outcome = run_flow(spec, plan.request, options, runner, terminal.progress_bar, server)
+        else:
+            outcome = execute(plan.request, runner, progress=terminal.progress_bar, announce=terminal.announce)
+        terminal.show_outcome(outcome)
 
 
 @app.command()

@@ -160,7 +160,8 @@ def _for_each_curve(
         vectorize=True,
     )
     pairs = zip(long_names.items(), outputs, strict=True)
-    return xr.Dataset({key: array.drop_attrs().assign_attrs(long_name=text) for (key, text), array in pairs})
+    coords = outputs[0].drop_attrs().coords
+    return xr.Dataset({key: (array.dims, array.values, {"long_name": text}) for (key, text), array in pairs}, coords)
 
 
 def _measured(trend: Trend, x: np.ndarray, *columns: np.ndarray) -> _Measured:

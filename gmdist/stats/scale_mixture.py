@@ -30,6 +30,9 @@ def frequency_weights(stretch: np.ndarray) -> np.ndarray:
     return np.exp(-(np.outer(stretch, FREQUENCIES) ** 2) / 2) * np.outer(stretch, _STEPS) * math.sqrt(2 / math.pi)
 
 
+WEIGHTS = frequency_weights(np.ones(1))[0]
+
+
 @lru_cache(maxsize=256)
 def _centres(count: int) -> np.ndarray:
     """Of the first bins. The middle of one is the float with its code and then a single 1 bit."""

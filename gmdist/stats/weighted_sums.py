@@ -13,14 +13,13 @@ from typing import NamedTuple
 import numpy as np
 
 from gmdist.runtime.jit import kernel
+from gmdist.runtime.lanes import LANES, load, store
 from gmdist.stats.bins import ORDER
 from gmdist.stats.scale_mixture import bin_centres, bin_of, decay
 from gmdist.stats.shares import TwoSizes
 
 #: How many terms of the series are kept. More would lean on high powers of the shares, which three sums do not fix.
 TERMS = ORDER
-#: Networks are taken this many at a time, so that loops over them vectorise and stay in cache.
-_BLOCK = 128
 #: Where log(s v p) is tabulated, and how finely. Straight lines between the entries are right to 3e-5.
 _LOG_LOW, _LOG_HIGH, _PER_LOG = -46.0, 12.0, 64
 
@@ -30,20 +29,23 @@ class Series(NamedTuple):
 
     #: Over k from 0.
     factors: np.ndarray
-    #: The first few Pₖ, and two sizes whose powers continue them.
+    #: P₂, P₃ and P₄, and two sizes whose powers continue them.
     sizes: TwoSizes
 
-    def coefficients(self, v: np.ndarray) -> np.ndarray:
-        """Over (power of x, network), of the series that multiplies exp(x v)."""
-        out, logs = np.empty((2, len(self.factors), len(v)))
-        _coefficients(self.factors, *self.sizes, 0, len(v), v, np.zeros(len(v)), logs, out)
-        return out
+    def coefficients(self) -> np.ndarray:
+        """Over (power of x, network), of the series that multiplies exp(x) where v is 1."""
+        count = len(self.sizes.small)
+        return self._sums(np.ones(count), np.ones(1), np.arange(count), count)[:, 0].T
 
     def in_bins(self, v: np.ndarray, highest: float, rows: np.ndarray, count: int) -> np.ndarray:
         """Sums over (row, bin of v, power of x) of the series that multiply exp(x · centre). See `product_sums`."""
-        centres = bin_centres(highest)
-        table = np.zeros((count, len(centres), len(self.factors)))
-        _fill(self.factors, *self.sizes, v, rows, centres, table)
+        return self._sums(v, bin_centres(highest), rows, count)
+
+    def _sums(self, v: np.ndarray, centres: np.ndarray, rows: np.ndarray, count: int) -> np.ndarray:
+        table, spare = np.zeros((count, len(centres), len(self.factors))), np.zeros(-len(v) % LANES)
+        columns = v, *self.sizes.sums, self.sizes.small, self.sizes.large
+        in_lanes = (np.concatenate([each, spare]) if len(spare) else each for each in columns)
+        _fill(self.factors, *in_lanes, rows, centres, table)
         return table
 
 
@@ -57,72 +59,40 @@ def log_series(moments: np.ndarray) -> np.ndarray:
 
 
 @kernel
-def _coefficients(
-    factors: np.ndarray,
-    sums: tuple[np.ndarray, ...],
-    small: np.ndarray,
-    large: np.ndarray,
-    start: int,
-    count: int,
-    v: np.ndarray,
-    offsets: np.ndarray,
-    logs: np.ndarray,
-    out: np.ndarray,
-) -> None:
-    """For `count` networks from `start`. Each one's exponent has the further term x · offset."""
-    order, own = len(factors), slice(start, start + count)
-    v, small, large = v[own], small[own], large[own]
-    for k in range(2, order):
-        row, before, earlier = logs[k], logs[k - 1], logs[k - 2]
-        if k - 2 < len(sums):
-            given = sums[k - 2][own]
-            for i in range(count):
-                row[i] = given[i]
-        else:
-            for i in range(count):
-                row[i] = (small[i] + large[i]) * before[i] - small[i] * large[i] * earlier[i]
-    power = logs[0]
-    for i in range(count):
-        power[i], logs[1, i], out[0, i] = v[i], offsets[i], 1.0
-    for k in range(2, order):
-        row, factor = logs[k], k * factors[k]
-        for i in range(count):
-            power[i] *= v[i]
-            row[i] *= factor * power[i]
-    # If f = exp(g) then f′ = g′ f, and `logs` now holds the coefficients of g′.
-    for n in range(1, order):
-        row, last, inverse = out[n], logs[n], 1 / n
-        for i in range(count):
-            row[i] = last[i] * inverse
-        for k in range(1, n):
-            slope, lower = logs[k], out[n - k]
-            for i in range(count):
-                row[i] += slope[i] * lower[i] * inverse
-
-
-@kernel
 def _fill(
     factors: np.ndarray,
-    sums: tuple[np.ndarray, ...],
+    v: np.ndarray,
+    second: np.ndarray,
+    third: np.ndarray,
+    fourth: np.ndarray,
     small: np.ndarray,
     large: np.ndarray,
-    v: np.ndarray,
     rows: np.ndarray,
     centres: np.ndarray,
     table: np.ndarray,
 ) -> None:
-    logs, terms = np.empty((len(factors), _BLOCK)), np.empty((len(factors), _BLOCK))
-    bins, offsets = np.empty(_BLOCK, np.uint32), np.empty(_BLOCK)
-    for start in range(0, len(v), _BLOCK):
-        count = min(_BLOCK, len(v) - start)
-        for i in range(count):
-            bins[i] = min(bin_of(v[start + i]), len(centres) - 1)
-            offsets[i] = v[start + i] - centres[bins[i]]
-        _coefficients(factors, sums, small, large, start, count, v, offsets, logs, terms)
-        for i in range(count):
-            row, own = rows[start + i], bins[i]
-            for k in range(len(factors)):
-                table[row, own, k] += terms[k, i]
+    order = len(factors)
+    # If f = exp(g) then f′ = g′ f. These hold the coefficients of x g′ and of f, each as lanes.
+    slopes, terms, bins = np.zeros(order * LANES), np.ones(order * LANES), np.zeros(LANES, np.uint32)
+    for start in range(0, len(rows), LANES):
+        for lane in range(LANES):
+            bins[lane] = min(bin_of(v[start + lane]), len(centres) - 1)
+            slopes[LANES + lane] = v[start + lane] - centres[bins[lane]]
+        power, low, high = load(v, start), load(small, start), load(large, start)
+        now, after, later = load(second, start), load(third, start), load(fourth, start)
+        for k in range(2, order):
+            power = power * load(v, start)
+            store(slopes, k * LANES, now * power * (k * factors[k]))
+            now, after, later = after, later, (low + high) * later - low * high * after
+        for n in range(1, order):
+            total = load(slopes, n * LANES)
+            for k in range(1, n):
+                total = total + load(slopes, k * LANES) * load(terms, (n - k) * LANES)
+            store(terms, n * LANES, total * (1 / n))
+        for lane in range(min(LANES, len(rows) - start)):
+            row, own = np.uint64(rows[start + lane]), bins[lane]
+            for k in range(order):
+                table[row, own, np.uint64(k)] += terms[np.uint64(k * LANES + lane)]
 
 
 def slack_table(scales: np.ndarray, weights: np.ndarray) -> np.ndarray:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gmdist.sampling.observables import OBSERVABLES
+from gmdist.sampling.observables import OBSERVABLES, SHARE_SUMS
 from gmdist.stats.jackknife import folds_of
 from gmdist.stats.moments import power_sums
 from gmdist.stats.reduction import Statistic
@@ -117,7 +117,9 @@ class AtSites:
 
 def _totals(part: Part) -> Totals:
     at = part.at
-    finite = [name for name in at.own_observables if at.has_finite(name)]
+    finite = [
+        name for name in at.own_observables if name not in SHARE_SUMS and at.has_finite(name)
+    ]  # none asks for theirs
     return Totals(
         {name: power_sums(part.values[name], at.extent(name), part.folds) for name in finite},
         [sums.add_up(part) if all(map(at.has_finite, sums.reads)) else None for sums in at.sums],

@@ -175,6 +175,7 @@ def site_dims(declaration: Declaration) -> tuple[str, ...]:
     return on_the_diagonal(declaration.dims[: len(declaration.dims) - own])
 
 
+@functools.cache
 def on_the_diagonal(dims: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(dim for dim in dims if dim != "input2")
 

@@ -50,7 +50,7 @@ def readout_characteristic(
     if law.gaussian_scales:
         return np.asarray(product_sums(_slack(law), sizes, variance, s, np.arange(len(variance)), len(variance)) * bias)
     x = np.maximum(-np.outer(s, variance), -1e3)  # beyond this the result is 0, and the powers might overflow
-    series = np.polynomial.polynomial.polyval(x, _series(readout, sizes).coefficients(np.ones(len(variance))), False)
+    series = np.polynomial.polynomial.polyval(x, _series(readout, sizes).coefficients(), False)
     return np.asarray((np.exp(x) * series).T * bias)
 
 
@@ -166,9 +166,9 @@ def bias_transform(at: Site) -> np.ndarray:
 
 def size_of(transform: np.ndarray) -> float:
     """The MMD that a gap of this size at FREQUENCIES would make."""
-    from gmdist.stats.scale_mixture import frequency_weights
+    from gmdist.stats.scale_mixture import WEIGHTS
 
-    return math.sqrt(frequency_weights(np.ones(1))[0] @ transform**2)
+    return math.sqrt(WEIGHTS @ transform**2)
 
 
 def follows_from_last_layer(at: Site) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
@@ -67,14 +68,29 @@ def execute(
     with store.locked():
         plan = stage("plan", lambda: _routed(plan_for(request, store), runner))
         announce(plan, runner.expected_threads())
-        stats, drawn, tiles = _rounds(plan, store, runner, progress, stage, announce)
+        plan, stats, drawn, tiles = _rounds(plan, store, runner, progress, stage, announce)
+        publish, written = partial(store.publish, plan.layout, stats, stats.attrs), None
+        if report:
+            written = _report_beside(publish, stats, report_folder(request.location), runner, stage)
+        else:
+            publish()
+    return Outcome(stats, request.location, drawn, written, tiles)
+
+
+def _report_beside(publish: Callable[[], None], stats: xr.Dataset, folder: Path, runner: Runner, stage: Stage) -> Any:
+    """The workers draw the figures while this process publishes. No report is written of a round that failed to."""
+    with ThreadPoolExecutor(1) as aside:
+        published = aside.submit(publish)
 
         def on_workers(function: Callable[[Any], Any], items: list[Any]) -> list[Any]:
-            return [each for each, _ in runner.map(tasks.call, function, ((x, None) for x in items), in_order=True)]
+            results = [each for each, _ in runner.map(tasks.call, function, ((x, None) for x in items), in_order=True)]
+            published.result()
+            return results
 
-        folder = report_folder(request.location)
-        written = stage("report", lambda: write_report(stats, folder, on_workers)) if report else None
-    return Outcome(stats, request.location, drawn, written, tiles)
+        try:
+            return stage("report", lambda: write_report(stats, folder, on_workers))
+        finally:
+            published.result()
 
 
 def _routed(plan: Plan, runner: Runner) -> Plan:
@@ -83,8 +99,11 @@ def _routed(plan: Plan, runner: Runner) -> Plan:
 
 def _rounds(
     plan: Plan, store: Store, runner: Runner, progress: stages.Progress, stage: Stage, announce: Announce
-) -> tuple[xr.Dataset, int, int]:
-    """Sample and reduce until the spec is met. Returns the statistics, and the numbers of new chunks and tiles."""
+) -> tuple[Plan, xr.Dataset, int, int]:
+    """Sample and reduce until the spec is met.
+
+    Returns the last plan, its statistics, which are yet to be published, and the numbers of new chunks and tiles.
+    """
     request, precision = plan.request, plan.request.spec.precision
     at_start, drawn, published_at = plan.layout.n_samples[plan.cells], 0, time.monotonic()
     tiles = 0
@@ -113,12 +132,11 @@ def _rounds(
         counts = None if precision is None else next_counts(precision, plan, stats, at_start)
         if precision is not None:
             note_spent_budgets(precision, plan, stats)
-        is_last = counts is None or (counts == plan.layout.n_samples[plan.cells]).all()
-        if is_last or time.monotonic() - published_at > _SECONDS_BETWEEN_ROUNDS:
+        if counts is None or (counts == plan.layout.n_samples[plan.cells]).all():
+            return plan, stats, drawn, tiles
+        if time.monotonic() - published_at > _SECONDS_BETWEEN_ROUNDS:
             store.publish(plan.layout, stats, stats.attrs)
             published_at = time.monotonic()
-        if is_last:
-            return stats, drawn, tiles
         plan = replace(plan_for(request, store, counts), routing=plan.routing)
 
 

@@ -83,7 +83,7 @@ class Job:
             )
         for _ in range(2):  # Dask's own threads draw from Python's generator, and may disturb a trial
             cell = self.experiment.cell(point)
-            if not (name := first_that_differs(layout.witnesses, cell.needs.witnesses)):
+            if not layout.witnesses or not (name := first_that_differs(layout.witnesses, cell.needs.witnesses)):
                 return cell
         raise GmdistError(
             f"{name} gives other values on a worker than on the client; give both the same libraries, files and "

@@ -17,4 +17,5 @@ for _module in (
     import_module(_module)
 import_module("gmdist.stats.jackknife").folds_of(0, 1)  # Numba's first call sets Numba itself up
 gc.freeze()
+gc.set_threshold(20_000)  # by default, collecting takes a tenth of the time of drawing a figure
 gc.enable()
