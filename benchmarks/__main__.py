@@ -12,6 +12,7 @@ MODULES = {
     "inference": ["kernels", "kernel_by_activation", "mnist_50k", "accuracies"],
     "calibration": ["error_bars", "wide_error_bars", "true_zeros"],
     "layered_calibration": ["layered_error_bars"],
+    "law_calibration": ["law_error_bars"],
     "kernel_calibration": ["kernel_error_bars"],
     "layers": ["layers"],
     "empirical_ntk": ["empirical_ntk"],
@@ -25,6 +26,7 @@ GROUPS["calibration"] = [
     "wide_error_bars",
     "layered_error_bars",
     "kernel_error_bars",
+    "law_error_bars",
     "true_zeros",
     "p_values",
 ]
