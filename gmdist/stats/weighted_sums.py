@@ -32,16 +32,9 @@ class Series(NamedTuple):
     #: P₂, P₃ and P₄, and two sizes whose powers continue them.
     sizes: TwoSizes
 
-    def coefficients(self) -> np.ndarray:
-        """Over (power of x, network), of the series that multiplies exp(x) where v is 1."""
-        count = len(self.sizes.small)
-        return self._sums(np.ones(count), np.ones(1), np.arange(count), count)[:, 0].T
-
     def in_bins(self, v: np.ndarray, highest: float, rows: np.ndarray, count: int) -> np.ndarray:
         """Sums over (row, bin of v, power of x) of the series that multiply exp(x · centre). See `product_sums`."""
-        return self._sums(v, bin_centres(highest), rows, count)
-
-    def _sums(self, v: np.ndarray, centres: np.ndarray, rows: np.ndarray, count: int) -> np.ndarray:
+        centres = bin_centres(highest)
         table, spare = np.zeros((count, len(centres), len(self.factors))), np.zeros(-len(v) % LANES)
         columns = v, *self.sizes.sums, self.sizes.small, self.sizes.large
         in_lanes = (np.concatenate([each, spare]) if len(spare) else each for each in columns)

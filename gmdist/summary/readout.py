@@ -31,29 +31,6 @@ _TERMS_IN_DOUBT = 2
 _NOISE_OF_OUTPUTS = 0.2
 
 
-def readout_characteristic(
-    readout: Affine, t: np.ndarray, variance: np.ndarray, shares: tuple[np.ndarray, ...] = ()
-) -> np.ndarray:
-    """E[exp(itY) | the last hidden layer] over (network, t), with the bias. It is real, since every law is symmetric.
-
-    `variance` is each network's `readout_variance`, and `shares` its SHARE_SUMS, if the law needs them. The result is
-    exact for a Gaussian readout. Otherwise its error falls fast as the layer widens: see docs/statistics.md.
-    """
-    from gmdist.stats.shares import TwoSizes
-    from gmdist.stats.weighted_sums import product_sums
-
-    law, s = readout.laws.weight_law, t**2 / 2
-    bias = characteristic_function(readout.laws.bias_law, t * math.sqrt(readout.bias_variance))
-    if readout.is_gaussian:
-        return np.asarray(np.exp(-np.outer(variance, s)) * bias)
-    sizes = TwoSizes.typical(shares) if law.independent else _one_unit(len(variance))
-    if law.gaussian_scales:
-        return np.asarray(product_sums(_slack(law), sizes, variance, s, np.arange(len(variance)), len(variance)) * bias)
-    x = np.maximum(-np.outer(s, variance), -1e3)  # beyond this the result is 0, and the powers might overflow
-    series = np.polynomial.polynomial.polyval(x, _series(readout, sizes).coefficients(), False)
-    return np.asarray((np.exp(x) * series).T * bias)
-
-
 @lru_cache(maxsize=32)
 def _slack(law: Law) -> np.ndarray:
     from gmdist.stats.weighted_sums import slack_table

@@ -8,6 +8,7 @@ from gmdist.errors import GmdistError
 from gmdist.runtime.progress import no_progress
 from gmdist.sampling.ensemble import Ensemble
 from gmdist.summary.declaration import Missing
+from gmdist.theory.mean_variance import output_variances
 
 #: A costlier kernel is left out, since each task of a sweep may have to make it again.
 _MOST_SECONDS = 30.0
@@ -20,11 +21,14 @@ def wide_kernel(ensemble: Ensemble, kind: str, *, diagonal: bool, by_layer: bool
 
     Whether the diagonal is missing depends only on the inputs' shape, so all the sections of a summary agree.
     """
-    from gmdist.theory.kernels.kernel import Kernel
-
-    name, rows = kind.upper(), ensemble.inputs.rows
+    name, rows, chain = kind.upper(), ensemble.inputs.rows, ensemble.network.chain
     if rows is None:
         return Missing(f"the {name} needs fixed inputs")
+    if kind == "nngp" and diagonal and not by_layer and chain and chain.nonlinearity.homogeneous and rows.ndim == 2:
+        variances = output_variances(chain.finite(), rows).limit  # which spares each worker the loading of torch
+        return np.where(np.isfinite(variances), variances, np.nan)[:, None]
+    from gmdist.theory.kernels.kernel import Kernel
+
     kernel, count, shape = Kernel(ensemble.network, kind), len(rows), rows.shape[1:]
     try:
         kernel.require(shape)

@@ -9,13 +9,19 @@ from scipy import special
 import gmdist
 from benchmarks.wide_truth import TRANSFORMS, wide_truth
 from gmdist import Network
-from gmdist.network import Affine
-from gmdist.network.parameters import ParameterLaws
+from gmdist.network.inputs import as_inputs
+from gmdist.sampling.ensemble import Ensemble
 from gmdist.sampling.observables import SHARE_SUMS
+from gmdist.stats.jackknife import folds_of
 from gmdist.stats.mean_decay import unbiased_decay
+from gmdist.stats.moments import Extent
 from gmdist.stats.scale_mixture import FREQUENCIES
 from gmdist.stats.shares import TwoSizes
-from gmdist.summary.readout import readout_characteristic, size_of
+from gmdist.summary.declaration import PER_INPUT
+from gmdist.summary.readout import READOUT_TRANSFORM, size_of
+from gmdist.summary.site import Part, Site
+from gmdist.summary.subject import Subject
+from tests.literal import LAWS
 from tests.reference import FOLDER, rows
 from tests.released import SPECS
 from tests.specs import draws_of
@@ -51,18 +57,23 @@ def test_the_two_rules_keep_the_sums_and_bracket_the_next(seed):
     assert (fifths[0] - 1e-8 <= true).all() and (true <= fifths[1] + 1e-8).all()
 
 
-@pytest.mark.parametrize("weights", [*TRANSFORMS, "orthogonal"])
-def test_the_characteristic_function_is_the_product_over_units(weights):
-    h = np.maximum(np.random.default_rng(0).normal(0, 0.14, (20, 100)), 0)
-    variance, t = (h * h).sum(axis=1), FREQUENCIES
+@pytest.mark.parametrize("width", [9, 100])
+@pytest.mark.parametrize("weights", [name for name in LAWS if name != "normal"])
+def test_the_transform_is_the_product_over_units_within_its_bound(weights, width):
+    rng = np.random.default_rng(0)
+    h = np.maximum(rng.normal(size=(50, width)), 0) * rng.gamma(8, size=(50, 1))
+    h /= np.sqrt((h * h).sum(axis=1).mean())
+    u, t = (h * h).sum(axis=1), FREQUENCIES
     if weights == "orthogonal":
-        exact = special.hyp0f1(50, -25 * np.outer(variance, t * t))
+        exact = special.hyp0f1(width / 2, -width / 4 * np.outer(u, t * t)).sum(axis=0)
     else:
-        exact = TRANSFORMS[weights](h[..., None] * t).prod(axis=1)
-    readout = Affine(100, 1, ParameterLaws(weights, "uniform", bias_variance=0.3))
-    found, bias = readout_characteristic(readout, t, variance, share_sums(h * h)), TRANSFORMS["uniform"](0.3**0.5 * t)
-    from_a_gaussian = size_of((exact - np.exp(-np.outer(variance, t * t / 2))).mean(axis=0) * bias)
-    assert size_of((found - exact * bias).mean(axis=0)) < 0.01 * from_a_gaussian + 1e-14
+        exact = TRANSFORMS[weights](h[..., None] * t).prod(axis=1).sum(axis=0)
+    values = {"readout_variance": u, **dict(zip(SHARE_SUMS, share_sums(h * h), strict=True))}
+    subject = Subject(Ensemble(Network([width], weights=weights), as_inputs([[1.0]]), 0), len(u), 1, 1)
+    at = Site(subject, PER_INPUT, (0,), {name: [Extent.of(each)] for name, each in values.items()}, [])
+    found = READOUT_TRANSFORM.add_up(Part(at, values, 0, folds_of(0, len(u))))
+    bound, from_a_gaussian = np.abs(found.doubts).sum(axis=0), exact - np.exp(-np.outer(u, t * t / 2)).sum(axis=0)
+    assert size_of(found.values.sum(axis=0) - exact) < size_of(bound) < 3 / width * size_of(from_a_gaussian)
 
 
 def test_the_estimate_of_a_decay_is_unbiased_though_one_term_may_dominate():
