@@ -53,6 +53,10 @@ class Step:
         return [each for each in leaves((self.arguments, self.keywords)) if isinstance(each, View)]
 
     @cached_property
+    def constants(self) -> list[Tensor]:
+        return tensors_in((self.arguments, self.keywords))
+
+    @cached_property
     def written(self) -> list[View]:
         return [*self.changed, *(each for each in self.made if each is not None)]
 
@@ -63,6 +67,8 @@ class Tape:
     #: The size of each value.
     value_bytes: list[int]
     results: dict[str, View | Tensor]
+    #: How many of torch's functions Python called. It measures the time that a replay saves.
+    calls: int
 
     def steps_behind(self, names: Iterable[str]) -> list[Step]:
         """The steps that these results depend on, in order. A draw that was wholly overwritten is not among them."""
@@ -88,6 +94,18 @@ def _same(one: Any, other: Any) -> bool:
             return False
         return torch.equal(one, other) or bool(((one == other) | (one.isnan() & other.isnan())).all())
     return type(one) is type(other) and bool(one == other or (one != one and other != other))
+
+
+def agree(expected: Tensor, found: Tensor, share: float) -> bool:
+    """To within this share of the largest value."""
+    if expected.shape != found.shape or not (expected.is_floating_point() or expected.is_complex()):
+        return _same(expected, found.to(expected.dtype))
+    size = float(expected.abs().nan_to_num_(0, 0).max()) if expected.numel() else 0.0
+    tolerance = max(share, 4 * torch.finfo(expected.dtype).eps) * size
+    found = found.to(expected.dtype)
+    if not size or not float((expected - found).abs_().max()) <= tolerance:  # rare, so it may be slow
+        return torch.allclose(expected, found, 0, tolerance, equal_nan=True)
+    return True
 
 
 def leaves(nested: Any) -> Iterator[Any]:
