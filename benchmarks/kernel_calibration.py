@@ -17,7 +17,7 @@ from gmdist.sampling.cost import seconds_per_network
 from gmdist.sampling.ensemble import KEEPABLE, Ensemble
 from gmdist.sampling.methods.choice import method_for
 
-#: The marks were tried out on the cases before these. Every fourth is a network of layers, and the rest are chains.
+#: Every fourth is a network of layers, and the rest are chains.
 _CASES = range(3000, 3120)
 _TRUTH_SECONDS, _FEWEST_TRUE_NETWORKS, _MOST_TRUE_NETWORKS = 0.7, 6000, 120_000
 _BATCHES, _TRUTH_SEED = 20, 1000

@@ -8,8 +8,8 @@ from gmdist.runtime.jit import kernel
 from gmdist.stats.jackknife import FOLDS, Estimate, plug_in, replicates
 from gmdist.stats.moments import MIN_EFFECTIVE_SAMPLES, least_error_of_a_variance
 
-#: A smaller variance is that of rounding.
-_LEAST_VARIANCE = 1e-16
+#: A smaller variance is that of float32's rounding.
+_LEAST_VARIANCE = 1e-14
 #: A logarithm's law is skewed, so its variance needs more samples to share it than its mean does.
 _MIN_FOR_A_VARIANCE = 100
 

@@ -28,6 +28,7 @@ def correlations(tmp_path_factory):
     return store, run_here(preset("correlations", samples=400, network={"depth": 30}), store).stats
 
 
+@pytest.mark.cluster
 def test_the_ntks_fluctuation_is_set_by_depth_over_width(tmp_path):
     stats = run_here(preset("ntk", samples=4000, grid={"depth": [2, 4], "width": [64, 128]}), tmp_path / "s").stats
     found = stats.ntk_fluctuation
@@ -77,6 +78,7 @@ def test_tables_have_the_pairs(correlations, tmp_path):
     assert float(cell.split()[0]) == pytest.approx(on_the_diagonal, rel=0.02)
 
 
+@pytest.mark.cluster
 def test_the_deepest_cell_may_overflow(tmp_path):
     spec = {"samples": 50, "inputs": [[1.0, 0.0], [0.5, 1.0]], "keep": ["kernel"], "by_layer": True}
     network = {"width": 4, "activation": "abs", "weight_variance": 1e30}

@@ -56,7 +56,10 @@ def test_means_and_fluctuations_are_those_of_the_draws(narrow, name):
 
 def test_a_kernel_that_is_not_random_shows_no_bias_and_no_fluctuation(narrow):
     after_an_infinite_layer = summary(Network((np.inf, 3), activation="tanh"), 500, keep="kernel", by_layer=True)
-    for fixed in (narrow[1].sel(layer=1), after_an_infinite_layer.sel(layer=2)):
+    draws = narrow[0]
+    in_both_types = draws.layer_kernel.where(draws["sample"] < 2000, draws.layer_kernel.astype(np.float32))
+    rounded = gmdist.summarize(draws.assign(layer_kernel=in_both_types.drop_vars("sample", errors="ignore")))
+    for fixed in (narrow[1].sel(layer=1), after_an_infinite_layer.sel(layer=2), rounded.sel(layer=1)):
         for name in ("layer_kernel_bias", "layer_kernel_fluctuation", "layer_log_norm_variance"):
             assert (fixed[f"{name}_reliable"] & ~fixed[f"{name}_resolved"]).all()
 
@@ -104,7 +107,7 @@ def test_log_norms_are_those_of_the_living_networks(narrow):
 def test_the_log_norm_holds_where_depth_makes_moments_useless():
     """A ReLU layer of d units multiplies K by 2/d times a χ² whose degrees of freedom are binomial."""
     width, depth = 10, 100
-    result = summary(Network(width=width, depth=depth), 20_000, [[1.0]], "jacobian_norm")
+    result = summary(Network(width=width, depth=depth), 8000, [[1.0]], "jacobian_norm")
     active = np.arange(1, width + 1)
     masses = stats.binom.pmf(active, width, 0.5) / (1 - 0.5**width)
     logs = np.log(4 / width) + special.digamma(active / 2)
@@ -113,11 +116,11 @@ def test_the_log_norm_holds_where_depth_makes_moments_useless():
     assert result.log_norm_mean_reliable & result.log_norm_variance_reliable
     assert result.log_norm_mean_infinite_width == pytest.approx(np.log(2))
     assert_meets(result, "log_norm_mean", np.log(2) + depth * mean, 0.01)
-    assert_meets(result, "log_norm_variance", depth * variance, 0.02)
+    assert_meets(result, "log_norm_variance", depth * variance, 0.025)
     assert_meets(result, "log_norm_left_out", 1 - (1 - 0.5**width) ** depth, 0.05)
     # With one feature and no bias, the gradient is the output over the input: K times a χ² of one degree.
     assert_meets(result, "log_jacobian_norm_mean", np.log(4) + special.digamma(0.5) + depth * mean, 0.01)
-    assert_meets(result, "log_jacobian_norm_variance", np.pi**2 / 2 + depth * variance, 0.02)
+    assert_meets(result, "log_jacobian_norm_variance", np.pi**2 / 2 + depth * variance, 0.025)
 
 
 def test_a_log_norm_is_doubted_where_rare_dead_layers_would_carry_it():

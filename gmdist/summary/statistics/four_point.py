@@ -18,8 +18,8 @@ import numpy as np
 from gmdist.summary.declaration import PER_PAIR, OverPairs, PairSums, declare, keeps, once
 from gmdist.summary.kernel_tails import KERNEL
 from gmdist.summary.statistics.kernel_moments import (
+    DRAWS_ROUNDING,
     ENTRY_SUMS,
-    LEAST_SPREAD,
     entry_moments,
     is_constant,
     zero_at_infinite_width,
@@ -77,7 +77,7 @@ def _cumulant(inputs: str, pairs: Pairs) -> Estimates:
         reliable = moments.variance_is_reliable() | is_constant(pairs)
     else:
         of_the_bias, reliable = 0.0, np.ones(len(value), bool)
-    se = np.maximum(se, np.maximum(2 * np.abs(value) / pairs.count, LEAST_SPREAD**2))
+    se = np.maximum(se, np.maximum(2 * np.abs(value) / pairs.count, DRAWS_ROUNDING**2))
     first, second = (pairs.column_means[each] for each in (pairs.columns.first, pairs.columns.second))
     unit = pairs.units * {"aabb": pairs.units, "aaab": first, "bbba": second}[inputs]
     value, se = value * unit + of_the_bias, se * unit

@@ -15,9 +15,8 @@ if TYPE_CHECKING:
     from gmdist.summary.pairs import PairPart, Pairs
     from gmdist.summary.site import Site
 
-#: Relative to the kernel. A draw is rounded to the first, which averaging does not remove where it has no other noise.
-#: The second is the least spread that float64's own rounding cannot give.
-_DRAWS_ROUNDING, LEAST_SPREAD = 1e-7, 1e-12
+#: Relative to the kernel. Some blocks are drawn in float32, so even a constant can be biased, or vary, by this much.
+DRAWS_ROUNDING = 1e-7
 
 
 def _add_up(pairs: Pairs, part: PairPart) -> EntrySums:
@@ -37,8 +36,8 @@ def entry_moments(pairs: Pairs) -> EntryMoments:
 
 
 def is_constant(pairs: Pairs) -> np.ndarray:
-    """Where the draws differ by rounding alone, whose shape says nothing."""
-    return entry_moments(pairs).mean["kk"][0] < _DRAWS_ROUNDING**2 / 100
+    """Where the draws may differ by rounding alone, whose shape says nothing."""
+    return entry_moments(pairs).mean["kk"][0] < DRAWS_ROUNDING**2
 
 
 def may_be_rare(pairs: Pairs) -> np.ndarray:
@@ -61,7 +60,7 @@ def _bias(pairs: Pairs) -> Estimates | Missing:
     if isinstance(wide := pairs.wide(), Missing):
         return wide
     mean = _mean(pairs)
-    return mean._replace(value=mean.value - wide[0], se=np.hypot(mean.se, _DRAWS_ROUNDING * pairs.units))
+    return mean._replace(value=mean.value - wide[0], se=np.hypot(mean.se, DRAWS_ROUNDING * pairs.units))
 
 
 def _fluctuation(pairs: Pairs) -> Estimates:
@@ -71,7 +70,7 @@ def _fluctuation(pairs: Pairs) -> Estimates:
     spread = np.sqrt(moments.variance / ((1 + moments.mean["a"]) * (1 + moments.mean["b"])))
     value = np.where(pairs.units > 0, spread[0], np.nan)
     # See `least_error_of_a_variance`; a standard deviation has half of its relative error.
-    se = np.maximum(moments.error_of(spread), np.maximum(value / pairs.count, LEAST_SPREAD))
+    se = np.maximum(moments.error_of(spread), np.where(is_constant(pairs), DRAWS_ROUNDING, value / pairs.count))
     return Estimates(value, se, (moments.variance_is_reliable() | is_constant(pairs)) & ~may_be_rare(pairs))
 
 
