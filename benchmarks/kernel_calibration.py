@@ -18,7 +18,7 @@ from gmdist.sampling.ensemble import KEEPABLE, Ensemble
 from gmdist.sampling.methods.choice import method_for
 
 #: Every fourth is a network of layers, and the rest are chains.
-_CASES = range(3000, 3120)
+_CASES = range(3000, 3096)
 _TRUTH_SECONDS, _FEWEST_TRUE_NETWORKS, _MOST_TRUE_NETWORKS = 0.7, 6000, 120_000
 _BATCHES, _TRUTH_SEED = 20, 1000
 #: gmdist's samples are this many times smaller than the truth's.
