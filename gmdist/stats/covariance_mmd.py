@@ -21,6 +21,7 @@ LEAST_GROUP = 2 * _PARTNERS + 1
 _ROUNDING = 1e-14
 #: With more, a control that had every entry would take too much memory.
 _MOST_INPUTS_IN_FULL = 100
+_LARGEST_FEATURES = 2.0
 
 
 class PairSums(NamedTuple):
@@ -90,7 +91,10 @@ def to_a_gaussian(
     # The mixed second derivative of det(I + A + B)^(−p) is p² tr A tr B + p tr AB.
     diagonals = np.einsum("nii->ni", deviations)
     entries = deviations.reshape(count, -1) if len(target) <= _MOST_INPUTS_IN_FULL else diagonals
-    features = np.c_[math.sqrt(power) * diagonals.sum(axis=1), entries] * math.sqrt(power * both_fixed)
+    features = np.c_[math.sqrt(power) * diagonals.sum(axis=1), entries] * math.sqrt(power)
+    # Far from the target the terms level off, and the features must too, or two outliers would swamp the control.
+    features = np.clip(features, -1e30, 1e30)
+    features *= np.sqrt(both_fixed / np.maximum(np.vecdot(features, features) / _LARGEST_FEATURES**2, 1))[:, None]
     terms = []
     for step in range(1, _PARTNERS + 1):
         together = np.exp(-power * log_determinants(covariances + np.roll(covariances, -step, axis=0)))
@@ -98,7 +102,7 @@ def to_a_gaussian(
     sizes = np.zeros(count)
     if mean_diagonal is not None:
         sizes = np.einsum("nii->ni", covariances) @ (1 / mean_diagonal) - len(target)
-    return PairSums.of(np.array(terms), both_fixed, folds, np.clip(features, -1e30, 1e30), sizes)
+    return PairSums.of(np.array(terms), both_fixed, folds, features, sizes)
 
 
 def to_a_mixture(

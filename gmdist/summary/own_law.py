@@ -43,7 +43,8 @@ def output_law(draws: xr.Dataset) -> OutputLaw | OutputLaws:
     """
     ensemble, draws, _ = unpack(draws)
     count, inputs, units = draws.sizes["sample"], draws.sizes["input"], draws.sizes.get("unit", 1)
-    if units > 1 and (ensemble is None or ensemble.architecture.readout is None):
+    last = last_affine(ensemble.architecture) if ensemble else None
+    if units > 1 and not (ensemble and last and last.width == ensemble.architecture.outputs):
         raise GmdistError("draws: has several outputs, whose laws may differ; choose one with draws.isel(unit=0)")
     names = [name for name in ("output", "readout_variance", *SHARE_SUMS) if name in draws]
     subject, laws = Subject(ensemble, count, inputs, 1), []

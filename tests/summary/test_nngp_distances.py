@@ -199,3 +199,10 @@ def test_the_matthews_presets_error_at_width_500_is_thirty_times_less_than_that_
     kept, plain = (gmdist.summarize(each, **joint) for each in (draws, draws.drop_dims("input2")))
     assert kept.mmd2_joint_se < plain.mmd2_joint_se / 30
     assert kept.mmd2_joint_resolved
+
+
+def test_outliers_do_not_swamp_the_joint_distance():
+    draws = gmdist.sample(Network(width=5, depth=4, activation="square"), 2000, inputs=TWO_INPUTS, keep=["kernel"])
+    kept, plain = (gmdist.summarize(each) for each in (draws, draws.drop_dims("input2")))
+    assert abs(kept.mmd2_joint - plain.mmd2_joint) < 4 * plain.mmd2_joint_se
+    assert kept.mmd2_joint_se < 1.2 * plain.mmd2_joint_se

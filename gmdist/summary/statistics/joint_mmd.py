@@ -181,7 +181,7 @@ def _from_kernels(
 
 def _pull_of_one_draw(value: float, subject: Subject) -> float:
     """One draw moves the estimate by up to about 2·MMD/n, and a sample of nearly dead networks may have seen few."""
-    return 2 * math.sqrt(max(value, 0)) / subject.count
+    return 2 * (math.sqrt(max(value, 0)) + 1 / subject.count) / subject.count
 
 
 def _nothing(name: str, why: Missing) -> Statistic[Draws, CellResult]:
