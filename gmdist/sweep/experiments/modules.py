@@ -1,5 +1,6 @@
 """A sweep over a user's own torch module. The grid's axes are its factory's keyword arguments."""
 
+import copy
 import inspect
 import json
 import math
@@ -27,7 +28,7 @@ from gmdist.sampling.modules.observe import Watch
 from gmdist.sampling.modules.outputs import checked_choice
 from gmdist.sampling.modules.record import checked_record
 from gmdist.sampling.modules.repeats import refuse_repeats, stretch_digests
-from gmdist.sampling.modules.sampler import BLOCK, ModuleEnsemble
+from gmdist.sampling.modules.sampler import TURNED_OFF, ModuleEnsemble
 from gmdist.stats.reduction import Statistic
 from gmdist.summary.modules import (
     LAYER_VARIABLES,
@@ -68,7 +69,8 @@ class ModuleCell:
         """From a trial, which also finds a factory that fails before anything is written."""
         first = self._trial["output"].ravel()
         start, trial = time.perf_counter(), self._tried(2)
-        seconds = (time.perf_counter() - start) / 2
+        method = self.ensemble.method
+        seconds = (time.perf_counter() - start) / (max(method.block, 2) if method.replay else 2)
         check_columns(trial["output"].shape[1:])
         kept, labels = with_table(trial)
         arrays = {}
@@ -80,8 +82,11 @@ class ModuleCell:
         repeats = np.array_equal(first, outputs[: len(first)]) and np.isfinite(outputs).all()
         name = f"model: with {dict(sorted(self.ensemble.arguments.items()))}, it"
         witnesses = {name: outputs[:: len(outputs) // 16 + 1].tolist()} if repeats else {}
+        if not self.ensemble.loop_because:  # so that no worker, and no later run, draws a cell in the other way
+            witnesses = {_choice_at(self.ensemble.arguments): [float(method.replay is not None)]} | witnesses
         inputs, *units = arrays["output"].shape
-        return Needs(arrays, seconds, BLOCK, 0, math.prod(units) * result_bytes(inputs), witnesses)
+        working, results = method.replay.working_bytes if method.replay else 0, math.prod(units) * result_bytes(inputs)
+        return Needs(arrays, seconds, method.block, working, results, witnesses, sampled_by=str(method))
 
     def _tried(self, count: int) -> dict[str, np.ndarray]:
         try:
@@ -144,7 +149,7 @@ class ModuleExperiment:
         self.axes = distinct(checked_axes(spec.grid))
         self.network_table: dict[str, Any] = {}
         of_layers = [*self._record, *(f"{name}_unit" for name in self._record), *LAYER_VARIABLES, TABLE, *TABLE_DIMS]
-        self.reserved = frozenset([*ALL_NAMES, "output", *of_layers])
+        self.reserved = frozenset([*ALL_NAMES, "sampled_by", "output", *of_layers])
         try:
             inspect.signature(self._factory()).bind(**self._fixed, **self.axes)
         except TypeError as error:
@@ -157,10 +162,12 @@ class ModuleExperiment:
             "model_arguments": self._fixed,
             "record": sorted(self._record),
             "inputs": self._inputs.summary(),
+            "batches": spec.batches,
         }
         choices = {"output": spec.output, "loss": spec.loss}
         self.identity |= {key: _name_of(value) for key, value in choices.items() if value is not None}
         self.description = self.identity
+        self._loop_because = "" if spec.batches else TURNED_OFF
 
     def _factory(self) -> Callable[..., Any]:
         """By name each time, so that a worker imports it for itself."""
@@ -178,10 +185,19 @@ class ModuleExperiment:
         )
 
     def continuing(self, old: Layout) -> Self:
-        return self
+        """A store that the loop began goes on with it. Those of earlier releases do not say so."""
+        if old.identity.get("batches") or self.identity["batches"] is old.identity.get("batches"):
+            return self
+        other = copy.copy(self)
+        other._loop_because = "the store was begun with it"
+        kept = {"batches": False} if "batches" in old.identity else {}
+        other.identity = {key: value for key, value in self.identity.items() if key != "batches"} | kept
+        other.description = self.description | {"batches": False}
+        return other
 
     def cell(self, point: Point) -> ModuleCell:
-        return ModuleCell(ModuleEnsemble(self._factory(), self._inputs, self._seed, self._watch(), self._fixed | point))
+        parts = self._factory(), self._inputs, self._seed, self._watch(), self._fixed | point
+        return ModuleCell(ModuleEnsemble(*parts, self._loop_because))
 
     def cell_identity(self, point: Point, network_table: Mapping[str, Any] | None = None) -> dict[str, Any]:
         return {"grid": point}
@@ -206,6 +222,10 @@ def _function_if_named(field: str, value: Any) -> Any:
 
 def _name_of(value: Any) -> Any:
     return getattr(value, "__qualname__", "callable") if callable(value) else value
+
+
+def _choice_at(arguments: Mapping[str, Any]) -> str:
+    return f"model: with {dict(sorted(arguments.items()))}, the choice between batches and the loop"
 
 
 def _plain_argument(name: str, value: Any) -> Any:
