@@ -41,7 +41,7 @@ def output_law(draws: xr.Dataset) -> OutputLaw | OutputLaws:
     >>> print(f"{law.var():.3f}, {2 * law.sf(6):.0e}")  # a Gaussian has 2e-09 beyond six standard deviations
     1.000, 3e-06
     """
-    ensemble, draws, _ = unpack(draws)
+    ensemble, draws, *_ = unpack(draws)
     count, inputs, units = draws.sizes["sample"], draws.sizes["input"], draws.sizes.get("unit", 1)
     last = last_affine(ensemble.architecture) if ensemble else None
     if units > 1 and not (ensemble and last and last.width == ensemble.architecture.outputs):
