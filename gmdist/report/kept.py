@@ -127,8 +127,8 @@ def _fan(ax: Axes, curve: xr.Dataset, name: str, axis: str, colour: str) -> None
     band: dict[str, Any] = {"color": colour, "linewidth": 0}
     ax.plot(x, quantiles.sel(quantile=0.5).values, color=colour, label="median")
     for low, high, alpha in ((0.25, 0.75, 0.35), (0.05, 0.95, 0.15)):
-        edges = (quantiles.sel(quantile=each).values for each in (low, high))
-        ax.fill_between(x, *edges, alpha=alpha, label=f"{high - low:.0%} of networks", **band)
+        below, above = (quantiles.sel(quantile=each).values for each in (low, high))
+        ax.fill_between(x, below, above, alpha=alpha, label=f"{high - low:.0%} of networks", **band)
     if name + INFINITE_WIDTH in curve:
         ax.plot(x, curve[name + INFINITE_WIDTH].sel(quantile=0.5).values, "k-.", linewidth=0.9, label="infinite width")
     ax.set(ylabel="correlation", axisbelow=True)

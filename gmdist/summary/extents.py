@@ -29,7 +29,7 @@ def extents_pass(names: Collection[str]) -> Pass[FirstPass]:
     numbers = [name for name in names if OBSERVABLES[name].dims in (PER_INPUT, PER_UNIT, PER_LAYER)]
 
     def add_up(draws: Draws, start: int) -> FirstPass:
-        inputs = np.arange(draws["output"].shape[1])
+        inputs = range(draws["output"].shape[1])
         values = {name: draws[name] for name in numbers} | {name: draws[name][:, inputs, inputs] for name in kernels}
         return FirstPass(
             [{name: _of_columns(columns_at(each, index)) for name, each in values.items()} for index in inputs],
