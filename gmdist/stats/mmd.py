@@ -11,13 +11,14 @@ from typing import Any
 import numpy as np
 
 from gmdist.errors import GmdistError, finite_number
+from gmdist.io.columns import column_names, order_of_columns
 from gmdist.stats.bins import BINS_PER_BANDWIDTH, Bins
 from gmdist.stats.gaussian_null import GaussianNull, gaussian_null
 from gmdist.stats.jackknife import FOLDS, debiased, folds_of, jackknife, replicates
 from gmdist.stats.line import gaussian_distance
 from gmdist.stats.moments import Extent
 from gmdist.stats.reduction import Statistic
-from gmdist.stats.samples import Samples, as_samples, column_names, order_of_columns
+from gmdist.stats.samples import Samples, as_samples
 
 #: In standard deviations of the estimate for Gaussian samples. Its law is skewed, and a true distance adds to it.
 _LEAST_ERROR = 1.5
@@ -193,7 +194,9 @@ def _as_covariance(cov: Any, samples: Samples) -> np.ndarray:
     rows, columns = column_names(getattr(cov, "T", None)), column_names(cov)
     if rows is None or rows == list(range(m)):  # a side without names is in the order of the other side
         rows = columns or rows
-    row_order, column_order = (order_of_columns("cov", names, samples) for names in (rows, columns or rows))
+    row_order, column_order = (
+        order_of_columns("cov", names, samples.name, samples.columns) for names in (rows, columns or rows)
+    )
     try:
         matrix = np.asarray(cov, dtype=np.float64)
     except (TypeError, ValueError):

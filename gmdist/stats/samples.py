@@ -2,18 +2,18 @@
 
 import copy
 import functools
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from typing import Any, NoReturn
 
 import numpy as np
 
 from gmdist.errors import GmdistError
+from gmdist.io.columns import column_names, order_of_columns
 from gmdist.io.numbers import as_array, holds_real_numbers
 from gmdist.stats.moments import Extent
 from gmdist.stats.reduction import PIECE, add
 
 MAX_DIMENSIONS = 4096
-_MOST_NAMES_SHOWN = 5
 #: What pandas and R call the column of row numbers that they write.
 ROW_NUMBER_NAMES = ("Unnamed: 0", "rownames", "row.names")
 
@@ -63,7 +63,7 @@ class Samples:
     def matched_to(self, other: "Samples") -> "Samples":
         """With its columns in the order of the other's, where both have names."""
         matched = copy.copy(self)
-        matched._order = order_of_columns(self.name, self.columns, other)
+        matched._order = order_of_columns(self.name, self.columns, other.name, other.columns)
         return matched
 
     def pieces(self) -> Iterator[tuple[np.ndarray, int]]:
@@ -105,42 +105,3 @@ class Samples:
 
 def as_samples(name: str, values: Any) -> Samples:
     return values if isinstance(values, Samples) else Samples(name, values)
-
-
-def column_names(table: Any) -> list[Hashable] | None:
-    """Of a DataFrame, or of a two-dimensional DataArray whose columns have a coordinate."""
-    if hasattr(table, "dims") and hasattr(table, "indexes") and len(table.dims) == 2:
-        across = table.dims[0] if table.dims[1] == "sample" else table.dims[1]
-        labels = table.indexes.get(across)
-    else:
-        labels = getattr(table, "columns", None)
-    return None if labels is None else list(labels)
-
-
-def order_of_columns(owner: str, names: list[Hashable] | None, samples: Samples) -> list[int] | slice:
-    """Where each of the samples' columns is among `names`. Without names on both sides, they match by position.
-
-    So does a single column, which has nothing to be confused with.
-    """
-    wanted = samples.columns
-    if names is None or wanted is None or names == wanted or len(names) == len(wanted) == 1:
-        return slice(None)
-    if set(names) != set(wanted):
-        if list(range(len(names))) in (names, wanted):  # pandas numbers columns that have no names
-            return slice(None)
-        differences = _only_in(owner, names, wanted), _only_in(samples.name, wanted, names)
-        listed = " and ".join(each for each in differences if each)
-        raise GmdistError(f"{owner}: columns match by name, but {listed}; rename or drop them")
-    if not len(set(names)) == len(names) == len(wanted):
-        raise GmdistError(f"{owner}: columns match by name, but a name repeats; give each column its own")
-    positions = {name: position for position, name in enumerate(names)}
-    return [positions[name] for name in wanted]
-
-
-def _only_in(owner: str, names: list[Hashable], others: list[Hashable]) -> str:
-    """For a message: the first few names that the other side lacks. It is empty if there are none."""
-    shared = set(others)
-    extra = [repr(name) for name in names if name not in shared]
-    if len(extra) > _MOST_NAMES_SHOWN:
-        extra = [*extra[:_MOST_NAMES_SHOWN], "…"]
-    return f"only {owner} has {', '.join(extra)}" if extra else ""

@@ -1,7 +1,9 @@
 """Networks for which the rules do not hold are refused, with the layer and the cause. Their near relations are not."""
 
 import numpy as np
+import pandas as pd
 import pytest
+import torch
 
 from gmdist import GmdistError, Network, nngp_kernel, ntk_kernel
 from tests.theory.test_layer_kernels import ATTENTION, FLATTENED, POOLED, assert_follows_the_rules, normal
@@ -132,3 +134,23 @@ def test_float32_refuses_one_input_that_it_would_lose_but_not_a_zero():
 def test_a_reversed_view_is_an_input_like_any_other():
     net = Network(layers=["conv", "relu", *POOLED])
     assert ntk_kernel(net, X[:1][::-1]) == ntk_kernel(net, X[:1])
+
+
+@pytest.mark.parametrize(("activation", "depth"), [("erf", 50), ("sin", 20), ("sign", 4)])
+def test_a_chaotic_network_does_not_amplify_float32s_rounding(activation, depth):
+    net = Network(depth=depth, activation=activation, weight_variance=4, bias_variance=0.05)
+    x = 1 + 1e-3 * np.random.default_rng(0).normal(size=(4, 7))
+    assert np.allclose(ntk_kernel(net, x, dtype="float32"), ntk_kernel(net, x), rtol=1e-5, atol=0)
+
+
+def test_an_activation_is_refused_where_it_outgrows_the_integrals():
+    net = Network(depth=1, activation=torch.exp, weight_variance=1)
+    assert nngp_kernel(net, [[2.0]]).item() == pytest.approx(np.exp(8), rel=1e-8)
+    for kernel in (nngp_kernel, ntk_kernel):
+        assert "grows too fast" in refusal(kernel, net, [[30**0.5]])
+
+
+def test_named_columns_match_by_name():
+    table, net = pd.DataFrame(np.random.default_rng(0).normal(size=(4, 3)), columns=list("abc")), Network(depth=2)
+    assert np.allclose(nngp_kernel(net, table, table[["c", "a", "b"]]), nngp_kernel(net, table))
+    assert "match by name" in refusal(ntk_kernel, net, table, table.rename(columns={"a": "z"}))

@@ -109,7 +109,7 @@ class _NNGP(KernelEstimator):
         each_its_own = model.prior.noise is None and not one_scale and targets.shape[1] > 1
         self.noise_, self.jitter_ = (each if each_its_own else float(each[0]) for each in (model.noise, model.jitter))
         if model.jitter.any():
-            _log.warning("The kernel is singular, so the noise was raised by %s to %s", self.jitter_, self.noise_)
+            _log.warning("The kernel is singular, so the noise was raised by %.3g to %.3g", self.jitter_, self.noise_)
         return self
 
     def log_marginal_likelihood(self) -> float:

@@ -96,7 +96,7 @@ class _NTK(KernelEstimator):
         self.model_ = TrainedEnsemble(kernel, x, targets, ridge, *self._place_and_tile(), show_progress=self.progress)
         self.network_, self.jitter_ = kernel.network, self.model_.jitter
         if self.jitter_:
-            _log.warning("The kernel is singular, so convergence is solved with %s added to the ridge", self.jitter_)
+            _log.warning("The kernel is singular, so convergence is solved with %.3g added to the ridge", self.jitter_)
         return self
 
     def _predict(self, x: Any, time: Any, spread: Spread = None) -> tuple[np.ndarray, np.ndarray]:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from gmdist.errors import GmdistError
+from gmdist.io.columns import column_names, order_of_columns
 from gmdist.io.numbers import as_rows
 from gmdist.network import Network
 from gmdist.runtime.devices import resolve_device
@@ -40,7 +41,8 @@ def nngp_kernel(
     x1 : array_like
         Of shape (n1, features), (n1, channels, length) or (n1, channels, height, width).
     x2 : array_like, optional
-        n2 inputs of the same shape. By default they are `x1`, which halves the work.
+        n2 inputs of the same shape. By default they are `x1`, which halves the work. Two tables' named columns
+        match by name.
     diagonal : bool, default False
         Whether to give only the variance at each input of `x1`.
     by_layer : bool, default False
@@ -109,8 +111,9 @@ def ntk_kernel(
 
 
 def _compute(kernel: Kernel, x1: Any, x2: Any, diagonal: bool, by_layer: bool, device: Any, shown: bool) -> np.ndarray:
+    order = order_of_columns("x2", column_names(x2), "x1", column_names(x1))
     x1 = as_rows("x1", x1, most_axes=4)
-    x2 = None if x2 is None else as_rows("x2", x2, most_axes=4)
+    x2 = None if x2 is None else as_rows("x2", x2, most_axes=4)[:, order]
     if diagonal and x2 is not None:
         raise GmdistError("x2: cannot be given with diagonal=True; leave it out")
     if x2 is not None and x2.shape[1:] != x1.shape[1:]:

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gmdist.errors import GmdistError
 from gmdist.network import Activation
 from gmdist.theory.kernels import cpu_loops, hermite, torch_loops
 
@@ -46,6 +47,18 @@ def mean_square(activation: Activation, variances: np.ndarray) -> np.ndarray:
         q = torch.from_numpy(variances)
         return activation.product(torch.ones_like(q), q, q).numpy()
     return hermite.hermite_table(activation).power(variances)
+
+
+def require_within_reach(activation: Activation, variances: np.ndarray | Tensor) -> None:
+    """Refuse variances at which a user's activation grows too fast to be integrated."""
+    if activation.smooth or activation.sides is not None:
+        return
+    most, largest = hermite.hermite_table(activation).most_variance, float(variances.max())
+    if largest > most:
+        raise GmdistError(
+            f"activation: {activation.name} grows too fast for a kernel at variances over {most:.3g}, and these "
+            f"inputs reach {largest:.3g}; rescale them, or lower weight_variance"
+        )
 
 
 def two_sided(activation: Activation) -> tuple[float, float]:

@@ -16,7 +16,7 @@ from gmdist.errors import GmdistError
 from gmdist.network import Chain
 from gmdist.runtime.progress import Advance, no_progress
 from gmdist.theory.kernels import angles, torch_loops
-from gmdist.theory.kernels.correlation import Scales, mean_square, propagate
+from gmdist.theory.kernels.correlation import Scales, mean_square, propagate, require_within_reach
 
 #: The side of the tiles in which a card makes a whole kernel.
 _CARD_TILE = 2048
@@ -112,6 +112,7 @@ def _scales(chain: Chain, power: np.ndarray, nonzero: np.ndarray, features: int)
         shares.append(np.sqrt(np.stack([from_weights, from_bias]) / np.maximum(variance, 1e-300)))
         variances.append(variance)
         if layer < chain.depth:
+            require_within_reach(chain.nonlinearity, variance)
             power = mean_square(chain.nonlinearity, variance)
             powers.append(power)
     return Scales(np.array(variances), np.array(powers), np.array(shares))

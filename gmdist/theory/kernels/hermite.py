@@ -86,6 +86,15 @@ def _tabulate(activation: Activation) -> tuple[np.ndarray, np.ndarray, BSpline]:
     return knots, rows, spline
 
 
+def _most_variance(activation: Activation, logs: np.ndarray, log_powers: np.ndarray) -> float:
+    """Up to which the integrand of E φ² is negligible at the ends of the integral."""
+    ends = torch.from_numpy(REACH * np.exp(logs / 2) * [[-1], [1]])
+    log_integrand = 2 * activation.function(ends).abs().log().amax(0).numpy() - REACH**2 / 2
+    # A φ that vanishes around zero has all of a tiny E φ² at the ends, and that does no harm.
+    is_cut = (log_integrand > log_powers + math.log(TOLERANCE)) & (log_powers > logs + math.log(_NEGLIGIBLE))
+    return math.exp(logs[max(is_cut.argmax() - 1, 0)]) if is_cut.any() else math.inf
+
+
 class HermiteTable:
     """The coefficients of φ(√q g), over √(E φ²), interpolated in log q."""
 
@@ -97,6 +106,8 @@ class HermiteTable:
         self._series = BSpline(spline.t, np.ascontiguousarray(spline.c[:, 1:]), DEGREE)
         self._log_power = BSpline(spline.t, np.ascontiguousarray(spline.c[:, 0]), DEGREE)
         self._end_slopes = np.round(self._log_power(_LOG_VARIANCES[[0, -1]], 1))
+        #: Past this, the integrals do not reach far enough for a φ that grows faster than any power.
+        self.most_variance = _most_variance(activation, self._knots, rows[:, 0])
         self._uploaded: dict[torch.device, Tensor] = {}
         beside_zero = [-1e-100, 1e-100] if activation.almost_everywhere else [0.0]
         self._at_zero = float(activation.function(torch.tensor(beside_zero, dtype=torch.float64)).square().mean())

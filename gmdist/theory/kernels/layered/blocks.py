@@ -19,8 +19,9 @@ from gmdist.theory.kernels.layered.cpu.packing import Packing
 from gmdist.theory.kernels.layered.demand import entries, frames_between_inputs
 from gmdist.theory.kernels.layered.in_torch import TorchPass
 from gmdist.theory.kernels.layered.measure import measure
-from gmdist.theory.kernels.layered.program import Activate, Program
-from gmdist.theory.kernels.layered.scales import ActivationScales, Scales, count_scales
+from gmdist.theory.kernels.layered.precision import float32_will_do
+from gmdist.theory.kernels.layered.program import Program
+from gmdist.theory.kernels.layered.scales import Scales, count_scales
 
 #: The most bytes for the scales of one side of a block, for those packed, and for a block's results.
 _SCALES_BYTES, _PACKED_BYTES, _RESULT_BYTES = 6e7, 8e7, 4e7
@@ -28,8 +29,6 @@ _SCALES_BYTES, _PACKED_BYTES, _RESULT_BYTES = 6e7, 8e7, 4e7
 _ENTRIES_ON_CPU, _ENTRIES_ON_CARD = 2**19, 2**25
 #: A pair is done again, by integrals, if a series may be out by this share.
 _TOLERANCE = {np.dtype(np.float32): 1e-5, np.dtype(np.float64): hermite.TOLERANCE}
-#: If a pool cancels all but this share of a variance, float32 would lose too many digits.
-_LEAST_SHARE_IN_FLOAT32 = 3e-3
 _FLOAT64 = np.dtype(np.float64)
 
 
@@ -100,20 +99,13 @@ class Blocks:
     def _engine(self, sides: list[Scales]) -> tuple[Engine | None, int]:
         """The compiled engine if it can do these inputs, and how many inputs a side to do at once."""
         if self._device == "cpu":
-            dtype = _FLOAT64 if self._dtype == _FLOAT64 or any(map(self._cancels, sides)) else self._dtype
+            will_do = self._dtype == _FLOAT64 or all(float32_will_do(self._program, side) for side in sides)
+            dtype = self._dtype if will_do else _FLOAT64
             packing = Packing(self._program, sides, dtype)
             at_once = _PACKED_BYTES / packing.size / dtype.itemsize
             if packing.is_possible and at_once >= LANES / 2:
                 return Engine(self._program, packing, self._kinds, self._threads), _whole_lanes(max(at_once, LANES))
         return None, math.isqrt(self._pairs_in_torch)
-
-    def _cancels(self, scales: Scales) -> bool:
-        for index in self._frames:
-            if isinstance(operation := self._program.operations[index], Activate):
-                largest = ActivationScales(operation.activation, scales.of[index]).shares.amax(1)
-                if ((largest > 0) & (largest < _LEAST_SHARE_IN_FLOAT32)).any():
-                    return True
-        return False
 
     def _block(self, rows: Scales, columns: Scales | None) -> Iterator[tuple[slice, slice, Any]]:
         engine, side = self._engine([rows] if columns is None else [rows, columns])

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from gmdist.errors import GmdistError
 from gmdist.network.run import Run
+from gmdist.theory.kernels.correlation import require_within_reach
 from gmdist.theory.kernels.layered.demand import (
     entries,
     frames_between_inputs,
@@ -129,5 +130,6 @@ def _of_nonlinear(operation: Operation, own: Tensor, before: Tensor) -> tuple[Te
         peak = (variances / (variances + operation.eps)).amax(1)
         return (variances + operation.eps).rsqrt() * (_unit(before) / _unit(peak))[:, None], peak
     assert isinstance(operation, Activate)
+    require_within_reach(operation.activation, variances)
     peak = power(operation.activation, variances).amax(1)
     return torch.cat([_unit(before)[:, None], _unit(peak)[:, None], shares], 1), peak
