@@ -7,6 +7,7 @@ from functools import partial
 
 import numpy as np
 
+from gmdist.runtime.memory import reuse_freed_arrays
 from gmdist.sampling.backends import backend_for, has_card_kernels
 from gmdist.sampling.ensemble import Ensemble
 from gmdist.sampling.methods.base import Blocks, Workload
@@ -64,6 +65,7 @@ class ChainMethod:
             return partial(forward_norms, self.plan)
         from gmdist.sampling.methods.chain.by_layers import forward
 
+        reuse_freed_arrays()
         return partial(forward, self.plan, backend_for(device))
 
     def finish(self, draws: dict[str, np.ndarray]) -> None:
