@@ -94,7 +94,8 @@ def _of_powers(sides: tuple[float, float], growth: int) -> Activation | None:
     left, right = -growth * sides[0], growth * sides[1]
 
     def function(z: Tensor) -> Tensor:
-        return torch.full_like(z, left).masked_fill_(z > 0, right) * z.abs() ** (growth - 1)
+        slopes = torch.full_like(z, left).masked_fill_(z > 0, right)
+        return slopes if growth == 1 else slopes * z.abs() ** (growth - 1)
 
     return Activation("", function, growth=growth - 1, sides=(left, right), odd=left == -right)
 

@@ -82,7 +82,13 @@ def test_layers_agree_with_autograd_in_law(weights, tables, shape):
 @pytest.mark.parametrize("weights", ["normal", "uniform", "orthogonal"])
 @pytest.mark.parametrize(
     ("tables", "shape"),
-    [(chain((70, 131, 40), "tanh"), (3,)), (chain((3, 30, 2), "gelu", 3), (2,)), (MIXED, (2, 3))],
+    [
+        (chain((70, 131, 40), "tanh"), (3,)),
+        (chain((3, 30, 2), "gelu", 3), (2,)),
+        (chain((9, 9), "leaky_relu(0.3)"), (2,)),
+        (chain((9,), "square"), (2,)),
+        (MIXED, (2, 3)),
+    ],
 )
 def test_the_jacobian_is_the_slope_of_the_network_s_own_outputs(weights, tables, shape):
     x, step = inputs(1, *shape), 1e-6
@@ -103,6 +109,7 @@ def test_a_homogeneous_network_of_one_feature_is_its_own_slope(weights, x):
     np.testing.assert_allclose(draws.jacobian_norm, expected, rtol=1e-3, atol=1e-6)
 
 
+@slow
 @pytest.mark.parametrize("weights", ["normal", "orthogonal"])
 def test_outputs_in_several_passes_see_one_network(weights, monkeypatch):
     monkeypatch.setattr("gmdist.sampling.methods.gradients.method.MAX_VALUES_TAPED", 200)

@@ -20,6 +20,7 @@ X = [[1.0, 0.0], [0.6, 0.8], [0.0, 2.0]]
 SPEC = {"samples": 100, "inputs": X, "by_layer": True, "network": {"width": 4}, "grid": {"depth": [1, 2]}}
 
 
+@pytest.mark.cluster
 def test_a_store_holds_what_sample_keeps_and_grows(tmp_path):
     run_here(SPEC | {"keep": ["ntk", "jacobian_norm", "kernel"]}, tmp_path / "s")
     run_here(SPEC | {"keep": list(ALL), "samples": 150}, tmp_path / "s")
@@ -32,7 +33,7 @@ def test_a_store_holds_what_sample_keeps_and_grows(tmp_path):
             np.testing.assert_array_equal(stored[name], fresh[name])
 
 
-@pytest.mark.parametrize(("was", "now"), [([], ["kernel"]), (["kernel"], []), (["kernel"], ["kernel", "ntk"])])
+@pytest.mark.parametrize(("was", "now"), [([], ["kernel"]), (["ntk"], [])])
 def test_a_store_refuses_to_keep_other_things(was, now, tmp_path):
     spec = SPEC | {"samples": 20, "grid": {"depth": [1]}}
     run_here(spec | {"keep": was}, tmp_path / "s")

@@ -107,6 +107,13 @@ class _Incoming:
                 self.gram = gram if self.gram is None else self.gram + gram
             yield h
 
+    def factor(self) -> Tensor:
+        """Read them all into their thin factor, which has the same products in fewer rows."""
+        products, self._products = self._products, False
+        factor = thin_factor(self, self._backend)
+        self.gram = self._backend.gram(factor) if products else None
+        return factor
+
 
 def _with_share_sums(tiles: Iterable[_Tile], backend: Backend, found: list[_Tile]) -> Iterator[_Tile]:
     """The same tiles. As each passes, `found` gets its share sums and its Σh²."""
@@ -190,7 +197,7 @@ def _apply(plan: ChainPlan, affine: RandomMap, incoming: _Incoming) -> Iterable[
             pass
         factor = incoming.norm.sqrt()[None]
     else:
-        factor = thin_factor(incoming, affine.backend)
+        factor = incoming.factor()
     return affine.gaussian(factor) if law.independent else affine.orthogonal(factor)
 
 

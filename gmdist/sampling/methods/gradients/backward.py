@@ -89,7 +89,7 @@ class _Backward(Run):
 
     def _pass_from(self, outputs: range) -> None:
         self._maps = [each for each in reversed(self._tape.maps) if each.draw.layer.width != math.inf]
-        self._preactivations = iter(self._tape.preactivations[self._activations_skipped() :])
+        self._activations = iter(self._tape.activations[self._activations_skipped() :])
         x = self._repeated(self._tape.x).requires_grad_("jacobian_norm" in self._sums)
         y = self.through(self._ensemble.architecture.steps[self._first_step :], x)
         picks = torch.zeros(math.prod(y.shape[2:]), self._copies, self._inputs, self._networks, dtype=self._dtype)
@@ -114,17 +114,18 @@ class _Backward(Run):
         return _Taped.apply(h, self._anchor, z, partial(self._through_map, taped))
 
     def activate(self, activation: Activation, z: Tensor, shape: Shape) -> Tensor:
-        taped = next(self._preactivations).to(self._dtype)
-        # For ReLU and its built-in kin autograd is quick and exact, and it says what the slope is at a kink.
-        if activation.sides is not None and not activation.witness:
-            return activation.function(_Taped.apply(z, self._anchor, self._repeated(taped), lambda delta, _: delta))
-        h = self._repeated(like(taped, self._backend.activate(activation, as_units(taped))))
-        return _Taped.apply(z, self._anchor, h, partial(self._through_activation, activation, taped))
+        before, after = next(self._activations)
+        pull = partial(self._through_activation, activation, before)
+        return _Taped.apply(z, self._anchor, self._repeated(after), pull)
 
     def _through_activation(self, activation: Activation, z: Tensor, delta: Tensor, is_needed: bool) -> Tensor:
+        z, delta = z.to(self._dtype), self._by_output(delta)
+        if activation.name == "relu":  # in one pass
+            return torch.ops.aten.threshold_backward(delta, z, 0).flatten(0, 1)
+        if activation.name == "abs":  # whose slope at zero torch takes to be 0, and not that on the left
+            return (delta * z.sign()).flatten(0, 1)
         slope = derivative(activation)
-        slopes = like(z, slope.function(as_units(z))) if slope else 0
-        return (self._by_output(delta) * slopes).flatten(0, 1)
+        return (delta * (like(z, slope.function(as_units(z))) if slope else 0)).flatten(0, 1)
 
     def _through_map(self, taped: TapedMap, delta: Tensor, is_needed: bool) -> Tensor | None:
         columns, affine = as_columns(delta), taped.draw.layer

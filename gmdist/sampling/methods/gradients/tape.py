@@ -1,5 +1,6 @@
 """A forward pass that remembers what the backward pass needs."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -30,8 +31,8 @@ class TapedRun(SampledRun):
         self.x: Tensor
         #: In the order of the network's maps.
         self.maps: list[TapedMap] = []
-        #: What entered each activation of finite width, with its ties and twins exact.
-        self.preactivations: list[Tensor] = []
+        #: What entered and left each activation of finite width, with ties and twins exact.
+        self.activations: list[tuple[Tensor, Tensor]] = []
 
     def inputs(self, dtype: torch.dtype) -> Tensor:
         self.x = super().inputs(dtype)
@@ -56,6 +57,7 @@ class TapedRun(SampledRun):
         return z
 
     def activate(self, activation: Activation, z: Tensor, shape: Shape) -> Tensor:
-        if shape.channels == z.shape[2]:
-            self.preactivations.append(z)
-        return super().activate(activation, z, shape)
+        h = super().activate(activation, z, shape)
+        if shape.channels != math.inf:
+            self.activations.append((z, h))
+        return h
