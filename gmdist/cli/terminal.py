@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import count, islice
 
+import xarray as xr
 from dask.system import CPU_COUNT
 from dask.utils import format_bytes
 from rich import box
@@ -18,7 +19,9 @@ from rich.progress import (
 )
 from rich.table import Table
 
-from gmdist.report.table import summary_table
+from gmdist.report.layers.table import layer_table
+from gmdist.report.layers.verdicts import has_layers, layer_verdicts
+from gmdist.report.table import SummaryTable, summary_table
 from gmdist.runtime.threads import default_threads
 from gmdist.sweep.api import Outcome
 from gmdist.sweep.cluster.machine import Machine
@@ -30,7 +33,7 @@ from gmdist.sweep.routing import NoGpuError
 from gmdist.sweep.shards import ready_for_a_shard
 from gmdist.sweep.stages import Advance
 
-_ROWS = 10
+_ROWS, _LAYERS, _VERDICTS = 10, 40, 20
 _COUNTED_TASKS = 10_000
 
 
@@ -111,8 +114,7 @@ def progress_bar(stage: str, seconds: float, tiles: int = 0) -> Iterator[Advance
         bar.update(task, completed=seconds)
 
 
-def show_outcome(outcome: Outcome) -> None:
-    summary = summary_table(outcome.stats, _ROWS, brief=True)
+def _show_table(summary: SummaryTable) -> None:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     for column in summary.columns:
         table.add_column(column, justify="right", overflow="fold")
@@ -123,10 +125,26 @@ def show_outcome(outcome: Outcome) -> None:
         console.width = 200
     console.print(table)
     print(summary.legend)
+
+
+def _show_layers(stats: xr.Dataset) -> None:
+    verdicts = layer_verdicts(stats)
+    print()
+    _show_table(layer_table(stats, verdicts, _LAYERS, brief=True))
+    lines = verdicts.lines()
+    print("\nverdict:", *(f"  {line}" for line in lines[:_VERDICTS]), sep="\n")
+    if more := len(lines[_VERDICTS:]):
+        print(f"  and {more:,} more, in the report")
+
+
+def show_outcome(outcome: Outcome) -> None:
+    _show_table(summary_table(outcome.stats, _ROWS, brief=True))
     if missed := sum(OUT_OF_BUDGET in note for note in outcome.stats["note"].values.ravel()):
         print(f"{OUT_OF_BUDGET}, in {missed:,} of {outcome.stats['note'].size:,} cells")
     if outcome.tiles_computed:
         print(f"computed: {outcome.tiles_computed:,} tiles")
+    if has_layers(outcome.stats):
+        _show_layers(outcome.stats)
     print(f"drawn: {outcome.chunks_drawn:,} chunks")
     print(f"store: {outcome.location}")
     if outcome.report is not None:

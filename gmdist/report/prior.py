@@ -36,6 +36,7 @@ _TITLES = {
     "mmd2": "Distance to a Gaussian",
     "mmd2_mixture": "Distance to the limit mixture",
     "mmd2_joint": "Joint law against the NNGP",
+    "mmd2_joint_mixture": "Joint law against the mixture",
 }
 _THEORY = {
     EXACT: "Solid lines are exact.",
@@ -58,6 +59,9 @@ def prior_plots(stats: xr.Dataset) -> Iterator[Plot]:
     if axes:
         moments = with_values(stats, "variance", "excess_kurtosis", "mixing_cv2") or ["variance"]
         yield moments_plot("moments", f"Moments against {axes[0]}.", stats, axes[0], moments)
+    if axes and (to_the_nngp := with_values(stats, "kolmogorov_nngp", "wasserstein_nngp", "tv_nngp")):
+        caption = f"The output's distances to the NNGP, at the NNGP's own variance, against {axes[0]}."
+        yield moments_plot("nngp", caption, stats, axes[0], to_the_nngp)
     if axes and (of_pairs := with_values(stats, "unit_covariance", "unit_square_covariance")):
         caption = f"Two outputs of one network, against {axes[0]}. Their squares covary if they share a random scale."
         yield moments_plot("outputs", caption, stats, axes[0], of_pairs)
@@ -83,6 +87,8 @@ def prior_plots(stats: xr.Dataset) -> Iterator[Plot]:
             partial(_heat_maps, shown, axes[0], axes[1], names),
             (1, len(names)),
         )
+    if "layer_rms" in stats:  # a module's layers have figures of their own
+        return
     if of_layers := with_values(stats, "layer_variance", "layer_excess_kurtosis", "layer_dead_fraction"):
         yield moments_plot("layers", "Each hidden layer.", stats, "layer", of_layers)
 

@@ -1,0 +1,175 @@
+"""Planted faults are found, and sound models pass."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+import xarray as xr
+from torch import nn
+
+import gmdist
+from gmdist import GmdistError
+from gmdist.report.export import export
+from gmdist.report.page import write_report
+from gmdist.stats.slopes import log_log_slopes
+from tests.specs import cli, draws_of
+
+X = [[1.0, 0.5], [-0.3, 1.2], [0.8, -1.0]]
+
+
+def mlp(width=32, depth=5, gain=1.0, power=0.5, activation=nn.ReLU):
+    """He's initialisation, if the last layers' weights fall as width^-1/2."""
+    layers = []
+    for fan_in in [2, *[width] * (depth - 1)]:
+        layers += [nn.Linear(fan_in, width, bias=False), activation()]
+        nn.init.normal_(layers[-2].weight, std=gain * (2 / fan_in) ** 0.5)
+    layers[-2].weight.data *= width ** (0.5 - power)
+    return nn.Sequential(*layers, nn.Linear(width, 1, bias=False))
+
+
+def summary(factory, n=40, **options):
+    return gmdist.summarize(gmdist.sample_module(factory, n, inputs=X, **{"record": ["*"]} | options))
+
+
+def kinds(stats):
+    return {(each.kind, each.statistic, each.along): each.layers for each in gmdist.layer_verdicts(stats).findings}
+
+
+def test_a_sound_network_passes():
+    verdicts = gmdist.layer_verdicts(summary(mlp, loss="mean_square"))
+    assert str(verdicts) == "No layer is dead, or explodes or vanishes along depth."
+
+
+@pytest.mark.parametrize(("gain", "kind"), [(3, "explodes"), (1.4, "grows"), (0.3, "vanishes")])
+def test_growth_along_depth(gain, kind):
+    found = kinds(summary(lambda: mlp(gain=gain), loss="sum"))
+    assert found.pop((kind, "layer_rms", "layer")) == tuple("0123456789")
+    assert list(found) == ([] if kind == "grows" else [(kind, "layer_gradient_rms", "layer")])
+
+
+def test_growth_among_layers_with_unlike_names():
+    def named():
+        module = nn.Sequential()
+        for name, layer in zip("abcdefghijk", mlp(gain=3), strict=True):
+            module.add_module(name, layer)
+        return module
+
+    assert list(kinds(summary(named))) == [("explodes", "layer_rms", "layer")]
+
+
+@pytest.mark.parametrize(("activation", "statistic"), [(nn.ReLU, "layer_dead_share"), (nn.Softplus, "layer_rms")])
+def test_a_dead_layer(activation, statistic):
+    def factory():
+        module = mlp(depth=2, activation=activation)
+        module[2].bias = nn.Parameter(torch.full((32,), -30.0))
+        return module
+
+    found = kinds(summary(factory, loss="sum"))
+    assert found["dead", statistic, ""] == ("3", "4", "output")
+    assert found.get(("no gradient", "layer_gradient_rms", "")) == (("0", "1", "2") if activation is nn.ReLU else None)
+
+
+def test_a_branch_that_a_layer_norm_hides():
+    def factory():
+        blocks = [nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8)) for _ in range(4)]
+        blocks[2][0].weight.data *= 30
+        return nn.Sequential(nn.Linear(2, 8), *blocks)
+
+    assert kinds(summary(factory, record=["*.*"])) == {("stands out", "layer_rms", ""): ("3.0",)}
+
+
+def test_an_overflow_is_named():
+    stats = summary(lambda: mlp(gain=1e15), n=10)
+    assert kinds(stats)["not finite", "layer_rms", ""][0] == "4"
+    assert "layer statistics of 4, 5, 6 and 5 more: some values overflow" in stats.note.item()
+
+
+@pytest.mark.parametrize(("power", "kind"), [(0, "explodes"), (0.5, None), (1, "vanishes")])
+def test_slopes_along_the_width(power, kind):
+    widths = pd.Index([128, 8, 32], name="width")
+    stats = xr.concat([summary(lambda width=width: mlp(width, 2, power=power)) for width in widths], widths)
+    slopes = gmdist.layer_verdicts(stats).slopes["width"]
+    assert (abs(slopes.layer_rms - np.array([0, 0, 1, 1, 1, 1]) * (0.5 - power)) < 4 * slopes.layer_rms_se).all()
+    found = {each: layers for (each, _, along), layers in kinds(stats).items() if along == "width"}
+    found.pop("unclear", None)
+    assert {each: layers[:2] for each, layers in found.items()} == ({kind: ("2", "3")} if kind else {})
+    with pytest.raises(GmdistError, match="'depth' is no axis"):
+        gmdist.layer_verdicts(stats, along="depth")
+
+
+def test_the_errors_of_slopes_are_calibrated():
+    x, relative = np.array([4, 8, 16, 64]), np.array([[0.1], [0.05], [0.04], [0.01]])
+    y = x[:, None] ** 0.5 * (1 + relative * np.random.default_rng(0).normal(size=(4, 2000)))
+    y[-1, :1000] = 0  # dead at the widest
+    slopes = log_log_slopes(x, y, relative * y, np.ones(y.shape, bool))
+    assert ((slopes.value - 0.5) / slopes.se).reshape(2, -1).std(axis=1) == pytest.approx([1, 1], abs=0.08)
+
+
+def test_statistics_without_layers_are_refused():
+    with pytest.raises(GmdistError, match="has no recorded layers"):
+        gmdist.layer_verdicts(summary(mlp, n=10, record=[]))
+
+
+def absolute(output):
+    return output.abs().sum()
+
+
+@pytest.mark.cluster
+def test_a_store_of_cells_with_different_layers(tmp_path, client):
+    def factory(width, depth):
+        return nn.Sequential(mlp(width, depth)[:-1], nn.Linear(width, 1))
+
+    spec = {"samples": 20, "model": factory, "inputs": X, "record": ["*", "0.*"], "loss": absolute}
+    gmdist.run(spec | {"grid": {"width": [4], "depth": [1, 3]}}, tmp_path / "s", client)
+    stats = gmdist.run(spec | {"samples": 90, "grid": {"width": [4, 200], "depth": [1, 2]}}, tmp_path / "s", client)
+    assert stats.layer.values.tolist() == [*(f"0.{each}" for each in range(6)), "0", "1", "output"]
+    assert stats.layer_rms.sel(width=4).notnull().sum("layer").values.tolist() == [5, 7, 9]
+    draws = xr.open_datatree(tmp_path / "s", engine="zarr")["samples"].to_dataset()
+    assert set(draws) == {"output", "layer_moments", "n_samples"}
+    cell = gmdist.summarize(draws.sel(width=200, depth=2))
+    np.testing.assert_allclose(cell.layer_rms_se, stats.layer_rms_se.sel(width=200, depth=2).dropna("layer"))
+    np.testing.assert_allclose(cell.layer_gradient_rms.sel(layer="1"), 1)
+    assert gmdist.layer_verdicts(stats).slopes["depth"].layer_rms.count("layer").values.tolist() == [1, 1]
+    assert "0.3" in write_report(stats, tmp_path / "report").page.read_text()
+    export(stats, tmp_path / "out.csv"), export(stats, tmp_path / "out.nc")
+    assert pd.read_csv(tmp_path / "out.csv").layer_rms.count() == 3 * int(stats.layer_rms.count())
+    with pytest.raises(GmdistError, match="put the largest network in its first run"):
+        gmdist.run(spec | {"grid": {"width": [4], "depth": [4]}}, tmp_path / "s", client)
+    with pytest.raises(GmdistError, match="loss: the spec has 'sum'"):
+        gmdist.run(spec | {"loss": "sum", "grid": {"width": [4], "depth": [1]}}, tmp_path / "s", client)
+
+
+@pytest.mark.cluster
+def test_a_named_layer_keeps_its_values_until_it_is_wide(tmp_path, client):
+    np.save(tmp_path / "x.npy", np.float32(X))
+    spec = {"samples": 12, "model": f"{__name__}:mlp", "model_arguments": {"depth": 1}, "record": ["1"]}
+    spec |= {"inputs": {"input": str(tmp_path / "x.npy")}, "grid": {"width": [3, 9, 30_000]}}
+    stats, draws = gmdist.run(spec, tmp_path / "s", client), draws_of(tmp_path / "s")
+    assert draws.sizes["1_unit"] == 9
+    assert stats.layer_rms.sel(width=3, layer="1") == pytest.approx(float((draws["1"][0] ** 2).mean() ** 0.5))
+    assert stats.layer_rms.sel(width=30_000, layer="1") == pytest.approx(np.sqrt(np.mean(np.square(X))), rel=0.01)
+    for width in stats.width.values:
+        np.testing.assert_allclose(
+            gmdist.summarize(draws.sel(width=width)).layer_mean, stats.layer_mean.sel(width=width)
+        )
+
+
+@pytest.mark.cluster
+def test_one_command_finds_the_faults_of_the_example(tmp_path, client):
+    for each in (Path(__file__).parents[2] / "examples").glob("transformer.*"):
+        shutil.copy(each, tmp_path)
+    spec = tmp_path / "transformer.toml"
+    spec.write_text(spec.read_text().replace("16, 32, 64, 128", "32, 64").replace("samples = 80", "samples = 40"))
+    text = cli("run", spec, "--workers", "1", "--no-prefect", cwd=tmp_path).stdout
+    for sentence in (
+        "h.1.act and h.1.down are dead",
+        "Most of that comes at h.3,",
+        "h.3.down, h.3, h.4 and h.5 explodes",
+    ):
+        assert sentence in text and sentence in (tmp_path / "runs/transformer-report/index.html").read_text()
+    spec.write_text(spec.read_text().replace("faults = true", "faults = false"))
+    verdicts = gmdist.layer_verdicts(gmdist.run(spec, tmp_path / "sound", client))
+    assert str(verdicts) == "No layer is dead, or explodes or vanishes along depth or with width."
