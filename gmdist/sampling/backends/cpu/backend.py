@@ -19,6 +19,8 @@ from gmdist.sampling.probe import Probe
 _HUGE_BYTES = 2**24
 #: Up to this many inputs, a Gram matrix is quicker across lanes than by BLAS.
 _MOST_IN_LANES = 32
+#: More inputs than this are seldom clear of each other, and the attempt costs more.
+_MOST_BY_GRAM = 16
 
 
 class FusedCpu(Backend):
@@ -122,7 +124,7 @@ def zero_factor(h: Tensor) -> np.ndarray:
 
 def may_go_by_gram(h: Tensor) -> bool:
     """A few columns of a tall layer are usually clear of each other, so the attempt is seldom wasted."""
-    return h.dtype == torch.float32 and h.shape[1] <= _MOST_IN_LANES and len(h) >= 8 * h.shape[1]
+    return h.dtype == torch.float32 and h.shape[1] <= _MOST_BY_GRAM and len(h) >= 8 * h.shape[1]
 
 
 def _array(values: Tensor) -> np.ndarray:

@@ -25,6 +25,24 @@ def _add(total: np.ndarray, index: int, value: Any) -> None:
 
 
 @inline
+def _add_products(
+    packed: np.ndarray, step: int, rows: int, i: int, j: int, count: int, total: np.ndarray, to: int
+) -> None:
+    """Of packed column i with up to three columns from j on."""
+    first = second = third = full(0.0, float64)
+    for row in range(0, rows * LANES, LANES):
+        value, at = load(packed, i * step + row), j * step + row
+        first = first + value * load(packed, at)
+        second = second + value * load(packed, at + step)
+        third = third + value * load(packed, at + 2 * step)
+    _add(total, to, first)
+    if count > 1:
+        _add(total, to + 1, second)
+    if count > 2:
+        _add(total, to + 2, third)
+
+
+@inline
 def _lower_gram(h: np.ndarray, network: int, packed: np.ndarray, total: np.ndarray) -> None:
     """Of 16 networks, over (input, earlier input, lane). `packed` has room for some rows of two more columns."""
     units, inputs, networks = h.shape
@@ -35,17 +53,13 @@ def _lower_gram(h: np.ndarray, network: int, packed: np.ndarray, total: np.ndarr
         for i in range(inputs):
             copy_lanes(h, (top * inputs + i) * networks + network, inputs * networks, packed, i * step, LANES, rows)
             for j in range(0, i + 1, 3):
-                first = second = third = full(0.0, float64)
-                for row in range(0, rows * LANES, LANES):
-                    value, at = load(packed, i * step + row), j * step + row
-                    first = first + value * load(packed, at)
-                    second = second + value * load(packed, at + step)
-                    third = third + value * load(packed, at + 2 * step)
-                _add(total, i * inputs + j, first)
-                if j + 1 <= i:
-                    _add(total, i * inputs + j + 1, second)
+                # Each count is a constant, so that each gets a loop of its own.
                 if j + 2 <= i:
-                    _add(total, i * inputs + j + 2, third)
+                    _add_products(packed, step, rows, i, j, 3, total, i * inputs + j)
+                elif j + 1 <= i:
+                    _add_products(packed, step, rows, i, j, 2, total, i * inputs + j)
+                else:
+                    _add_products(packed, step, rows, i, j, 1, total, i * inputs + j)
 
 
 @inline
