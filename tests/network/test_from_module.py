@@ -267,6 +267,7 @@ def test_what_has_no_counterpart_is_named(factory, message):
         (lambda: nn.Linear(6, 6), "last axis"),
     ],
 )
+@pytest.mark.cluster
 def test_a_layer_that_is_only_nearly_ours_is_refused(layer, message):
     with pytest.raises(gmdist.GmdistError, match=message):
         Network.from_module(lambda: convolutional(layer()), IMAGE)

@@ -171,6 +171,7 @@ def test_it_equals_autograd(name, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ZOO)
+@pytest.mark.cluster
 def test_parts_and_tiles_change_nothing(name, monkeypatch):
     module, x1, x2 = case(name, 7, 6)
     monkeypatch.setattr(batch, "_FEW", 5)
