@@ -15,7 +15,8 @@ def recorded_in(draws: xr.Dataset) -> xr.Dataset:
     is_stored = "gmdist_format" in draws.attrs
     if TABLE in draws and set(TABLE_DIMS) <= draws.coords.keys():
         table = draws[TABLE].expand_dims([dim for dim in TABLE_DIMS if dim not in draws.dims])
-        table = table.transpose("sample", *TABLE_DIMS)
+        # Selecting one input gives every variable that dimension back, though the table is pooled over inputs.
+        table = table.isel(input=0, drop=True, missing_dims="ignore").transpose("sample", *TABLE_DIMS)
         if tuple(table[TABLE_DIMS[1]].values) not in (COLUMNS, COLUMNS[:-1]):
             raise GmdistError(f"draws: lacks some of `{TABLE_DIMS[1]}`; keep them all, or drop `{TABLE}`")
         is_own = table.isel(sample=0).sel({TABLE_DIMS[1]: "dead_share"}).notnull().values

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from gmdist.stats.random_kernels import EntryMoments, EntrySums, Estimates
     from gmdist.summary.pairs import PairPart, Pairs
     from gmdist.summary.site import Site
+    from gmdist.summary.subject import Subject
 
 #: Relative to the kernel. Some blocks are drawn in float32, so even a constant can be biased, or vary, by this much.
 DRAWS_ROUNDING = 1e-7
@@ -86,6 +87,10 @@ def zero_at_infinite_width(pairs: Pairs) -> np.ndarray | None:
     return np.zeros_like(pairs.units) if settles else None
 
 
+def _has_a_network_and(observable: str, subject: Subject) -> bool:
+    return subject.ensemble is not None and observable in subject.kept
+
+
 def _exact(name: str, at: Site) -> float | None:
     return at.exact(name)
 
@@ -118,6 +123,7 @@ for _observable, _what, _dims, _tail, _exact_mean in (
         _declaration(
             name=f"{_observable}_bias",
             description=f"mean of {_what}, less its infinite-width value",
+            needs=partial(_has_a_network_and, _observable),
             finish=_bias,
             moments=_tail.moments_up_to(2),
             verdict=_tail.mean_is_seen,
