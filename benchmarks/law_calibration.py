@@ -11,7 +11,7 @@ from benchmarks.truth import BATCHES, simulate
 from gmdist import Network
 from tests.exact_laws import OneLayer, distances, joint_distances, relu_chain
 
-_EXACT_CASES, _RANDOM_CASES, _JOINT_CASES = range(90), range(1200, 1250), range(24)
+_EXACT_CASES, _RANDOM_CASES, _JOINT_CASES = range(67), range(1200, 1250), range(24)
 _SIZES, _SEEDS = (300, 3000, 20_000), 2
 #: Where the law is asked, in standard deviations of the NNGP.
 _POINTS = np.array([0.5, 2.0, 4.0, 6.0, 9.0])

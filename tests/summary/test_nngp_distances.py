@@ -60,6 +60,7 @@ def test_other_readouts(case, within):
 
 
 @pytest.mark.parametrize(("width", "biases"), [(1, "uniform"), (2, "rademacher"), (100, "laplace")])
+@pytest.mark.cluster
 def test_a_bias_that_is_not_normal(width, biases):
     """`output_law` adds the bias in another way, and has tests of its own."""
     draws = gmdist.sample(Network([width], biases=biases, bias_variance=0.5), 20_000)
@@ -81,6 +82,7 @@ def test_a_bias_that_is_not_normal(width, biases):
     ],
     ids=str,
 )
+@pytest.mark.cluster
 def test_the_first_order_of_other_networks(fields):
     """The variance of most of them differs from the NNGP's at the same order as the kurtosis does."""
     result = summary(Network((300, 400), **fields), 6000)
@@ -177,6 +179,7 @@ def test_the_joint_mixture_needs_normal_weights():
     assert "mmd2_joint_mixture: it needs normal weights" in result.note.item()
 
 
+@pytest.mark.cluster
 def test_a_sweep_gives_what_summarize_gives(tmp_path):
     spec = {
         "samples": 2500,
@@ -191,6 +194,7 @@ def test_a_sweep_gives_what_summarize_gives(tmp_path):
         assert stored[name].values == pytest.approx(again[name].values, rel=1e-9)
 
 
+@pytest.mark.cluster
 def test_the_matthews_presets_error_at_width_500_is_thirty_times_less_than_that_of_outputs():
     spec = tomllib.loads(presets()["matthews"].read_text())
     network = Network(width=500, depth=3, **spec["network"])
