@@ -55,7 +55,8 @@ def added(uses: Sequence[Gradient]) -> Gradient:
     factors = [each for each in uses if isinstance(each, Factors)]
     if len(factors) == len(uses):
         together = factors[0] if len(uses) == 1 else _concatenated(factors, axis=2)
-        return together if factors_save_work(*together.left.shape[2:], together.right.shape[3]) else built(together)
+        (terms, rows), columns = together.left.shape[2:], together.right.shape[3]
+        return together if factors_save_work(terms, rows, columns) else built(together)
     first, *others = (built(each).flatten(2) for each in uses)
     return sum(others, first)
 
