@@ -96,16 +96,17 @@ def _same(one: Any, other: Any) -> bool:
     return type(one) is type(other) and bool(one == other or (one != one and other != other))
 
 
-def agree(expected: Tensor, found: Tensor, share: float) -> bool:
-    """To within this share of the largest value."""
+def agree(expected: Tensor, found: Tensor, share: float, floor: float = 0.0) -> bool:
+    """To within this share of the largest value, or to within `floor`."""
     if expected.shape != found.shape or not (expected.is_floating_point() or expected.is_complex()):
         return _same(expected, found.to(expected.dtype))
-    size = float(expected.abs().nan_to_num_(0, 0).max()) if expected.numel() else 0.0
-    tolerance = max(share, 4 * torch.finfo(expected.dtype).eps) * size
-    found = found.to(expected.dtype)
-    if not size or not float((expected - found).abs_().max()) <= tolerance:  # rare, so it may be slow
-        return torch.allclose(expected, found, 0, tolerance, equal_nan=True)
-    return True
+    tolerance = max(max(share, 4 * torch.finfo(expected.dtype).eps) * largest(expected), floor)
+    return torch.allclose(expected, found.to(expected.dtype), 0, tolerance, equal_nan=True)
+
+
+def largest(tensor: Tensor) -> float:
+    """The size of its largest finite value."""
+    return float(tensor.abs().nan_to_num_(0, 0).max()) if tensor.numel() else 0.0
 
 
 def leaves(nested: Any) -> Iterator[Any]:

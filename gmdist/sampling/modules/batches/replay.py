@@ -16,10 +16,12 @@ from gmdist.sampling.modules.batches.schedule import block_size, freed_after, ju
 from gmdist.sampling.modules.batches.simplify import simplified
 from gmdist.sampling.modules.batches.values import Values
 from gmdist.sampling.modules.global_generators import key_generators
-from gmdist.sampling.modules.tape import Step, Tape, View, agree, mapped, tensors_in
+from gmdist.sampling.modules.tape import Step, Tape, View, agree, largest, mapped, tensors_in
 
 #: What a way to run a step raises if it does not cover that step's shapes or types.
 _NOT_COVERED = (RuntimeError, TypeError, ValueError, IndexError)
+#: Two ways agree to within these shares of a step's largest result, or of its largest argument.
+_ROUNDING, _CANCELLED = 1e-3, 1e-6
 
 
 def literal_results(tape: Tape) -> dict[str, Tensor]:
@@ -120,11 +122,16 @@ def _written(call: Call, returned: object) -> list[Tensor]:
 
 
 def _gives(expected: list[Tensor], call: Call, way: Rule) -> bool:
-    call = _with_own_copies(call)
+    own = _with_own_copies(call)
     try:
-        return all(agree(*pair, 1e-3) for pair in zip(expected, _written(call, way(call)), strict=True))
+        pairs = list(zip(expected, _written(own, way(own)), strict=True))
     except _NOT_COVERED:
         return False
+    if all(agree(*pair, _ROUNDING) for pair in pairs):
+        return True
+    # A sum that cancels, such as the mean of a normalised layer, is nothing but the rounding of its terms.
+    terms = max((largest(each) for each in call.tensors.values() if each.is_floating_point()), default=0.0)
+    return all(agree(*pair, _ROUNDING, _CANCELLED * terms) for pair in pairs)
 
 
 def _moved(step: Step, device: str) -> Step:
