@@ -218,6 +218,10 @@ OPERATIONS = {name: case for name, case in zoo.ZOO.items() if name != "GPT-2"} |
         ),
         IMAGES,
     ),
+    "few windows": (
+        lambda: nn.Sequential(nn.Conv2d(4, 64, 1), nn.Conv2d(64, 200, (2, 3), (3, 2), (1, 0), (2, 1))),
+        IMAGES,
+    ),
     "norms": (
         lambda: with_random_norms(
             nn.Conv2d(4, 4, 1),

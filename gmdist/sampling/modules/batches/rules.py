@@ -3,6 +3,7 @@
 `one_by_one` is always right, and any other is tried against it before it is used.
 """
 
+import math
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -18,6 +19,8 @@ aten = torch.ops.aten
 _ELEMENTWISE = {"copy_", "_to_copy", "relu_", "gelu", "gelu_backward", "leaky_relu_", "hardtanh_", "masked_fill_"}
 _ELEMENTWISE_DRAWS = {"uniform_", "normal_", "bernoulli_", "exponential_", "cauchy_", "log_normal_", "geometric_"}
 _ELEMENTWISE_DRAWS |= {"random_"}
+#: Torch repacks a convolution's weights first. With few windows and many weights, a plain product is quicker.
+_FEW_WINDOWS, _MANY_WEIGHTS = 16, 2**16
 
 
 class NoRule(RuntimeError):
@@ -146,6 +149,13 @@ def _convolution(call: Call) -> Tensor:
     settings = stride, padding, dilation, transposed, output_padding
     if transposed:
         raise NoRule
+    rows, units, *positions = call.step.written[0].shape
+    is_mostly_weights = rows * math.prod(positions) <= _FEW_WINDOWS and math.prod(weight.shape) >= _MANY_WEIGHTS
+    if is_mostly_weights and groups == 1 and len(positions) == 2:
+        windows = aten.im2col(call.for_each(inputs).flatten(0, 1), weight.shape[2:], dilation, padding, stride)
+        product = windows.mT.reshape(call.count, -1, windows.shape[1]) @ call.for_each(weight).flatten(2).mT
+        product = product if bias is None else product.add_(call.aligned(bias, 2))
+        return product.view(call.count, rows, *positions, units).movedim(-1, 2)  # type: ignore[no-any-return]
     weights = call.for_each(weight).flatten(0, 1)
     biases = None if bias is None else call.for_each(bias).flatten()
     if isinstance(inputs, View) or groups > 1:
