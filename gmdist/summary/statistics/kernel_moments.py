@@ -14,10 +14,10 @@ if TYPE_CHECKING:
     from gmdist.stats.random_kernels import EntryMoments, EntrySums, Estimates
     from gmdist.summary.pairs import PairPart, Pairs
     from gmdist.summary.site import Site
+    from gmdist.summary.subject import Subject
 
-#: Relative to the kernel. A draw is rounded to the first, which averaging does not remove where it has no other noise.
-#: The second is the least spread that float64's own rounding cannot give.
-_DRAWS_ROUNDING, LEAST_SPREAD = 1e-7, 1e-12
+#: Relative to the kernel. Some blocks are drawn in float32, so even a constant can be biased, or vary, by this much.
+DRAWS_ROUNDING = 1e-7
 
 
 def _add_up(pairs: Pairs, part: PairPart) -> EntrySums:
@@ -37,8 +37,8 @@ def entry_moments(pairs: Pairs) -> EntryMoments:
 
 
 def is_constant(pairs: Pairs) -> np.ndarray:
-    """Where the draws differ by rounding alone, whose shape says nothing."""
-    return entry_moments(pairs).mean["kk"][0] < _DRAWS_ROUNDING**2 / 100
+    """Where the draws may differ by rounding alone, whose shape says nothing."""
+    return entry_moments(pairs).mean["kk"][0] < DRAWS_ROUNDING**2
 
 
 def may_be_rare(pairs: Pairs) -> np.ndarray:
@@ -61,7 +61,7 @@ def _bias(pairs: Pairs) -> Estimates | Missing:
     if isinstance(wide := pairs.wide(), Missing):
         return wide
     mean = _mean(pairs)
-    return mean._replace(value=mean.value - wide[0], se=np.hypot(mean.se, _DRAWS_ROUNDING * pairs.units))
+    return mean._replace(value=mean.value - wide[0], se=np.hypot(mean.se, DRAWS_ROUNDING * pairs.units))
 
 
 def _fluctuation(pairs: Pairs) -> Estimates:
@@ -71,7 +71,7 @@ def _fluctuation(pairs: Pairs) -> Estimates:
     spread = np.sqrt(moments.variance / ((1 + moments.mean["a"]) * (1 + moments.mean["b"])))
     value = np.where(pairs.units > 0, spread[0], np.nan)
     # See `least_error_of_a_variance`; a standard deviation has half of its relative error.
-    se = np.maximum(moments.error_of(spread), np.maximum(value / pairs.count, LEAST_SPREAD))
+    se = np.maximum(moments.error_of(spread), np.where(is_constant(pairs), DRAWS_ROUNDING, value / pairs.count))
     return Estimates(value, se, (moments.variance_is_reliable() | is_constant(pairs)) & ~may_be_rare(pairs))
 
 
@@ -85,6 +85,10 @@ def zero_at_infinite_width(pairs: Pairs) -> np.ndarray | None:
     settles = pairs.subject.ensemble is not None and pairs.subject.ensemble.inputs.rows is not None
     settles = settles and (pairs.subject.chain is not None or not isinstance(pairs.wide(), Missing))
     return np.zeros_like(pairs.units) if settles else None
+
+
+def _has_a_network_and(observable: str, subject: Subject) -> bool:
+    return subject.ensemble is not None and observable in subject.kept
 
 
 def _exact(name: str, at: Site) -> float | None:
@@ -119,6 +123,7 @@ for _observable, _what, _dims, _tail, _exact_mean in (
         _declaration(
             name=f"{_observable}_bias",
             description=f"mean of {_what}, less its infinite-width value",
+            needs=partial(_has_a_network_and, _observable),
             finish=_bias,
             moments=_tail.moments_up_to(2),
             verdict=_tail.mean_is_seen,
