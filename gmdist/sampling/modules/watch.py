@@ -61,7 +61,7 @@ _TORCHS_TRUNCATED_NORMAL = getattr(nn.init, "_no_grad_trunc_normal_", None)
 def truncated_normal_(tensor: Tensor, mean: float, std: float, low: float, high: float) -> Tensor:
     """`nn.init.trunc_normal_` as one step, since torch draws until nothing is out of bounds."""
     assert _TORCHS_TRUNCATED_NORMAL is not None
-    return _TORCHS_TRUNCATED_NORMAL(tensor, mean, std, low, high)  # type: ignore[no-any-return]
+    return _TORCHS_TRUNCATED_NORMAL(tensor, mean, std, low, high)
 
 
 @dataclass
@@ -81,7 +81,7 @@ class Watcher(TorchDispatchMode):
     """It never disturbs the code that it watches: after a `reason` is found, that code just runs on."""
 
     def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.reason: str | None = None
         self.is_paused = False
         self.calls = 0
@@ -132,7 +132,7 @@ class Watcher(TorchDispatchMode):
             return operation(*arguments, **keywords)
         if draws:
             self._check_generator()
-            if any(isinstance(x, torch.Generator) and x._cdata != torch.default_generator._cdata for x in given):
+            if any(map(_is_a_private_generator, given)):
                 self.refuse("it draws from a torch.Generator of its own")
         changed = _changed(operation, name, written_names, arguments, keywords)
         starts = name in _OVERWRITING and _is_whole(arguments[0])
@@ -277,6 +277,11 @@ def _is_plain(tensor: Tensor) -> bool:
     )
 
 
+def _is_a_private_generator(argument: Any) -> bool:
+    """The dispatcher wraps a generator anew, so their addresses are compared."""
+    return isinstance(argument, torch.Generator) and argument._cdata != torch.default_generator._cdata  # type: ignore[attr-defined]
+
+
 def _is_whole(tensor: Tensor) -> bool:
     return fills(tensor.shape, tensor.stride(), tensor.untyped_storage().nbytes() // tensor.element_size())
 
@@ -300,7 +305,7 @@ class _AboveOperations(TorchFunctionMode):
             with sdpa_kernel(SDPBackend.MATH):
                 return func(*args, **kwargs)
         if name == "lstm":
-            with torch.backends.mkldnn.flags(False, allow_tf32=None, fp32_precision=None):  # type: ignore[no-untyped-call]
+            with torch.backends.mkldnn.flags(False, allow_tf32=None, fp32_precision=None):
                 return func(*args, **kwargs)
         return func(*args, **kwargs)
 

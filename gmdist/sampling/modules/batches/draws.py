@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -58,7 +59,8 @@ def _fill(law: Any, out: Any, count: int, size: int, scale: float, shift: float,
             store(out, at + LANES, other * scale + shift)
 
 
-class Streams(NamedTuple):
+@dataclass(frozen=True)
+class Streams:
     """Those of one step, for consecutive modules. Numbers come over (module, size), on the CPU."""
 
     #: 63 bits.
@@ -127,6 +129,6 @@ def _truncated_normal(dtype: torch.dtype, mean: float, std: float, low: float, h
 
     def draw(streams: Streams) -> Tensor:
         standard = torch.special.ndtri(streams.fine_uniform().mul_(stop - start).add_(start))
-        return standard.mul_(sign * std).add_(mean).clamp_(low, high).to(dtype)  # type: ignore[no-any-return]
+        return standard.mul_(sign * std).add_(mean).clamp_(low, high).to(dtype)
 
     return draw

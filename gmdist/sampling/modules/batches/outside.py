@@ -156,5 +156,5 @@ _STATES: list[tuple[Any, Callable[[Any], tuple[Any, Any]]]] = [
     (np.random.SeedSequence, lambda x: (x.n_children_spawned, ())),
     (np.random.RandomState, lambda x: (None, [x.get_state(legacy=False)])),
     (random.SystemRandom, lambda x: (None, ())),
-    (random.Random, lambda x: (None if x is random._inst else x.getstate(), ())),  # type: ignore[attr-defined]
+    (random.Random, lambda x: (None if x is random._inst else x.getstate(), ())),
 ]

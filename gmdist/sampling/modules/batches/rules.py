@@ -37,7 +37,7 @@ class Call:
 
     def arguments(self, function: Callable[[View], Any]) -> tuple[Any, Any]:
         both = self.step.arguments, self.step.keywords
-        return mapped(lambda each: function(each) if isinstance(each, View) else each, both)  # type: ignore[no-any-return]
+        return mapped(lambda each: function(each) if isinstance(each, View) else each, both)
 
     def of_one(self, view: View, module: int) -> Tensor:
         """In the layout that was watched, on which some of torch's kernels insist."""
@@ -155,7 +155,7 @@ def _convolution(call: Call) -> Tensor:
         windows = aten.im2col(call.for_each(inputs).flatten(0, 1), weight.shape[2:], dilation, padding, stride)
         product = windows.mT.reshape(call.count, -1, windows.shape[1]) @ call.for_each(weight).flatten(2).mT
         product = product if bias is None else product.add_(call.aligned(bias, 2))
-        return product.view(call.count, rows, *positions, units).movedim(-1, 2)  # type: ignore[no-any-return]
+        return product.view(call.count, rows, *positions, units).movedim(-1, 2)
     weights = call.for_each(weight).flatten(0, 1)
     biases = None if bias is None else call.for_each(bias).flatten()
     if isinstance(inputs, View) or groups > 1:
