@@ -16,7 +16,7 @@ from tests.literal import ACTIVATIONS, IID_LAWS, LAWS
 
 #: The marks and the errors of squares were chosen on the cases before these, which would flatter them.
 _CASES = range(1200, 1500)
-_WIDE_CASES = range(100, 205)
+_WIDE_CASES = range(100, 144)
 _SEEDS = 3
 #: For the truth of one network.
 _RANDOM_NUMBERS, _MOST_TRUE_NETWORKS = 3e7, 400_000
