@@ -52,7 +52,7 @@ def kept_plots(stats: xr.Dataset) -> Iterator[Plot]:
 
 
 def _fluctuations_plot(stats: xr.Dataset, axes: list[str], names: list[str]) -> Plot:
-    depth = table_in(stats.attrs, "spec")["network"].get("depth")
+    depth = table_in(stats.attrs, "spec").get("network", {}).get("depth")
     axis = depth if depth in axes else axes[0]
     lines = curves(only(stats, *names), axis)
     ratios = [[_depth_over_width(curve.isel({axis: i})) for i in range(curve.sizes[axis])] for _, curve in lines]
@@ -65,8 +65,10 @@ def _fluctuations_plot(stats: xr.Dataset, axes: list[str], names: list[str]) -> 
 
 
 def _depth_over_width(cell: xr.Dataset) -> float:
-    """NaN for a network of `layers`, which has no one width."""
+    """NaN for a module or a network of `layers`, which has no one width."""
     spec = table_in(cell.attrs, "spec")
+    if "model" in spec:
+        return math.nan
     fields = fields_at(spec["network"], {axis: cell[axis].item() for axis in spec["grid"]})
     if "widths" in fields:
         return float(np.sum(1 / np.array(fields["widths"], float)))
@@ -127,8 +129,8 @@ def _fan(ax: Axes, curve: xr.Dataset, name: str, axis: str, colour: str) -> None
     band: dict[str, Any] = {"color": colour, "linewidth": 0}
     ax.plot(x, quantiles.sel(quantile=0.5).values, color=colour, label="median")
     for low, high, alpha in ((0.25, 0.75, 0.35), (0.05, 0.95, 0.15)):
-        edges = (quantiles.sel(quantile=each).values for each in (low, high))
-        ax.fill_between(x, *edges, alpha=alpha, label=f"{high - low:.0%} of networks", **band)
+        below, above = (quantiles.sel(quantile=each).values for each in (low, high))
+        ax.fill_between(x, below, above, alpha=alpha, label=f"{high - low:.0%} of networks", **band)
     if name + INFINITE_WIDTH in curve:
         ax.plot(x, curve[name + INFINITE_WIDTH].sel(quantile=0.5).values, "k-.", linewidth=0.9, label="infinite width")
     ax.set(ylabel="correlation", axisbelow=True)
