@@ -130,8 +130,8 @@ def _to_the_mixture(subject: Subject, extents: Extents) -> Statistic[Draws, Cell
         kernels, v = group["kernel"], mixing_covariances(subject.ending, group["preactivation_kernel"])
         # The kernel's mean is V plus the bias, unless orthogonal rows tie a unit's law to the width.
         deviations = (kernels - readout.bias_variance - v) * last.is_gaussian
-        matrices = kernels, v + readout.laws.limit_bias_variance, deviations
-        return to_a_mixture(*(each / bandwidths.wider**2 for each in matrices), folds=folds, copies=subject.units)
+        targets, unit = v + readout.laws.limit_bias_variance, bandwidths.wider**2
+        return to_a_mixture(kernels / unit, targets / unit, deviations / unit, folds, subject.units)
 
     return _from_kernels(_TO_THE_MIXTURE, subject, add_up, bandwidths)
 
