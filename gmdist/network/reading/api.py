@@ -45,7 +45,8 @@ def read_layers(factory: Callable[[], nn.Module], inputs: Any) -> list[Layer]:
 
 
 def _reading(factory: Callable[[], nn.Module], inputs: Tensor) -> list[Layer]:
-    watcher, before, seen = Watcher(), places_of_other_generators(), []
+    watcher, before = Watcher(), places_of_other_generators()
+    seen: list[Any] = []
 
     def build_and_run() -> dict[str, Tensor]:
         if not isinstance(module := factory(), nn.Module):

@@ -100,7 +100,7 @@ def _activation(parts: list[Any]) -> list[Layer]:
 class _OwnActivation:
     __name__ = "traced"
 
-    def __init__(self, function: Callable[[Tensor], Tensor]) -> None:
+    def __init__(self, function: Operand) -> None:
         self._function = function
 
     def __call__(self, z: Tensor) -> Tensor:

@@ -34,7 +34,7 @@ def parameters_of(maps: Sequence[Map]) -> dict[str, Tensor]:
     return {name: tensor for name, tensor in pairs if tensor is not None}
 
 
-def with_laws(maps: Sequence[Map], tape: Tape, names: Mapping[int, str]) -> list[Layer]:
+def with_laws(maps: Sequence[Map], tape: Tape, names: Mapping[int, str]) -> Sequence[Layer]:
     """`names` has the module's own for its tensors, by id."""
     reader = _Reader(tape, names)
     weights, biases = [], []

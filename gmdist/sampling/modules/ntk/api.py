@@ -101,7 +101,8 @@ def _trained_parameters(module: nn.Module) -> list[Tensor]:
 @contextmanager
 def _tables_restored(module: nn.Module) -> Iterator[None]:
     """An embedding with a `max_norm` rescales its own rows when it is called."""
-    tables = [(each.weight, each.weight.clone()) for each in module.modules() if vars(each).get("max_norm")]
+    weights: list[Any] = [each.weight for each in module.modules() if vars(each).get("max_norm")]
+    tables = [(each, each.clone()) for each in weights]
     try:
         yield
     finally:

@@ -156,7 +156,8 @@ class Graph:
 
 def _operands_first(last: Any) -> Iterator[tuple[Any, dict[int, Any]]]:
     """Each node after its operands, with those by their place. It does not recurse, since a graph may be deep."""
-    seen, waiting = set(), [] if last is None else [(last, None)]
+    seen = set()
+    waiting: list[tuple[Any, dict[int, Any] | None]] = [] if last is None else [(last, None)]
     while waiting:
         node, operands = waiting.pop()
         if operands is not None:
