@@ -18,8 +18,8 @@ from torch import nn
 import gmdist
 from gmdist import GmdistError, Network
 from gmdist.cli.verdict import compare_files
+from gmdist.io.own_code import global_generators
 from gmdist.report.export import export
-from gmdist.sampling.modules import global_generators
 from gmdist.sweep.status import status
 from tests import literal
 from tests.literal_kernels import X, gaussian_product

@@ -1,1 +1,1 @@
-"""Users' own code: finding it by name, reading it, and running exactly what was read."""
+"""Users' own code: finding it by name, reading it, running exactly what was read, and watching it run."""

@@ -9,6 +9,9 @@ from torch import Tensor, nn
 
 from gmdist.errors import GmdistError
 from gmdist.io.numbers import as_rows
+from gmdist.io.own_code.global_generators import borrowed_generators, key_generators, places_of_other_generators
+from gmdist.io.own_code.tape import NotReplayable
+from gmdist.io.own_code.watch import Watcher
 from gmdist.network.architecture import Architecture
 from gmdist.network.inputs import MAX_INPUT_VALUES
 from gmdist.network.layers.base import Layer, Shape
@@ -18,9 +21,6 @@ from gmdist.network.reading.parts import Map
 from gmdist.network.reading.trace import WAY_OUT, Trace
 from gmdist.network.reading.weighted import parameters_of, with_laws
 from gmdist.network.run import Run
-from gmdist.sampling.modules.global_generators import borrowed_generators, key_generators, places_of_other_generators
-from gmdist.sampling.modules.tape import NotReplayable
-from gmdist.sampling.modules.watch import Watcher
 
 _MOST_ROWS = 16
 #: This many modules must give the same layers. The first runs on the user's inputs, and the rest on random ones.

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 from torch.special import ndtr, ndtri
 
+from gmdist.io.own_code.tape import Step, Tape, View, fills, mapped, named_arguments
 from gmdist.network.laws import law
-from gmdist.sampling.modules.tape import Step, Tape, View, fills, mapped, named_arguments
 
 _LAWS = ("normal", "uniform", "rademacher", "laplace", "truncated_normal")
 #: Two laws are the same if their quantiles agree within this probability, which float32 cannot resolve.

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from gmdist.errors import GmdistError
+from gmdist.io.own_code.tape import Tape, View
 from gmdist.network.layers.base import Layer
 from gmdist.network.reading.draws import Drawn, Draws, NoCounterpart, matching_law, only_value
 from gmdist.network.reading.parts import Map
 from gmdist.network.reading.trace import WAY_OUT
-from gmdist.sampling.modules.tape import Tape, View
 
 #: Variances this close differ by the rounding of a float32 constant.
 _ROUNDING = 1e-6

@@ -15,13 +15,13 @@ import torch
 from torch import Tensor, nn
 
 from gmdist.errors import GmdistError
+from gmdist.io.own_code.global_generators import borrowed_generators, key_generators, places_of_other_generators
+from gmdist.io.own_code.tape import NotReplayable
 from gmdist.runtime.memory import require_memory, reuse_freed_arrays
 from gmdist.runtime.tf32 import without_tf32
 from gmdist.runtime.threads import one_torch_thread
-from gmdist.sampling.modules.global_generators import borrowed_generators, key_generators, places_of_other_generators
 from gmdist.sampling.modules.inputs import ModuleInputs
 from gmdist.sampling.modules.observe import Watch, observe
-from gmdist.sampling.modules.tape import NotReplayable
 
 if TYPE_CHECKING:
     from gmdist.sampling.modules.batches.replay import BatchedReplay

@@ -11,11 +11,11 @@ from numpy import float32, uint32
 from scipy.special import ndtr
 from torch import Tensor
 
+from gmdist.io.own_code.tape import NotReplayable, Step, named_arguments
 from gmdist.network.laws import CUT_STD
 from gmdist.runtime.jit import borrowing_kernel
 from gmdist.runtime.lanes import LANES, convert, full, if_less, load, store
 from gmdist.sampling.backends.cpu.generator import Normal, TruncatedNormal, next_pair, next_word, philox
-from gmdist.sampling.modules.tape import NotReplayable, Step, named_arguments
 
 _LANE_NUMBERS = np.arange(LANES, dtype=uint32)
 #: A normal law has less than 1e-18 of its mass beyond this many standard deviations.

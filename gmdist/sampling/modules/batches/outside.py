@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from gmdist.sampling.modules.tape import NotReplayable
+from gmdist.io.own_code.tape import NotReplayable
 
 #: Their own state does not choose what a module computes.
 _TRUSTED = {*sys.stdlib_module_names, "torch", "numpy", "gmdist"}

@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from gmdist.io.own_code.global_generators import key_generators, places_of_other_generators
+from gmdist.io.own_code.tape import NotReplayable, Tape, View, agree
+from gmdist.io.own_code.watch import Watcher
 from gmdist.sampling.modules.batches.outside import PYTHONS_GENERATOR, Outside
 from gmdist.sampling.modules.batches.replay import literal_results
 from gmdist.sampling.modules.batches.schedule import is_worth_replaying
 from gmdist.sampling.modules.batches.simplify import simplified
-from gmdist.sampling.modules.global_generators import key_generators, places_of_other_generators
-from gmdist.sampling.modules.tape import NotReplayable, Tape, View, agree
-from gmdist.sampling.modules.watch import Watcher
 
 Work = Callable[[], Mapping[str, Tensor]]
 #: A fused kernel rounds otherwise than the steps that stand for it, and depth amplifies that.

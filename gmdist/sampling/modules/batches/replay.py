@@ -10,13 +10,13 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from gmdist.io.own_code.global_generators import key_generators
+from gmdist.io.own_code.tape import Step, Tape, View, agree, largest, mapped, tensors_in
 from gmdist.sampling.modules.batches.draws import Streams, own_draw
 from gmdist.sampling.modules.batches.rules import Call, Rule, one_by_one, ways_to_run
 from gmdist.sampling.modules.batches.schedule import block_size, freed_after, just_in_time, peak_bytes
 from gmdist.sampling.modules.batches.simplify import simplified
 from gmdist.sampling.modules.batches.values import Values
-from gmdist.sampling.modules.global_generators import key_generators
-from gmdist.sampling.modules.tape import Step, Tape, View, agree, largest, mapped, tensors_in
 
 #: What a way to run a step raises if it does not cover that step's shapes or types.
 _NOT_COVERED = (RuntimeError, TypeError, ValueError, IndexError)

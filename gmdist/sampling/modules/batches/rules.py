@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gmdist.sampling.modules.tape import Step, View, fills, leaves, mapped, tensors_in
+from gmdist.io.own_code.tape import Step, View, fills, leaves, mapped, tensors_in
 
 aten = torch.ops.aten
 #: They treat each element alone, but lack torch's tag for that.

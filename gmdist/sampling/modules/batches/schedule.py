@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 
-from gmdist.sampling.modules.tape import Step, Tape, View
+from gmdist.io.own_code.tape import Step, Tape, View
 
 _MOST_MODULES = 512
 #: A block's mean step writes about this much: enough to outweigh the call, and little enough to stay in cache.

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from gmdist.sampling.modules.tape import Tape, View, mapped
+from gmdist.io.own_code.tape import Tape, View, mapped
 
 
 def simplified(tape: Tape) -> Tape:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from gmdist.sampling.modules.tape import Tape, View, fills
+from gmdist.io.own_code.tape import Tape, View, fills
 
 
 class Values:

@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch import nn
 
-from gmdist.sampling.modules.tape import NotReplayable
-from gmdist.sampling.modules.watch import watch
+from gmdist.io.own_code.tape import NotReplayable
+from gmdist.io.own_code.watch import watch
 
 
 def test_each_parameter_has_the_steps_that_made_it():

@@ -15,7 +15,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from gmdist.sampling.modules.tape import (
+from gmdist.io.own_code.tape import (
     NotReplayable,
     Step,
     Tape,
