@@ -214,9 +214,13 @@ def _mixture(at: Site) -> _Mixture:
 
 
 def _distance(
-    grid: _Grid, gap: np.ndarray, reliable: bool, doubt: np.ndarray | None = None, least_error: float = 0.0
+    grid: _Grid, gap: np.ndarray, reliable: bool, doubt: np.ndarray | None = None, least_error: float | None = None
 ) -> Estimate:
-    value, se, _ = debiased(energy(gap, grid.weights), grid.counts)
+    energies = energy(gap, grid.weights)
+    value, se, _ = debiased(energies, grid.counts)
+    if least_error is None:
+        # Where the noise happens to cancel the gap, the folds show no error. The noise's own energy still does.
+        least_error = float(energies[0]) - value
     if doubt is not None:
         size = math.sqrt(energy(doubt, grid.weights[0]))
         se = math.hypot(se, size * (size + 2 * math.sqrt(max(value, 0))))

@@ -164,3 +164,11 @@ def test_a_cell_drawn_before_the_sums_keeps_its_estimator_beside_a_new_one(tmp_p
     assert stats.mmd2_mixture_se.sel(width=20) < stats.mmd2_mixture_se.sel(width=16) / 10
     for cell in (old, new):
         assert gmdist.summarize(cell).mmd2_mixture == pytest.approx(stats.mmd2_mixture.sel(width=cell.width))
+
+
+@pytest.mark.parametrize("seed", [9, 250])
+def test_noise_that_cancels_the_gap_leaves_an_error(seed):
+    """The readout's light tails nearly cancel the layer's spread. The true value is by quadrature."""
+    layers = [{"layer": "dense", "width": 100, "weights": "student_t(3)"}, "tanh", {"layer": "dense"}]
+    result = gmdist.summarize(gmdist.sample(gmdist.Network(layers=layers, weights="uniform"), 2000, seed=seed))
+    assert abs(result.mmd2 - 1.72e-9) < 3 * result.mmd2_se < 1e-8
