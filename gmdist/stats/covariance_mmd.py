@@ -35,6 +35,15 @@ class PairSums(NamedTuple):
     of_pairs: np.ndarray
     #: Roughly, the sum over pairs of the kernel's mean between their two Gaussians.
     similarity: float
+    #: Σs and Σs² over draws, where a pair's term vanishes with either draw's size s. If it does not, s is 1.
+    sizes: np.ndarray
+
+    @property
+    def telling_pairs(self) -> float:
+        """About how many pairs carry the estimate. Where most networks are dead, few pairs have two that are alive."""
+        total, squares = self.sizes
+        share = total**2 / (squares * self.of_draws[:, 0].sum()) if squares else 0.0
+        return float(self.of_pairs[0, 0] * share**2)
 
     @classmethod
     def of(
@@ -48,7 +57,9 @@ class PairSums(NamedTuple):
         squares, *products = (np.vecdot(features, np.roll(features, -step, axis=0)) for step in range(len(terms) + 1))
         draws = np.c_[np.ones(len(folds)), by_draw(terms), by_draw(np.array(products)), numbers, squares]
         pairs, in_fold = np.array([np.ones(terms.size), terms.ravel(), np.ravel(products)]), np.eye(FOLDS)[folds].T
-        return cls(in_fold @ draws, in_fold @ features, pairs @ pairs.T, similarity * terms.size)
+        return cls(
+            in_fold @ draws, in_fold @ features, pairs @ pairs.T, similarity * terms.size, np.full(2, len(folds))
+        )
 
     def estimate(self) -> tuple[float, float]:
         """With its standard error. The controls are weighted so that the least noise is left."""
@@ -69,7 +80,7 @@ class PairSums(NamedTuple):
         return value, max(se, _ROUNDING * self.similarity / pairs)
 
 
-NO_PAIRS = PairSums(np.zeros((FOLDS, 5)), np.zeros((FOLDS, 1)), np.zeros((3, 3)), 0.0)
+NO_PAIRS = PairSums(np.zeros((FOLDS, 5)), np.zeros((FOLDS, 1)), np.zeros((3, 3)), 0.0, np.zeros(2))
 
 
 def to_a_gaussian(
@@ -124,4 +135,6 @@ def to_a_mixture(
     both, first, second = np.exp(-power * invert(inverses)), inverses @ deviations, inverses @ next_deviations
     moves = [1 - power * np.einsum("nii->n", each) for each in (first, second)]
     terms += both * (moves[0] * moves[1] + power * np.einsum("nij,nji->n", first, second))
-    return PairSums.of(terms[None], both.mean(), folds, np.zeros((len(folds), 1)), np.zeros(len(folds)))
+    sums = PairSums.of(terms[None], both.mean(), folds, np.zeros((len(folds), 1)), np.zeros(len(folds)))
+    sizes = np.minimum(copies * np.einsum("nii->n", targets), 1)
+    return sums._replace(sizes=np.array([sizes.sum(), sizes @ sizes]))

@@ -20,8 +20,8 @@ from gmdist.summary.readout import cumulant_factors
 
 #: The error in a CDF that is allowed, times √n. That of n outputs is about 0.35.
 _TOLERANCE = 0.1
-#: Below this Σ(|h| / mean − 1)², a sum of ±h still shows the lattice that it would have if all |h| were equal.
-_LEAST_UNEVENNESS = 3.0
+#: How much larger the series' rest is, where it begins with a moment that a power law only just allows.
+_FOR_A_BARE_MOMENT = 3.0
 
 
 class ConditionalLaws(NamedTuple):
@@ -68,9 +68,9 @@ def conditional_laws(
     else:
         return None
     errors = _series_error(coefficients, shares[len(coefficients) - 1], law.tail_index)
-    is_chosen = errors < _TOLERANCE / math.sqrt(count)
     if law.lattice:
-        is_chosen &= readout.fan_in * (readout.fan_in * shares[0] - 1) / 4 > _LEAST_UNEVENNESS
+        errors = errors + _lattice_error(architecture, u, shares)
+    is_chosen = errors < _TOLERANCE / math.sqrt(count)
     chosen = slice(None) if is_chosen.all() else np.flatnonzero(is_chosen)
     variances, cumulants = variances[chosen], np.zeros((len(SHARE_SUMS), np.count_nonzero(is_chosen)))
     weights_part = u[chosen] / variances if normal_bias_variance(readout) else 1.0
@@ -80,19 +80,39 @@ def conditional_laws(
 
 
 def _series_error(coefficients: np.ndarray, last_share: np.ndarray, tail_index: float) -> np.ndarray:
-    """cₖ is of order k − 1 in 1/width. The first order that is missing is the fourth, unless moments end before it.
+    """cₖ is of order k − 1 in 1/width. What is missing is the next order, unless moments end before it.
 
     By Lyapunov's inequality, the last of the share sums bounds the others. The constants are from exact sums.
     """
-    order, steps = min(tail_index / 2 - 1, 4), np.arange(1, len(coefficients) + 1)
-    size = np.max(np.abs(coefficients) ** (1 / steps))
-    return np.asarray(float(0.1 * (3 * size) ** order) * last_share.astype(np.float32) ** float(order / steps[-1]))
+    steps, last_order = np.arange(1, len(coefficients) + 1), tail_index / 2 - 1
+    order, size = min(last_order, len(steps) + 1), np.max(np.abs(coefficients) ** (1 / steps))
+    factor = 0.1 * (3 * size) ** order * (_FOR_A_BARE_MOMENT if len(steps) + 0.75 < last_order < 6 else 1)
+    return np.asarray(float(factor) * last_share.astype(np.float32) ** float(order / steps[-1]))
+
+
+def _lattice_error(architecture: Architecture, u: np.ndarray, shares: list[np.ndarray]) -> np.ndarray:
+    """With m living units of one size, a sum of ±h has steps of 2√(U / m), and its CDF has ripples of 1 / (4√m).
+
+    Their unevenness Σ(|h| / mean − 1)² damps the ripples, and noise of variance s² counts as m s² / U of that.
+    """
+    *_, hidden, readout = architecture.affines
+    with np.errstate(all="ignore"):  # a dead layer has no shares
+        alive = 1 / shares[0]
+        unevenness, blur = alive * (shares[1] * alive**2 - 1) / 4, alive * normal_bias_variance(readout) / u
+        if hidden.laws.weight_law.lattice:  # only its bias keeps h from taking a few values, whatever their sizes
+            unevenness = np.minimum(unevenness, alive * hidden.bias_variance * readout.laws.weight_variance / (2 * u))
+        return np.asarray(np.exp(-(math.pi**2) / 2 * (unevenness + blur)) / (4 * np.sqrt(alive)))
 
 
 def _may_lie_on_a_lattice(architecture: Architecture) -> bool:
     """A sum of ±h has steps that no series follows, if the values of h are multiples of one number."""
     *hidden, readout = architecture.affines
-    return readout.laws.weight_law.lattice and (not hidden or hidden[-1].laws.can_tie or _ends_in_steps(architecture))
+    if not readout.laws.weight_law.lattice:
+        return False
+    if not hidden or hidden[-1].laws.can_tie or _ends_in_steps(architecture):
+        return True
+    activation = architecture.steps[-2].layer.first_activation
+    return activation is not None and bool(activation.jumps)  # as rounding has
 
 
 def _ends_in_steps(architecture: Architecture) -> bool:

@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 #: A mean of float32 values may be off by this share. Variances that spread less than it are constant.
 ROUNDING = 1e-6
 _LEAST_FOR_A_CONTROL = 100
+#: No chance puts the mean of U this many standard errors from theory's.
+_MOST_ERRORS = 6
 #: Exact moments give their own first order at widths that are this many times greater.
 _WIDER = 10**12
 
@@ -89,7 +91,11 @@ def known_variance(subject: Subject, index: int, u: Extent, most_error: float = 
     verdicts = subject.verdicts
     if not (has_moments and verdicts and verdicts[index].readout.spread):
         return None
-    return limit * (1 + shift), limit * error
+    variance, readout = limit * (1 + shift), subject.architecture.readout
+    gap = u.mean + (readout.bias_variance if readout else 0) - variance
+    if abs(gap) > _MOST_ERRORS * u.std / math.sqrt(subject.count) + ROUNDING * variance:
+        return None  # the draws were selected, or pooled with another network's, so theory's mean is not theirs
+    return variance, limit * error
 
 
 class FirstOrder(NamedTuple):

@@ -210,3 +210,28 @@ def test_outliers_do_not_swamp_the_joint_distance():
     kept, plain = (gmdist.summarize(each) for each in (draws, draws.drop_dims("input2")))
     assert abs(kept.mmd2_joint - plain.mmd2_joint) < 4 * plain.mmd2_joint_se
     assert kept.mmd2_joint_se < 1.2 * plain.mmd2_joint_se
+
+
+def test_a_near_lattice():
+    """Without the bias the output is k / 2, where k is a sum of 16 terms that are −1, 0, 0 or 1."""
+    result = summary(Network([16], weights="rademacher", bias_variance=1e-10))
+    true = stats.binom.pmf(16, 32, 0.5) / 2
+    assert abs(result.kolmogorov_nngp - true) < 4 * result.kolmogorov_nngp_se < 0.2 * true
+    assert not result.tv_nngp_reliable  # it is nearly 1, which no grid shows
+
+
+def test_a_moment_that_barely_exists_is_in_the_error():
+    """The series leaves out the sixth cumulant of t(7). The true value is from the characteristic function."""
+    layers = [{"layer": "dense", "width": 100}, "softplus", {"layer": "dense", "weights": "student_t(7)"}]
+    for seed in range(3):
+        result = summary(Network(layers=layers), 2000, inputs=[[30.0]], seed=seed)
+        assert abs(result.kolmogorov_nngp - 0.005694) < 3 * result.kolmogorov_nngp_se
+
+
+def test_few_pairs_of_living_networks_are_not_reliable():
+    """One network in 32 is alive before its last hidden layer, so about three pairs carry the distance of 2.6e-5."""
+    options = {"inputs": [[1.0, 0.0], [0.6, 0.8]], "keep": ["kernel"], "seed": 3}
+    dead = summary(Network([1] * 6), 3000, **options)
+    assert dead.mmd2_joint_reliable
+    assert not dead.mmd2_joint_mixture_reliable
+    assert summary(Network([2, 3]), 3000, **options).mmd2_joint_mixture_reliable

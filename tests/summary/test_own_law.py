@@ -171,3 +171,18 @@ def test_the_examples_run(module):
     failed, attempted = doctest.testmod(module)
     assert attempted
     assert not failed
+
+
+@pytest.mark.parametrize(("width", "inputs"), [(16, [[1.0]]), (100, [[1.0]]), (100, [[1.0, 1.0, 1.0]])])
+def test_a_small_bias_does_not_hide_a_lattice(width, inputs):
+    network = Network([width], weights="rademacher", bias_variance=1e-6)
+    law, x = law_of(network, inputs=inputs), np.linspace(0, 2, 100)
+    counted = np.mean(gmdist.sample(network, 50_000, inputs=inputs, seed=1).output.values > x, axis=0)
+    assert (np.abs(law.sf(x) - counted) < 4.5 * np.hypot(law.sf_se(x), np.sqrt(counted / 50_000))).all()
+
+
+def test_selected_draws_are_not_pulled_back_to_the_networks_variance():
+    draws = gmdist.sample(Network([10, 50]), 6000)
+    u = draws.readout_variance.values[:, 0]
+    law = gmdist.output_law(draws.isel(sample=u > 1))
+    assert law.sf(2.0) == pytest.approx(stats.norm.sf(2 / np.sqrt(u[u > 1])).mean(), rel=1e-3)

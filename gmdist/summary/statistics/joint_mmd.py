@@ -162,6 +162,7 @@ def _from_kernels(
 ) -> Statistic[Draws, CellResult]:
     from gmdist.stats.covariance_mmd import LEAST_GROUP, NO_PAIRS
     from gmdist.stats.jackknife import folds_of
+    from gmdist.stats.moments import MIN_EFFECTIVE_SAMPLES
 
     def add_up(draws: Draws, start: int) -> PairSums:
         groups = _groups({**draws, "fold": folds_of(start, len(draws["kernel"]))})
@@ -174,7 +175,8 @@ def _from_kernels(
         # Near its limit the distance is the square of the kernel's spread, whose tail theory may vouch for.
         if not (subject.verdicts and all(each.readout.spread for each in subject.verdicts)):
             se = math.hypot(se, _pull_of_one_draw(value, subject))
-        return _result(name, value, se, bandwidths, reliable=subject.count >= LEAST_FOR_A_DISTANCE)
+        reliable = subject.count >= LEAST_FOR_A_DISTANCE and sums.telling_pairs >= MIN_EFFECTIVE_SAMPLES
+        return _result(name, value, se, bandwidths, reliable=reliable)
 
     return Statistic(add_up, finish)
 

@@ -206,9 +206,16 @@ def _distance(name: str, at: Site) -> Estimate | Missing:
         at.remembered[name] = getattr(measured.gap, name)()
     value, se, _ = at.remembered[name]
     reliable = at.count >= LEAST_FOR_A_DISTANCE and (measured.is_controlled or _noise_is_seen(name, at, se))
+    if name == "total_variation" and _counts_a_near_lattice(at):
+        reliable = False  # the spikes of its density may be finer than the grid, which then gives too little
     # For smooth errors such as these, the other two distances are up to three and five times Kolmogorov's.
     se = math.hypot(se, measured.doubt * {"kolmogorov": 1, "wasserstein": 3, "total_variation": 5}[name])
     return Estimate(value, se, reliable).times(_unit(name, at))
+
+
+def _counts_a_near_lattice(at: Site) -> bool:
+    last = last_affine(at.subject.architecture)
+    return last is not None and last.laws.weight_law.lattice and not _uses_the_layer(at.input)
 
 
 def _noise_is_seen(name: str, at: Site, se: float) -> bool:
