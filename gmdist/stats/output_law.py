@@ -205,6 +205,8 @@ class OutputLaw:
             # A counted network's term is 0 or n · weight. Those that have shown none beyond x may yet have their share.
             squares = np.maximum(counted, share * np.minimum(value, 0.01)) * self.counted.weight * n
             spread += np.maximum((squares / unit - 2 * counted * (mean / unit)) / unit + share * (mean / unit) ** 2, 0)
+        if density:  # past their last output, the counted networks show no density, and may yet have their share
+            counted_se = np.where(counted > 0, counted_se, len(self.counted.continuous) * self.counted.weight * value)
         is_shared = n / MIN_EFFECTIVE_SAMPLES >= 1 + spread
         if self._control is not None:
             spread = (gaps - np.outer(gaps @ (parts.weights * self._control), self._control)) ** 2 @ parts.weights

@@ -186,3 +186,10 @@ def test_selected_draws_are_not_pulled_back_to_the_networks_variance():
     u = draws.readout_variance.values[:, 0]
     law = gmdist.output_law(draws.isel(sample=u > 1))
     assert law.sf(2.0) == pytest.approx(stats.norm.sf(2 / np.sqrt(u[u > 1])).mean(), rel=1e-3)
+
+
+def test_the_density_past_the_last_counted_output():
+    """About one network in 80 counts by its output, and none of those reaches four standard deviations."""
+    case = OneLayer(53, "tanh", "rademacher", "rademacher", 0.014)
+    law, x = law_of(Network(layers=case.layers), seed=5), 4 * case.variance**0.5
+    assert abs(law.pdf(x) - 1.23855e-4) < 3 * law.pdf_se(x) < 1e-5  # by quadrature
