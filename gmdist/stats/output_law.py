@@ -35,6 +35,19 @@ class OutputLaw:
     `cdf`, `sf` and `sample` include any point masses, and `pdf` is the density of the rest. Each of `pdf`, `cdf` and
     `sf` has its standard error, such as `sf_se`. They warn of a tail outside `reliable_range`.
 
+    Attributes
+    ----------
+    components, counted
+        The networks that each add a smooth law, and those that count only by their outputs.
+    outputs : numpy.ndarray
+        The outputs of all the networks.
+    true_mean : float or None
+        The true mean of the components' variances, if it is to serve as a control variate.
+    hidden_mass : float
+        How much mass may lie in a tail that the components know nothing of, as under a power law.
+    series_error : float
+        How far the CDF may be off because a power law cuts the components' series short.
+
     Examples
     --------
     >>> import gmdist
@@ -47,13 +60,9 @@ class OutputLaw:
 
     components: Components
     counted: Counted
-    #: The outputs of all the networks.
     outputs: np.ndarray
-    #: The true mean of the components' variances, if it is to serve as a control variate.
     true_mean: float | None = None
-    #: How much mass may lie in a tail that the components know nothing of, as under a power law.
     hidden_mass: float = 0.0
-    #: How far the CDF may be off because a power law cuts the components' series short.
     series_error: float = 0.0
 
     def __repr__(self) -> str:
@@ -246,6 +255,10 @@ class OutputLaws(Sequence[OutputLaw]):
     """One `OutputLaw` for each input: `laws[i]` is the law at input i. It is not their joint law.
 
     Each method asks all of them, and puts the inputs along a new last axis.
+
+    Parameters
+    ----------
+    laws : sequence of OutputLaw
 
     Examples
     --------

@@ -123,6 +123,7 @@ class AtPairs:
         times_over = least_of_the_two(of_diagonal[TIMES_OVER])
         for suffix in ("", SE):
             variables[suffix] = np.where(times_over > 1, variables[suffix], np.nan)
+        variables[SE] = np.where(np.isnan(variables[""]), np.nan, variables[SE])
         value, se = variables[""], variables[SE]
         can_tie = self._subject.ensemble is not None and self._subject.architecture.can_tie
         may_be_silenced = (se == 0) & can_tie & (declaration.verdict is not None)

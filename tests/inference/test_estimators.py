@@ -43,6 +43,7 @@ def assert_textbook(model, x, y, test):
     assert model.jitter_ == 0
 
 
+@pytest.mark.cluster
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("estimator", [NNGPRegressor(), NNGPClassifier()])
 def test_scikit_learn_checks(estimator):
@@ -55,6 +56,7 @@ def test_any_tiling_gives_the_textbook_posterior(n, tile):
     assert_textbook(NNGPRegressor(**SETTINGS, noise=0.01, tile_size=tile), *problem(n))
 
 
+@pytest.mark.cluster
 def test_the_same_steps_run_on_dask(client, monkeypatch):
     monkeypatch.setattr("gmdist.inference.prediction.SOLVED_AT_ONCE", 15)
     assert_textbook(clone(NNGPRegressor(**SETTINGS, noise=0.01, tile_size=37, client=client)), *problem(100))

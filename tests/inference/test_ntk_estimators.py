@@ -62,6 +62,7 @@ def test_any_tiling_gives_the_textbook_ensemble(n, tile, ridge, parameterization
     assert model.jitter_ == 0
 
 
+@pytest.mark.cluster
 @pytest.mark.parametrize(("network", "shape"), [(DENSE, (3,)), (POOLED, (2, 6, 6))])
 @pytest.mark.parametrize("place", ["here", "cluster", "card"])
 def test_every_place_gives_it(network, shape, place, request, monkeypatch):

@@ -12,6 +12,7 @@ from tests.network.test_layers import ALONE, attention, conv, inputs, least_p_va
 from tests.pretend_cuda import pretend_cuda
 
 
+@pytest.mark.cluster
 @pytest.mark.parametrize("name", ALONE)
 def test_training_starts_from_the_networks_own_law(name):
     tables, shape = ALONE[name]

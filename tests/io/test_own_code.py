@@ -48,6 +48,7 @@ def std_of(stats):
     return pytest.approx(np.sqrt(stats.variance.values.ravel()[0]), rel=0.2)
 
 
+@pytest.mark.cluster
 @pytest.mark.parametrize("kind", KINDS)
 def test_edited_code_is_refused_by_its_store_and_runs_in_a_new_one(kind, tmp_path, client):
     assert std_of(gmdist.run(project(tmp_path, kind, 1), tmp_path / "s", client)) == 1

@@ -30,6 +30,7 @@ GRIDS = {
 }
 
 
+@pytest.mark.cluster
 @pytest.mark.parametrize("name", GRIDS)
 def test_any_grid_gets_a_self_contained_page_and_both_kinds_of_picture(name, tmp_path, client):
     gmdist.run({"samples": 300, **GRIDS[name]}, tmp_path / "s.zarr", client, report=True)
@@ -114,6 +115,7 @@ def test_only_files_that_gmdist_wrote_are_replaced(small_stats, tmp_path):
         write_report(small_stats, tmp_path)
 
 
+@pytest.mark.cluster
 @pytest.mark.parametrize("length", [None, 0, 900])
 def test_a_report_from_before_the_record_is_replaced_even_if_a_full_disk_cut_it(length, small_stats, tmp_path):
     page = write_report(small_stats, tmp_path).page

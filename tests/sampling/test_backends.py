@@ -118,6 +118,7 @@ def test_the_nearest_inputs_are_the_same_in_lanes_and_in_torch(rows, seed, dtype
     assert torch.equal(FUSED.copy_twins(z.clone(), ours), PLAIN.copy_twins(z, theirs))
 
 
+@pytest.mark.cluster
 @pytest.mark.parametrize("inputs", [[[1.0]], [[1.0], [0.3]]])
 @pytest.mark.parametrize("name", ["tanh", "sigmoid", "gelu", "softplus", "step"])
 def test_exact_ties_are_neither_lost_nor_invented(name, inputs):

@@ -261,6 +261,7 @@ def test_kinks_away_from_zero(function):
     assert gmdist.sample(network, 1, inputs=X[:1]).mixing_variance.item() == pytest.approx(kernel[0, 0], rel=1e-5)
 
 
+@pytest.mark.cluster
 def test_own_activations_travel_to_workers(tmp_path, client):
     (tmp_path / "mine.py").write_text("def bent(z):\n    return z + z.tanh()\n")
     named = gmdist.run(

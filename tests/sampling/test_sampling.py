@@ -98,6 +98,7 @@ def test_layers_in_several_tiles_keep_their_law(weights, inputs, monkeypatch):
     assert stats.ks_2samp(*(each.preactivation_variance[:, 0] for each in (tiled, whole))).pvalue > LEVEL
 
 
+@pytest.mark.cluster
 @pytest.mark.parametrize("activation", ["relu", "softplus"])
 @pytest.mark.parametrize("weights", LAWS)
 def test_the_path_for_other_devices_matches_a_literal_network(weights, activation):
@@ -188,6 +189,7 @@ def test_torch_threads_change_no_draw_and_are_left_alone():
         torch.set_num_threads(before)
 
 
+@pytest.mark.cluster
 @pytest.mark.parametrize("weight_variance", [1 / 3, 12])
 @pytest.mark.parametrize(
     ("weights", "inputs"), [("normal", ONE), ("uniform", ONE), ("uniform", THREE), ("orthogonal", ONE)]

@@ -48,6 +48,7 @@ def test_the_linear_method_equals_the_double_sum(shape, cov, bandwidth):
         assert result.mmd2 == pytest.approx(double_sum(x, cov, bandwidth, unbiased=True), rel=1e-10, abs=1e-14)
 
 
+@pytest.mark.cluster
 @given(
     st.sampled_from(list(SHAPES)),
     st.integers(4, 300),
@@ -121,6 +122,7 @@ def test_on_gaussian_data_p_values_are_uniform_and_mmd2_is_centred(m, known, ban
     assert_calibrated([mmd_to_gaussian(x, root.T @ root if known else None, bandwidth) for x in draws])
 
 
+@pytest.mark.cluster
 @pytest.mark.parametrize("cov", [None, 1.0])
 def test_groups_keep_the_calibration_on_sorted_data(cov, monkeypatch):
     monkeypatch.setattr(pairs, "ALL_PAIRS_UP_TO", 10)
@@ -131,6 +133,7 @@ def test_groups_keep_the_calibration_on_sorted_data(cov, monkeypatch):
     assert_calibrated([mmd_to_gaussian(x[np.argsort(x[:, 0])], cov) for x in draws])
 
 
+@pytest.mark.cluster
 @pytest.mark.parametrize("m", [1, 2])
 @pytest.mark.parametrize("cov", [None, 1.0])
 def test_error_bars_cover_the_truth(m, cov):

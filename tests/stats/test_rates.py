@@ -49,6 +49,7 @@ def test_how_wide_until_the_distance_is_small():
     assert gmdist.width_needed(level, "mmd2_mixture", "w", 1e-9).width == pytest.approx(14_400, rel=0.15)
 
 
+@pytest.mark.cluster
 @pytest.mark.parametrize("error", [0.003, 0.05])
 @pytest.mark.parametrize("width", [50, 1000, 10_000])
 @pytest.mark.parametrize("depth", [1, 3, 10])
@@ -86,6 +87,7 @@ BENT = {
 }
 
 
+@pytest.mark.cluster
 @pytest.mark.parametrize("shape", BENT)
 @pytest.mark.parametrize("x", [4.0 ** np.arange(2, 7), 2.0 ** np.arange(2, 9)])
 def test_intervals_cover_on_curves_that_bend_or_saturate(shape, x):
@@ -170,6 +172,7 @@ def with_spec(stats, inputs=((1.0,),), **network):
     return stats.assign_attrs(spec=json.dumps({"inputs": inputs, "network": network}))
 
 
+@pytest.mark.cluster
 @pytest.mark.parametrize("seed", range(3))
 def test_a_plateau_that_the_points_show_needs_no_spec(seed):
     # Exactly, mixing_cv2 = (1 + 5/w)(1 + 5/second width) − 1.
@@ -193,6 +196,7 @@ def test_summaries_joined_by_hand_tell_of_a_layer_that_stays_narrow():
     assert trend_along(sweep(lambda w: Network((w, 4)), [4, 8], 1000), "mmd2", "w") is Trend.UNKNOWN
 
 
+@pytest.mark.cluster
 @pytest.mark.parametrize("power", [1, 2])
 @pytest.mark.parametrize("layers", [1, 3])
 @pytest.mark.parametrize("constant", [1e-4, 0.005, 0.1])

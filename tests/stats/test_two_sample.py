@@ -43,6 +43,7 @@ def test_it_equals_the_double_sum(left, right, n, m, columns, bandwidth):
     assert (result.mmd2, result.biased) == pytest.approx(double_sums(x, y, bandwidth), abs=1e-10)
 
 
+@pytest.mark.cluster
 @pytest.mark.parametrize(
     ("n", "m", "columns", "scale"),
     [(15, 40, 1, 1), (600, 900, 1, 1), (600, 500, 1, 0.02), (300, 250, 3, 1), (400, 400, 2, None)],
@@ -63,6 +64,7 @@ def test_p_values_are_uniform_and_errors_are_right_under_the_null(n, m, columns,
     assert 0.8 < np.sqrt(np.mean(errors**2)) / values.std() < 2
 
 
+@pytest.mark.cluster
 @pytest.mark.parametrize("columns", [1, 2])
 def test_error_bars_cover_the_truth(columns, monkeypatch):
     monkeypatch.setattr(pooled_null, "_ENOUGH_ROWS", 30)
@@ -94,6 +96,7 @@ def test_shifted_float32_samples_give_the_float64_result(columns):
     assert mmd(x, y, 1).mmd2 == pytest.approx(double_sums(x.astype(float), y.astype(float), 1)[0], abs=1e-11)
 
 
+@pytest.mark.cluster
 def test_a_dask_array_is_never_loaded_whole():
     x = da.random.default_rng(0).standard_normal(16 * 10**6, chunks=10**6)
     tracemalloc.start()
@@ -149,6 +152,7 @@ def test_rare_rows_are_found_among_rows_that_nearly_tie():
     assert 0.5**10 < mmd(x, y, bandwidth=1).p_value < 1.5 * 0.5**6
 
 
+@pytest.mark.cluster
 @pytest.mark.parametrize(("counts", "size"), [([2000, 300, 40], 700), ([500, 3, 2], 250), ([9, 8, 7], 5)])
 def test_the_far_tail_equals_an_enumeration(counts, size):
     counts, rng = np.array(counts), np.random.default_rng(7)

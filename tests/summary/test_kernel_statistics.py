@@ -187,7 +187,7 @@ def test_the_exact_moments_of_the_kernels(fields):
         for statistic in (f"{name}_mean", f"{name}_fluctuation"):
             exact, se = result[f"{statistic}_exact"], result[f"{statistic}_se"]
             assert (abs(result[statistic] - exact) < 4 * se + 1e-7).all()
-            assert (se < 0.03 * exact + 1e-7).all()
+            assert (se <= 0.03 * exact + 1e-7).all()  # a constant's error is the draws' rounding
 
 
 def test_the_correlation_of_a_shaped_network_follows_its_sde():

@@ -106,6 +106,7 @@ def test_gaussian_samples_pass_the_floors_as_seldom_as_three_standard_errors():
     assert (np.array(distances) > floors).mean(axis=0) == pytest.approx([0.003, 0.003], abs=0.002)
 
 
+@pytest.mark.cluster
 @pytest.mark.parametrize(
     "fields",
     [

@@ -115,6 +115,7 @@ def test_the_tiles_hold_each_pair_that_a_size_needs_once(side, trainable, valida
     assert pairs_in(entries).sum() == wanted.sum()
 
 
+@pytest.mark.cluster
 def test_noises_sizes_and_kinds_share_one_kernel_and_a_store_grows_by_the_new_pairs_alone(tmp_path, computed):
     store = tmp_path / "s"
     first = spec_of(grid={"train_size": [5, 19], "noise": [1e-3, 0.1], "kernel": ["ntk"]})
@@ -133,6 +134,7 @@ def test_noises_sizes_and_kinds_share_one_kernel_and_a_store_grows_by_the_new_pa
     assert_scores_are_right(store)
 
 
+@pytest.mark.cluster
 @pytest.mark.parametrize(("subset", "kernels"), [("random", 3), ("first", 1)])
 def test_each_random_subset_has_its_own_kernel(subset, kernels, tmp_path, computed):
     assert cost_of(spec_of(2, subset=subset), tmp_path / "s", computed) + cost_of(
@@ -149,6 +151,7 @@ def few_images(folder, shape=(1, 8, 8)):
     return {"data": str(folder / "few.npz"), "task": "classification", "preprocess": "rows"}
 
 
+@pytest.mark.cluster
 def test_repeats_that_draw_most_of_the_pool_share_its_kernel(tmp_path, computed):
     settings, store = few_images(tmp_path), tmp_path / "s"
     whole = 30 * 31 // 2 + 30 * TEST
@@ -175,6 +178,7 @@ def test_whitening_is_fitted_to_each_size_so_sizes_share_no_tile(tmp_path, compu
     assert_scores_are_right(tmp_path / "s", zca=0.5)
 
 
+@pytest.mark.cluster
 def test_a_kill_at_any_write_loses_no_tile_and_status_counts_them(tmp_path, computed):
     with killed_at(math.inf) as steps:
         expected = run_here(spec_of(), tmp_path / "whole").stats
@@ -208,6 +212,7 @@ def test_a_damaged_or_misplaced_tile_is_computed_again(tmp_path, computed):
     assert_scores_are_right(store)
 
 
+@pytest.mark.cluster
 def test_shards_divide_the_tiles_and_leave_the_cells_to_the_last_run(tmp_path, computed):
     spec, store, shares = spec_of(2, grid={"kernel": ["nngp", "ntk"]}), tmp_path / "s", []
     for index in (2, 0, 1):
@@ -263,6 +268,7 @@ def test_tiles_of_an_edited_activation_are_never_used(tmp_path, computed):
         run_here(*request("new", reuse_kernels="old"))
 
 
+@pytest.mark.cluster
 def test_named_layers_set_unlike_networks_side_by_side_and_a_later_spec_may_leave_one_out(tmp_path, computed):
     store, dense = tmp_path / "s", ["dense", "relu", "dense"]
     grid = {"layers": {"pooled": POOLED, "dense": dense}, "noise": [1e-3, 10.0], "train_size": [10, 20]}

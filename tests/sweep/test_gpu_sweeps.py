@@ -121,6 +121,7 @@ def after_tasks(count, action):
     return progress
 
 
+@pytest.mark.cluster
 def test_a_dry_run_says_whether_a_gpu_is_worth_asking_for(tmp_path):
     result = cli("run", "theorem", "--cluster", "cuda", "--dry-run", cwd=tmp_path)
     assert result.stdout.splitlines()[-1].startswith("gpu: none is used, since")

@@ -113,6 +113,7 @@ def test_a_bad_inference_spec_is_named(change, message):
         make_request(DIGITS | change)
 
 
+@pytest.mark.cluster
 def test_the_matthews_preset_agrees_with_the_published_values(tmp_path, client):
     spec = tomllib.loads(presets()["matthews"].read_text())
     stats = gmdist.run(

@@ -151,6 +151,7 @@ def test_the_papers_sweep_is_shared_among_gpus_if_the_user_insists(plans):
     assert len(list(plans["paper"].routed("cuda").sample_tasks(8, on_gpus=True))) >= 4 * 8
 
 
+@pytest.mark.cluster
 @pytest.mark.parametrize("device", ["cpu", "auto", "cuda"])
 @pytest.mark.parametrize("name", ["uniform", "tanh"])
 def test_eight_shards_waste_little_and_have_like_costs(name, device, plans):

@@ -59,6 +59,7 @@ def test_a_rerun_draws_nothing(store, finished, client):
     xr.testing.assert_equal(returned, xr.open_zarr(finished).load())
 
 
+@pytest.mark.cluster
 @pytest.mark.parametrize("harm", ["missing", "truncated", "flipped", "stray"])
 def test_only_a_damaged_chunk_is_drawn_again(harm, store, finished, client):
     victim = store / "samples/output/c.0.0.0.0.0"

@@ -94,6 +94,7 @@ def test_kernels_match_the_reference(case, source):
     np.testing.assert_allclose(np.diag(ntk), np.diag(case["ntk"]), rtol=1e-7)
 
 
+@pytest.mark.cluster
 @pytest.mark.parametrize(
     "seed", [*QUICK_SEEDS, *(pytest.param(seed, marks=pytest.mark.cluster) for seed in range(len(QUICK_SEEDS), 300))]
 )
@@ -190,6 +191,7 @@ DEEP = {
 }
 
 
+@pytest.mark.cluster
 @pytest.mark.parametrize("weight_variance", [1, pytest.param(2, marks=pytest.mark.cluster), 4])
 @pytest.mark.parametrize(("layer", "ending", "shape"), DEEP.values(), ids=DEEP)
 def test_depth_200(layer, ending, shape, weight_variance):
@@ -204,6 +206,7 @@ def test_depth_200(layer, ending, shape, weight_variance):
             assert_close(kernel(kind, network, x, x, dtype=dtype), expected, sizes_of(expected), tolerance)
 
 
+@pytest.mark.cluster
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("name", [pytest.param("tanh", marks=pytest.mark.cluster), "erf"])
 @pytest.mark.parametrize(

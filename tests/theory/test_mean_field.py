@@ -152,6 +152,7 @@ def test_two_fixed_points_that_nearly_meet_are_not_missed():
     assert phases == ["ordered", "unbounded"]
 
 
+@pytest.mark.cluster
 def test_a_falling_map_and_a_jump_away_from_zero():
     q_star = values(torch.cos, 1, 0, input_variance=1e-6)[0]
     assert q_star == pytest.approx((1 + math.exp(-2 * q_star)) / 2)

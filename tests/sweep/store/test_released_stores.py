@@ -55,6 +55,7 @@ def test_it_opens_reruns_and_grows(name, release, client):
     assert "samples" in xr.open_datatree(name, engine="zarr").children
 
 
+@pytest.mark.cluster
 def test_a_store_of_modules_goes_on_with_the_loop(release):
     spec = SPECS["model"][0] | {"samples": 2100, "grid": {"width": [3, 4]}}
     stats = run_here(spec, "model").stats
@@ -69,6 +70,7 @@ def test_a_cell_knows_its_network_before_any_migration(release):
     assert gmdist.summarize(draws_of("grown").sel(width=2)).mmd2_mixture == pytest.approx(stored, rel=1e-6)
 
 
+@pytest.mark.cluster
 def test_a_pilot_keeps_its_draws_in_longer_chunks(release, client):
     draws = draws_of("grown")
     stats = gmdist.run(SPECS["grown"][0] | {"samples": 400_000}, "grown", client)
@@ -94,6 +96,7 @@ def test_a_chunk_whose_layout_was_lost_is_not_adopted(release, tmp_path):
     assert stats.variance.sel(width=100) == pytest.approx(fresh(spec, 100, 40)[1].variance.item())
 
 
+@pytest.mark.cluster
 def test_draws_that_cannot_be_repeated_are_not_overwritten_for_want_of_receipts(release, tmp_path):
     run_here(SPECS["layers"][0], "layers")
     shutil.rmtree(tmp_path / "layers/_receipts")
@@ -111,6 +114,7 @@ def test_another_network_or_model_is_refused(release, tmp_path):
         run_here(SPECS["model"][0], "model")
 
 
+@pytest.mark.cluster
 @pytest.mark.parametrize("stride", [9, pytest.param(1, marks=pytest.mark.cluster)])
 def test_a_kill_at_any_step_of_the_migration(stride, release, tmp_path):
     spec, before, draws = SPECS["grown"][-1] | {"samples": 2100}, xr.open_zarr("grown").load(), draws_of("grown")

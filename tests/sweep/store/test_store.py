@@ -36,6 +36,7 @@ def store(tmp_path):
     return tmp_path / "s.zarr"
 
 
+@pytest.mark.cluster
 @pytest.mark.parametrize("lost", ["_layout", "_layout_copy"])
 def test_a_lost_layout_gives_no_cell_the_draws_of_another(lost, store, client):
     gmdist.run(widths(4, 16), store, client)
@@ -45,6 +46,7 @@ def test_a_lost_layout_gives_no_cell_the_draws_of_another(lost, store, client):
     assert assert_is_what_it_claims(store).width.values.tolist() == [2, 4, 16, 1000]
 
 
+@pytest.mark.cluster
 def test_an_old_layout_that_is_restored_drops_no_draws(store, tmp_path, client):
     gmdist.run(widths(4, 16), store, client)
     backup = shutil.copytree(store, tmp_path / "backup")
@@ -64,6 +66,7 @@ def test_an_old_layout_that_is_restored_drops_no_draws(store, tmp_path, client):
     assert_is_what_it_claims(store)
 
 
+@pytest.mark.cluster
 def test_a_dataset_that_was_opened_long_ago_never_gets_the_draws_of_another_cell(store):
     run_here(widths(40, 50), store)
     old, expected = xr.open_zarr(store, group="samples").output, draws_of(store).output.values
@@ -80,6 +83,7 @@ def test_a_dataset_that_was_opened_long_ago_never_gets_the_draws_of_another_cell
     assert_is_what_it_claims(store)
 
 
+@pytest.mark.cluster
 def test_published_draws_stay_owed_and_unfinished_cells_keep_those_that_they_have(store):
     run_here(widths(4, 16, samples=2000), store)
     (store / "samples/output/c.0.0.0").unlink()
@@ -164,6 +168,7 @@ def test_every_read_during_reruns_gives_one_whole_round(store, tmp_path, client,
             np.testing.assert_allclose([variance, kurtosis], [expected.variance, expected.excess_kurtosis], 1e-7)
 
 
+@pytest.mark.cluster
 def test_a_kill_at_any_write_keeps_the_last_round(store, tmp_path):
     before = run_here(widths(4, 16), store).stats
     larger = widths(4, 16, 2, samples=2500)
@@ -226,6 +231,7 @@ def test_a_cell_of_a_store_knows_its_network(store, client):
     assert "`depth` was dropped" in gmdist.summarize(draws.sel(depth=1, init="he", drop=True)).note.item()
 
 
+@pytest.mark.cluster
 def test_xarrays_habits(store, tmp_path, client):
     spec = {
         "samples": 50,
@@ -246,6 +252,7 @@ def test_xarrays_habits(store, tmp_path, client):
     np.testing.assert_array_equal(cell.output, gmdist.sample(Network(width=3, depth=3), 50).output)
 
 
+@pytest.mark.cluster
 def test_a_pilot_grows_at_the_cost_of_a_fresh_run(store, tmp_path, client):
     gmdist.run(widths(50, samples=2000), store, client)
     grown, anew = (plan_for(make_request(widths(50, samples=10**8), each)) for each in (store, tmp_path / "new"))
@@ -265,6 +272,7 @@ def test_a_costly_cell_is_not_drawn_in_the_long_chunks_of_cheap_ones(store):
     assert grown.sample_seconds < 2 * anew.sample_seconds
 
 
+@pytest.mark.cluster
 @pytest.mark.parametrize("pattern", ["variance/[0c]*", "width/[0c]*", "samples/width/[0c]*", "samples/n_samples/0"])
 def test_a_lost_chunk_of_statistics_or_coordinates_is_noticed(pattern, store):
     run_here(widths(4, 16), store)
@@ -287,6 +295,7 @@ def model(**grid):
     return {"samples": 10, "model": "tests.sweep.store.test_store:factory", "grid": grid}
 
 
+@pytest.mark.cluster
 @pytest.mark.parametrize(
     ("spec", "message"),
     [

@@ -61,6 +61,7 @@ def go_on(process):
     return process.stdout.readline().strip()
 
 
+@pytest.mark.cluster
 @pytest.mark.parametrize("filesystem", ["local", "noflock", "localflock"])
 def test_a_live_run_excludes_another_and_a_killed_one_does_not(filesystem, tmp_path):
     with node(tmp_path, filesystem) as first, node(tmp_path, filesystem) as second, node(tmp_path, filesystem) as third:

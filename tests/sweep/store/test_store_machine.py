@@ -152,6 +152,7 @@ class Life(RuleBasedStateMachine):
                     assert_is_what_it_claims(self.store)
 
 
+@pytest.mark.cluster
 @pytest.mark.parametrize("lives", [3, pytest.param(30, marks=pytest.mark.cluster)])
 def test_a_store_is_what_it_claims_or_refuses(lives, monkeypatch):
     monkeypatch.setattr("gmdist.sweep.planner._NOTABLE_CHUNKS", 1)  # so that small stores change their chunks too

@@ -124,6 +124,8 @@ def _with_share_sums(tiles: Iterable[_Tile], backend: Backend, found: list[_Tile
 
 def _of_the_whole_layer(found: list[_Tile], norm: Tensor) -> Tensor:
     """A unit's share of its layer is its share of its tile, times the tile's."""
+    if len(found) == 1:
+        return found[0][0]
     total = torch.zeros_like(found[0][0])
     for sums, own_norm in found:
         share = own_norm / norm.clamp(min=LEAST_NORM)
