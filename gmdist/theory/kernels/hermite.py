@@ -159,19 +159,19 @@ hermite_table = lru_cache(maxsize=32)(HermiteTable)
 def doubtful_entries(c: Tensor, p: Tensor, q: Tensor, own: Tensor, others: Tensor) -> tuple[Tensor, ...]:
     """The indices at which the series is in doubt. `own` and `others` are `coefficients`; all broadcast against c."""
     rest_bound = c.abs() ** (len(own) - 2) * torch.hypot(*own[-2:]) * torch.hypot(*others[-2:])
-    at = (rest_bound > TOLERANCE).nonzero(as_tuple=True)
+    places = (rest_bound > TOLERANCE).nonzero()
+    at = places.unbind(1)
     if not len(at[0]):
         return at
     p, q = p.expand_as(c)[at], q.expand_as(c)[at]
     (apart,) = ((c[at] < 1) | ((p - q).abs() > 1e-12 * p)).nonzero(as_tuple=True)  # for equal inputs it is exact
-    return tuple(each[apart] for each in at)
+    return places[apart].unbind(1)
 
 
 def integrated_correlations(activation: Activation, c: Tensor, p: Tensor, q: Tensor) -> Tensor:
     """Of φ(u) with φ(v), for vectors of entries, without the series."""
     bends_only_near_zero = activation.smooth and activation.product is None  # sin has a closed form
     if c.device.type != "cpu" and bends_only_near_zero and len(c) <= polar.MOST_ENTRIES:
-        p, q = (each.clamp(*np.exp(integrals.LOG_VARIANCES).tolist()) for each in (p, q))
         return polar.correlations(activation, c, p, q)
     cosines, *variances = torch.stack([c, p, q]).cpu().numpy()
     return torch.from_numpy(cells.correlations(activation, cosines, *map(log_variances, variances))).to(c.device)
