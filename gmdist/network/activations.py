@@ -71,11 +71,11 @@ _PLAIN = {
         Activation(
             "sin", lambda z: z.sin(), growth=0, odd=True, smoothed_square=_smoothed_sin_square, product=_sin_product
         ),
-        Activation("sigmoid", lambda z: z.clamp(min=TAIL).sigmoid(), growth=0),
-        Activation("gelu", _gelu, product=_gelu_product),
-        Activation("silu", lambda z: z * z.clamp(min=TAIL).sigmoid()),
+        Activation("sigmoid", lambda z: z.clamp(min=TAIL).sigmoid(), growth=0, is_held=True),
+        Activation("gelu", _gelu, product=_gelu_product, is_held=True),
+        Activation("silu", lambda z: z * z.clamp(min=TAIL).sigmoid(), is_held=True),
         Activation("elu", lambda z: z.relu() + z.clamp(max=0).expm1()),
-        Activation("softplus", lambda z: z.clamp(min=TAIL).logaddexp(z.new_zeros(1))),
+        Activation("softplus", lambda z: z.clamp(min=TAIL).logaddexp(z.new_zeros(1)), is_held=True),
     )
 }
 NAMES = (*_PLAIN, "leaky_relu(0.25)")

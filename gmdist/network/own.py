@@ -169,6 +169,6 @@ def _growth(left: Tensor, right: Tensor) -> int:
         start = (_DECADES + first_decade) * _PER_DECADE
         return float(heights[start : start + 4 * _PER_DECADE].max())
 
-    exponent = math.log10(peak(_FAR) / peak(_NEAR)) / (_FAR - _NEAR)
+    exponent = (math.log10(peak(_FAR)) - math.log10(peak(_NEAR))) / (_FAR - _NEAR)
     whole = math.ceil(exponent - 0.05)  # an exponent just above a whole number is taken for that number
     return min(max(whole, 0), _MOST_GROWTH)

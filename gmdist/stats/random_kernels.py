@@ -104,7 +104,8 @@ class EntryMoments:
     def mean_is_reliable(self) -> np.ndarray:
         """Over entries."""
         second, third = self.mean["kk"][0], self.mean["kkk"][0]
-        return self.counts[0] * second**3 >= _SAMPLES_PER_SQUARED_SKEW * third**2
+        is_gaussian = self.counts[0] * second**3 >= _SAMPLES_PER_SQUARED_SKEW * third**2
+        return is_gaussian & (self.counts[0] >= MIN_EFFECTIVE_SAMPLES)
 
     def variance_is_reliable(self) -> np.ndarray:
         return self.counts[0] * self.mean["kk"][0] ** 2 >= MIN_EFFECTIVE_SAMPLES * self.mean["kkkk"][0]

@@ -51,6 +51,7 @@ def summarize(
     >>> bool(stats.unit_covariance_resolved), bool(stats.unit_square_covariance_resolved)
     (False, True)
     """
+    had_kernels = isinstance(draws, xr.Dataset) and "input2" in draws.coords and not {"kernel", "ntk"}.isdisjoint(draws)
     ensemble, draws, why_unknown, recorded = unpack(draws)
     stored = stored_joint_settings(draws)
     joint_bandwidth = stored.get("bandwidth") if joint_bandwidth is None else joint_bandwidth
@@ -70,6 +71,9 @@ def summarize(
         result = second.over(read, shapes, count)
     if why_unknown:
         result.note = "; ".join(filter(None, [result.note, f"the mixture and theory: {why_unknown}"]))
+    elif had_kernels and "input2" not in draws.dims:
+        why = "kernels: `input2` lacks some of the inputs; select along `input` alone, and without drop=True"
+        result.note = "; ".join(filter(None, [result.note, why]))
     stats = assemble_modules([result], {})
     for dim, source in (("input", "input"), ("input2", "input"), ("unit", "unit")):  # a selection keeps its labels
         if dim in stats.dims:

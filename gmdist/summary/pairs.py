@@ -117,6 +117,12 @@ class Pairs:
         return units_of(self.column_means, self.columns)
 
     @property
+    def rounding(self) -> np.ndarray:
+        """In those units."""
+        by_layer = self.subject.rounding
+        return np.tile(by_layer[self.layers] if self.observable == "layer_kernel" else by_layer[-1], len(self.a))
+
+    @property
     def correlation_ranges(self) -> tuple[np.ndarray, np.ndarray]:
         return self._entries(self.extent.low), self._entries(self.extent.high)
 

@@ -18,6 +18,7 @@ from gmdist.theory.moments import exact_moments, has_exact_moments
 from gmdist.theory.ntk_moments import exact_ntk_moments
 
 if TYPE_CHECKING:
+    from gmdist.network.activation_record import Activation
     from gmdist.summary.declaration import Missing
     from gmdist.summary.nngp_variance import FirstOrder
     from gmdist.theory.mean_variance import Variances
@@ -25,6 +26,8 @@ if TYPE_CHECKING:
 
 #: Theory takes an infinite width to be a vast one, which leaves a relative spread below this where there is none.
 _LEFT_BY_VAST_WIDTHS = 1e-24
+#: Some blocks are drawn in float32, so each layer can move even a constant kernel by this share of its size.
+DRAWS_ROUNDING = 1e-7
 
 
 @dataclass(frozen=True)
@@ -68,6 +71,19 @@ class Subject:
     @property
     def has_gaussian_readout(self) -> bool:
         return self.ensemble is not None and self.architecture.has_gaussian_readout
+
+    @cached_property
+    def rounding(self) -> np.ndarray:
+        """The share by which rounding moves each hidden layer's kernel, and last the output's. It grows with depth."""
+        if self.ensemble is None:
+            return np.array([DRAWS_ROUNDING])
+        before = np.cumsum([0, *(len(step.affines) for step in self.architecture.steps)])
+        return DRAWS_ROUNDING * np.sqrt(np.maximum(2 * before[[*self.architecture.hidden, -1]], 1))
+
+    @cached_property
+    def activations(self) -> list[Activation]:
+        """Each that the network uses, once."""
+        return self.ensemble.network.nonlinearities if self.ensemble else []
 
     @cached_property
     def kept(self) -> frozenset[str]:

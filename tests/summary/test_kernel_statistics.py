@@ -64,6 +64,66 @@ def test_a_kernel_that_is_not_random_shows_no_bias_and_no_fluctuation(narrow):
             assert (fixed[f"{name}_reliable"] & ~fixed[f"{name}_resolved"]).all()
 
 
+@pytest.mark.parametrize(
+    "network",
+    [
+        Network(width=16, depth=3, activation="linear", weights="orthogonal", weight_variance=1),
+        Network(width=16, depth=60, activation="linear", weights="orthogonal", weight_variance=1.1),
+        Network(width=30, layers=["dense", "tanh", "dense", "layer_norm", "dense"]),
+    ],
+)
+def test_rounding_in_many_layers_is_no_fluctuation(network):
+    """These layers keep a norm, or set it."""
+    result = summary(network, 500, TWO[:1], "kernel")
+    assert result.kernel_mean_reliable
+    for name in ("kernel_bias", "kernel_fluctuation", "log_norm_variance"):
+        assert not result[f"{name}_resolved"], name
+
+
+@pytest.mark.parametrize("weights", ["normal", "uniform"])
+def test_draws_that_saturate_alike_are_not_taken_for_a_constant(weights):
+    """One hidden layer has no bias, but what makes up the mean here is in one network in 40,000 or more."""
+    apart = summary(Network([8], activation="sign", weights=weights), 100, [[1.0, 0.0], [1.0, 1e-5]], "kernel")
+    assert (apart.kernel_mean == 2).all()
+    for name in ("kernel_mean", "kernel_fluctuation"):
+        assert apart[f"{name}_reliable"].values.tolist() == [[True, False], [False, True]]
+    huge = summary(Network([8], activation="tanh", weights=weights), 100, [[1e7]], ["kernel", "ntk"], by_layer=True)
+    assert huge.ntk_mean == pytest.approx(2)  # the true mean is above 1e6
+    assert not (huge.ntk_mean_reliable | huge.ntk_bias_reliable)
+    assert huge.layer_kernel_mean_reliable.all()
+
+
+def test_a_few_draws_give_no_reliable_mean():
+    assert not summary(Network([500], activation="tanh"), 12).kernel_mean_reliable.any()
+
+
+def test_a_log_norm_is_doubted_where_a_left_tail_is_held():
+    """The norm is 2 gelu(z)², for z of variance 2x²."""
+    z = stats.norm.ppf((np.arange(100_000) + 0.5) / 100_000) * 2**0.5
+    result = summary(Network([1], activation="gelu"), 5000, [[1.0], [10.0]], ())
+    mild, held = (np.mean(np.log(2 * (x * z) ** 2) + 2 * special.log_ndtr(x * z)) for x in (1, 10))
+    assert_meets(result.sel(input=0), "log_norm_mean", mild)
+    assert result.log_norm_mean[1] > held + 20
+    assert result.log_norm_mean_reliable.values.tolist() == [True, False]
+    assert not result.log_norm_variance_reliable[1]
+    assert summary(
+        Network(width=30, depth=220, activation="gelu", weight_variance=1), 300, [[1.0]], ()
+    ).log_norm_mean_reliable
+
+
+def test_the_ntk_of_numpys_exponential():
+    """Its slope overflows far away. With variances of 1/4, Θ = (e^½ + e^½ / 4) / 4."""
+    result = summary(Network([50], activation=np.exp, weight_variance=0.25), 1000, [[1.0]], "ntk")
+    assert_meets(result, "ntk_mean", 1.25 * np.exp(0.5) / 4, 0.02)
+    assert result.ntk_mean_infinite_width == pytest.approx(1.25 * np.exp(0.5) / 4)
+
+
+def test_a_selection_that_loses_the_diagonal_says_so(narrow):
+    result = gmdist.summarize(narrow[0].isel(input=[0], input2=[1]))
+    assert "kernel_mean" not in result
+    assert "`input2` lacks some of the inputs" in result.note.item()
+
+
 @pytest.mark.parametrize("prefix", ["", "layer_"])
 def test_the_law_of_the_correlation_is_that_of_the_living_networks(narrow, prefix):
     draws, result = narrow
@@ -191,12 +251,15 @@ def test_the_exact_moments_of_the_kernels(fields):
 
 
 def test_the_correlation_of_a_shaped_network_follows_its_sde():
-    """The SDE of arXiv:2206.02768, integrated, gives a median of 0.53 and P(ρ > 0.9) = 0.21, each to about 0.01."""
+    """The SDE of arXiv:2206.02768, integrated, gives a median of 0.535 and P(ρ > 0.9) = 0.216.
+
+    At this width its drift is larger by 2 / (1 + slope²), which makes those 0.546 and 0.220.
+    """
     network = Network(width=150, depth=150, activation=f"leaky_relu({1 - 150**-0.5})", init="critical")
     result = summary(network, 6000, [[1.0, 0.0], [0.3, 0.91**0.5]], "kernel").sel(input=0, input2=1)
-    for name, at, expected in (("quantile", {"quantile": 0.5}, 0.53), ("above", {"threshold": 0.9}, 0.21)):
+    for name, at, expected in (("quantile", {"quantile": 0.5}, 0.546), ("above", {"threshold": 0.9}, 0.220)):
         found = result.sel(at)
-        assert abs(found[f"correlation_{name}"] - expected) < 3 * found[f"correlation_{name}_se"] + 0.01
+        assert abs(found[f"correlation_{name}"] - expected) < 3 * found[f"correlation_{name}_se"] + 0.005
         assert found[f"correlation_{name}_se"] < 0.016
     assert result.correlation_quantile_infinite_width[0] < 0.42  # which misses both
 

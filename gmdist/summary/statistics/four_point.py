@@ -18,10 +18,10 @@ import numpy as np
 from gmdist.summary.declaration import PER_PAIR, OverPairs, PairSums, declare, keeps, once
 from gmdist.summary.kernel_tails import KERNEL
 from gmdist.summary.statistics.kernel_moments import (
-    DRAWS_ROUNDING,
     ENTRY_SUMS,
     entry_moments,
     is_constant,
+    reliable_where,
     zero_at_infinite_width,
 )
 from gmdist.summary.tails import OUTPUT
@@ -74,10 +74,11 @@ def _cumulant(inputs: str, pairs: Pairs) -> Estimates:
     value, se = jackknife(by_replicate, moments.counts)
     if readout.is_gaussian:  # the kernel leaves out the shape of the bias
         value, of_the_bias = by_replicate[0], readout.laws.bias_law.cumulant * np.square(readout.bias_variance)
-        reliable = moments.variance_is_reliable() | is_constant(pairs)
+        reliable = reliable_where(moments.variance_is_reliable(), pairs)
     else:
         of_the_bias, reliable = 0.0, np.ones(len(value), bool)
-    se = np.maximum(se, np.maximum(2 * np.abs(value) / pairs.count, DRAWS_ROUNDING**2))
+    of_rounding = np.where(is_constant(pairs), (3 * pairs.rounding) ** 2, 0)
+    se = np.maximum(se, np.maximum(2 * np.abs(value) / pairs.count, of_rounding))
     first, second = (pairs.column_means[each] for each in (pairs.columns.first, pairs.columns.second))
     unit = pairs.units * {"aabb": pairs.units, "aaab": first, "bbba": second}[inputs]
     value, se = value * unit + of_the_bias, se * unit

@@ -16,9 +16,6 @@ if TYPE_CHECKING:
     from gmdist.summary.site import Site
     from gmdist.summary.subject import Subject
 
-#: Relative to the kernel. Some blocks are drawn in float32, so even a constant can be biased, or vary, by this much.
-DRAWS_ROUNDING = 1e-7
-
 
 def _add_up(pairs: Pairs, part: PairPart) -> EntrySums:
     from gmdist.stats.random_kernels import entry_sums
@@ -38,7 +35,29 @@ def entry_moments(pairs: Pairs) -> EntryMoments:
 
 def is_constant(pairs: Pairs) -> np.ndarray:
     """Where the draws may differ by rounding alone, whose shape says nothing."""
-    return entry_moments(pairs).mean["kk"][0] < DRAWS_ROUNDING**2
+    return entry_moments(pairs).mean["kk"][0] < (3 * pairs.rounding) ** 2
+
+
+@once
+def _may_be_saturated(pairs: Pairs) -> np.ndarray:
+    """Where a bounded activation can make all draws alike, though rare networks have a unit on its slope or jump."""
+    bounded = [each for each in pairs.subject.activations if not each.growth]
+    doubted = is_constant(pairs) & (pairs.units > 0) & bool(bounded)
+    if not doubted.any():
+        return doubted
+    layers = np.arange(pairs.layers.start, pairs.layers.stop)
+    if pairs.observable == "layer_kernel":  # nothing random enters the first layer
+        doubted &= np.tile(layers > 0, len(pairs.a))
+    if all(each.sides is not None for each in bounded):  # a jump shows only between two inputs
+        doubted &= np.repeat(pairs.a != pairs.b, len(layers))
+    if not isinstance(wide := pairs.wide(), Missing):  # a true constant is its own limit
+        doubted &= np.abs(pairs.means - wide[0]) > 3 * pairs.rounding * pairs.units
+    return doubted
+
+
+def reliable_where(is_shared: np.ndarray, pairs: Pairs) -> np.ndarray:
+    """`is_shared` says where enough draws share an estimate, which means nothing where they are all alike."""
+    return np.where(is_constant(pairs), ~_may_be_saturated(pairs), is_shared)
 
 
 def may_be_rare(pairs: Pairs) -> np.ndarray:
@@ -54,14 +73,14 @@ def _mean(pairs: Pairs) -> Estimates:
     # The jackknife's error of a mean tends to this, which has no noise of its own. One rare draw would add about 1/n.
     se = np.where(may_be_rare(pairs), 2 / pairs.count, np.sqrt(moments.variance[0] / pairs.count))
     value = pairs.means + moments.mean["k"][0] * pairs.units
-    return Estimates(value, se * pairs.units, moments.mean_is_reliable() | is_constant(pairs))
+    return Estimates(value, se * pairs.units, reliable_where(moments.mean_is_reliable(), pairs) | may_be_rare(pairs))
 
 
 def _bias(pairs: Pairs) -> Estimates | Missing:
     if isinstance(wide := pairs.wide(), Missing):
         return wide
     mean = _mean(pairs)
-    return mean._replace(value=mean.value - wide[0], se=np.hypot(mean.se, DRAWS_ROUNDING * pairs.units))
+    return mean._replace(value=mean.value - wide[0], se=np.hypot(mean.se, pairs.rounding * pairs.units))
 
 
 def _fluctuation(pairs: Pairs) -> Estimates:
@@ -71,8 +90,9 @@ def _fluctuation(pairs: Pairs) -> Estimates:
     spread = np.sqrt(moments.variance / ((1 + moments.mean["a"]) * (1 + moments.mean["b"])))
     value = np.where(pairs.units > 0, spread[0], np.nan)
     # See `least_error_of_a_variance`; a standard deviation has half of its relative error.
-    se = np.maximum(moments.error_of(spread), np.where(is_constant(pairs), DRAWS_ROUNDING, value / pairs.count))
-    return Estimates(value, se, (moments.variance_is_reliable() | is_constant(pairs)) & ~may_be_rare(pairs))
+    se = np.maximum(moments.error_of(spread), np.where(is_constant(pairs), pairs.rounding, value / pairs.count))
+    reliable = reliable_where(moments.variance_is_reliable(), pairs) & ~may_be_rare(pairs) & (pairs.units > 0)
+    return Estimates(value, se, reliable)
 
 
 def _wide_mean(pairs: Pairs) -> np.ndarray | None:

@@ -31,7 +31,10 @@ def _mean(logarithm: Logarithm, at: Site) -> Estimate | Missing:
 def _variance(logarithm: Logarithm, at: Site) -> Estimate | Missing:
     if (logs := logarithm.moments(at)) is None:
         return NOT_FINITE
-    return logs.variance() if logs.size > 1 else _TOO_FEW
+    if logs.size < 2:
+        return _TOO_FEW
+    found, of_rounding = logs.variance(), float(at.subject.rounding[at.index[1] if at.dims == PER_LAYER else -1]) ** 2
+    return found._replace(se=max(found.se, 3 * of_rounding)) if found.value < 9 * of_rounding else found
 
 
 def _left_out(logarithm: Logarithm, at: Site) -> Estimate | Missing:
@@ -41,13 +44,23 @@ def _left_out(logarithm: Logarithm, at: Site) -> Estimate | Missing:
     return NOT_FINITE if logs is None else fraction(at.count - logs.size, at.count)
 
 
-def _trust(at: Site) -> Trust:
+def _trust(logarithm: Logarithm, at: Site) -> Trust:
     """Theory knows the lower tail only of a chain's kernels. The output's stands for the Jacobian's too."""
     from gmdist.theory.tails import Trust
 
+    if logarithm.may_be_held(at):
+        return Trust(mean=False, spread=False)
     if at.subject.chain is None or at.subject.verdicts is None:
         return Trust(mean=True, spread=True)
     return at.subject.verdicts[at.index[0]].logarithms[at.index[1] if at.dims == PER_LAYER else -1]
+
+
+def _mean_is_seen(logarithm: Logarithm, at: Site) -> bool:
+    return _trust(logarithm, at).mean
+
+
+def _spread_is_seen(logarithm: Logarithm, at: Site) -> bool:
+    return _trust(logarithm, at).spread
 
 
 def _of_a_wide_kernel(observable: str, at: Site) -> tuple[float, float] | None:
@@ -92,7 +105,7 @@ for _name, _what, _logarithm, _wide in (
             name=f"{_name}_mean",
             description=f"mean of the log of {_what}",
             finish=partial(_mean, _logarithm),
-            verdict=lambda at: _trust(at).mean,
+            verdict=partial(_mean_is_seen, _logarithm),
             infinite_width=partial(_one_of, _wide, 0),
         )
     )
@@ -101,7 +114,7 @@ for _name, _what, _logarithm, _wide in (
             name=f"{_name}_variance",
             description=f"variance of the log of {_what}",
             finish=partial(_variance, _logarithm),
-            verdict=lambda at: _trust(at).spread,
+            verdict=partial(_spread_is_seen, _logarithm),
             infinite_width=partial(_one_of, _wide, 1),
         )
     )
