@@ -12,6 +12,7 @@ import pytest
 import torch
 from torch import nn
 
+from gmdist import sample_module
 from gmdist.sampling.modules.inputs import as_module_inputs
 from gmdist.sampling.modules.sampler import ModuleEnsemble
 
@@ -181,3 +182,20 @@ def test_a_module_whose_time_is_arithmetic_keeps_the_loop():
         "arithmetic"
         in ModuleEnsemble(lambda: nn.Sequential(nn.Linear(3, 64), nn.Linear(64, 1)), inputs, 0).method.reason
     )
+
+
+def test_another_thread_that_draws_from_pythons_generator_does_not_force_the_loop():
+    """A Dask worker's threads do, and its choice must be the client's."""
+    stop = threading.Event()
+
+    def draw():
+        while not stop.wait(1e-4):
+            random.random()
+
+    (thread := threading.Thread(target=draw)).start()
+    try:
+        draws = sample_module(lambda: nn.Linear(3, 2), 50, inputs=torch.ones(2, 3))
+    finally:
+        stop.set()
+        thread.join()
+    assert draws.attrs["sampled_by"] == "batches"

@@ -82,6 +82,14 @@ class Outside:
                 elif name == "initial_seed":
                     self._reason = "it reads torch's seed"
 
+    def names_pythons_generator(self) -> bool:
+        """Whether the code that ran mentions the module `random`, by that name or another."""
+        return any(
+            name == "random" or namespace.get(name) is random
+            for code, namespace in self._ran.items()
+            for name in code.co_names
+        )
+
     def state(self) -> dict[str, list[Any]]:
         """All that the code which ran can reach and that outlives it, by the name that leads there."""
         found: dict[str, list[Any]] = {"os.environ": list(os.environ.items())}
@@ -121,6 +129,8 @@ def _contents(name: str, root: object, seen: dict[int, object]) -> Iterator[Any]
 
 def _opened(name: str, value: Any) -> tuple[Any, Any]:
     """What it holds itself, and the objects that it holds."""
+    if value is random._inst:  # a call of its method from compiled code, as through `partial`, would go unheard
+        raise NotReplayable(PYTHONS_GENERATOR)
     kind = type(value)
     attributes = [] if kind.__dictoffset__ == 0 else [object.__getattribute__(value, "__dict__")]
     if issubclass(kind, types.ModuleType):
@@ -156,5 +166,5 @@ _STATES: list[tuple[Any, Callable[[Any], tuple[Any, Any]]]] = [
     (np.random.SeedSequence, lambda x: (x.n_children_spawned, ())),
     (np.random.RandomState, lambda x: (None, [x.get_state(legacy=False)])),
     (random.SystemRandom, lambda x: (None, ())),
-    (random.Random, lambda x: (None if x is random._inst else x.getstate(), ())),
+    (random.Random, lambda x: (x.getstate(), ())),
 ]

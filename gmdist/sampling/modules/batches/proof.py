@@ -39,7 +39,8 @@ def proven_tape(work: Work, *roots: object) -> Tape:
         plain = work()
     end, before = torch.get_rng_state(), outside.state()
     second = _watched(work, 3)
-    if first.moves_pythons_generator and second.moves_pythons_generator:  # once may be another thread's doing
+    # Dask's threads draw from Python's generator too, so a move counts only against code that can name it.
+    if first.moves_pythons_generator and second.moves_pythons_generator and outside.names_pythons_generator():
         raise NotReplayable(PYTHONS_GENERATOR)
     after = outside.state()
     for name in before | after:
