@@ -54,7 +54,8 @@ for change in [
         except ZeroDivisionError:
             pass
     assert used.operations["convolution"] and not used.tf32_launches, change
-    assert seen[0][0][4] == "ieee" and ("mixed" in before[1] or "mixed" not in seen[0][1]), change
+    newer, older = seen[-1]  # the first calls only watch the factory, on the CPU
+    assert newer[4] == "ieee" and ("mixed" in before[1] or "mixed" not in older), change
     assert settings() == before, (change, settings(), before)
 """
 
