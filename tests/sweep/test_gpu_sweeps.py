@@ -312,6 +312,7 @@ def test_tritons_networks_and_the_cpus_never_repeat_each_other(inputs, client, t
         from tests.pretend_cuda import usage
 
         gmdist.sweep.chunk_length.MAX_CHUNK_VALUES = gmdist.sweep.store.geometry.MAX_CHUNK_VALUES = 16
+        gmdist.sweep.store.geometry._ROOM_FOR_A_BLOCK = 1  # so that one block is cut between the two shards
         run_shard(make_request({spec!r}, "s"), (0, 2), "cuda", no_progress)
         assert usage().launches
     """
