@@ -14,19 +14,9 @@ from torch.nn import functional, init
 import gmdist
 from gmdist import Network, layers
 from gmdist.network.laws import CUT_STD
+from tests.torch_models import Model
 
 FLAT, IMAGE = np.array([[1.0, -0.5, 2.0], [0.3, 0.2, -1.0]]), np.random.default_rng(0).normal(size=(2, 2, 6, 6))
-
-
-class Model(nn.Module):
-    def __init__(self, function, **parts):
-        super().__init__()
-        self.function = function
-        for name, part in parts.items():
-            setattr(self, name, nn.Parameter(part) if isinstance(part, torch.Tensor) else part)
-
-    def forward(self, x):
-        return self.function(self, x)
 
 
 def mlp(*middle):

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import gmdist
 from gmdist.sampling.modules.ntk import api, batch, graph
+from tests.torch_models import Model
 
 
 def by_autograd(module, x1, x2=None):
@@ -24,17 +25,6 @@ def by_autograd(module, x1, x2=None):
 
     one = jacobian(x1)
     return (torch.einsum("iop,jop->ij", one, one if x2 is None else jacobian(x2)) / one.shape[1]).numpy()
-
-
-class Model(nn.Module):
-    def __init__(self, function, **parts):
-        super().__init__()
-        self.function = function
-        for name, part in parts.items():
-            setattr(self, name, nn.Parameter(part) if isinstance(part, torch.Tensor) else part)
-
-    def forward(self, x):
-        return self.function(self, x)
 
 
 def mlp(*middle, outputs=2):
